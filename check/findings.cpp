@@ -1,0 +1,115 @@
+#include "findings.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "radiance/check/judge.hpp"
+
+namespace radiance {
+namespace {
+
+std::string wording(const Call& call, const std::string& kind, const Faults& faults) {
+  const std::string elements = fmt::format("{} element{}", faults.count, faults.count == 1 ? "" : "s");
+  if (kind == "bits") return elements + " that must be copied or kept have other bits";
+  if (kind == "other-slot") return elements + " changed in slots that no live sequence writes";
+  if (kind == "pad-row")
+    return fmt::format("{} of pad rows break pad_rows={}", elements, call.param_or("pad_rows", "free"));
+  return elements + " outside the accepted range";
+}
+
+// Rows, tiles and whole groups are judged apart. The finest level that failed says best where the fault is.
+std::optional<Finding> noise_finding(const Call& call, Operand operand, const OutputTally& tally) {
+  for (const std::string level : {"row", "tile", "group"}) {
+    const auto found = tally.faults.find("noise-" + level);
+    if (found == tally.faults.end()) continue;
+    const Faults& faults = found->second;
+    Finding finding{"noise",      call.op()[operand].name, "", Basis::statistical, faults.count,
+                    faults.worst, empty_map(call, operand)};
+    finding.map.cells = faults.cells;
+    const std::string place = describe_place(call, operand, faults.worst.index);
+    finding.summary = fmt::format("the error of the {} {} {} is {}", level == "group" ? "whole head" : level,
+                                  level == "group" ? "that starts at" : "that holds", place, faults.detail);
+    finding.worst->place = place;
+    if (level == "group") finding.worst.reset();
+    return finding;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::string_view name(Status status) {
+  constexpr std::array<std::string_view, 6> names{"pass", "fail", "crashed", "inconclusive", "declined", "unreadable"};
+  return names[static_cast<std::size_t>(status)];
+}
+
+std::string_view name(Basis basis) {
+  constexpr std::array<std::string_view, 3> names{"exact", "proven", "statistical"};
+  return names[static_cast<std::size_t>(basis)];
+}
+
+void Verdict::add(Finding finding) {
+  basis = findings.empty() ? finding.basis : std::min(basis, finding.basis);
+  if (status != Status::crashed) status = finding.kind == "crash" ? Status::crashed : Status::fail;
+  margin = 0;
+  findings.push_back(std::move(finding));
+}
+
+std::string describe_place(const Call& call, Operand operand, const Shape& index) {
+  std::vector<std::string> parts;
+  const auto rest = call.capture().pool_rests.find(call.op()[operand].name);
+  for (std::size_t position = 0; position < index.size(); ++position) {
+    const AxisSpec& axis = call.op()[call.form(operand).axes[position]];
+    Index at = index[position];
+    if (axis.kind == AxisKind::tokens) {
+      const std::optional<Index> n = call.batch().sequence_of(at);
+      const Sequence* const sequence = n ? &call.batch().sequences[*n] : nullptr;
+      parts.push_back(n ? fmt::format("{}sequence {}, token {} (row {})", sequence->padded ? "padded " : "", *n,
+                                      at - sequence->tokens.begin, at)
+                        : fmt::format("pad row {}", at));
+      continue;
+    }
+    std::string owner;
+    if (axis.kind == AxisKind::slots) {
+      if (std::to_string(at) == call.param_or("null_slot", "")) owner = " (the null slot)";
+      const Tensor& table = *call.input(call.op()[operand].slots);
+      const std::vector<double> slots = table.values();
+      const auto found = std::ranges::find(slots, static_cast<double>(at));
+      if (owner.empty() && found != slots.end())
+        owner = fmt::format(" (sequence {})", (found - slots.begin()) / (table.size() / table.shape[0]));
+      if (rest != call.capture().pool_rests.end() && at < std::ssize(rest->second.kept_slots))
+        at = rest->second.kept_slots[at];
+    }
+    parts.push_back(fmt::format("{} {}{}", axis.item, at, owner));
+  }
+  return join(parts, ", ");
+}
+
+OutputSummary summarise(const std::string& operand, const OutputTally& tally, Index checked) {
+  const Screen& screen = tally.screen;
+  return {.operand = operand,
+          .checked = checked,
+          .misrounded = static_cast<Index>(screen.misrounded),
+          .unbounded = static_cast<Index>(screen.unbounded),
+          .ulps = screen.ulps,
+          .relative_l2 = screen.error_squares == 0 ? 0 : std::sqrt(screen.error_squares / screen.reference_squares),
+          .margin = std::max(0.0, 1 - std::max(screen.radius_used, tally.noise_used))};
+}
+
+std::vector<Finding> findings_of(const Call& call, Operand operand, const OutputTally& tally) {
+  std::vector<Finding> findings;
+  if (std::optional<Finding> noise = noise_finding(call, operand, tally)) findings.push_back(std::move(*noise));
+  for (const auto& [kind, faults] : tally.faults) {
+    if (kind.starts_with("noise")) continue;
+    Finding& finding =
+        findings.emplace_back(Finding{kind, call.op()[operand].name, wording(call, kind, faults), faults.basis,
+                                      faults.count, faults.worst, empty_map(call, operand)});
+    finding.worst->place = describe_place(call, operand, faults.worst.index);
+    finding.map.cells = faults.cells;
+  }
+  return findings;
+}
+
+}  // namespace radiance

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "radiance/check/verdict.hpp"
+#include "radiance/core/settings.hpp"
+
+namespace radiance {
+
+/// A failing case made as small as it would go.
+struct Shrunk {
+  std::string line;
+  Verdict verdict;
+};
+
+/// The verdict on one case or one file.
+struct Result {
+  std::string op;
+  std::string kernel;   ///< Empty for a recorded call.
+  std::string subject;  ///< A case line or a path.
+  bool recorded = false;
+  Verdict verdict;
+  std::optional<Shrunk> shrunk;
+  std::string rerun;  ///< A command.
+  Settings meta;
+};
+
+/// Part `index` of `count` of a run, from 1. It takes every count-th case of each kernel.
+struct Shard {
+  Index index = 1;
+  Index count = 1;
+  std::string run;  ///< What the shards of one run have in common.
+};
+
+struct Report {
+  std::string device;  ///< Empty if no kernel ran.
+  std::vector<Result> results;
+  Shard shard;
+  /// By kernel, then by feature such as "x unaligned": how many cases had it and passed. 0 marks a gap.
+  std::map<std::string, std::map<std::string, Index>> coverage;
+
+  Index count(Status status) const;
+  /// 0: something passed and nothing failed. 1: a wrong result. 2: unreadable input. 3: nothing was shown.
+  int exit_code() const;
+  bool ok() const { return exit_code() == 0; }
+};
+
+/// Text from files or kernels, made safe for a terminal.
+std::string printable(std::string_view text);
+/// One word of a POSIX shell command.
+std::string shell_word(std::string_view text);
+
+std::string to_text(const Result& result);
+/// Failures in full, then one line per kernel or file, then the totals.
+std::string to_text(const Report& report);
+std::string to_json(const Report& report);
+
+}  // namespace radiance

@@ -1,0 +1,226 @@
+#include "radiance/check/judge.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "findings.hpp"
+#include "tally.hpp"
+
+namespace radiance {
+namespace {
+
+constexpr Index endless = std::numeric_limits<Index>::max();
+
+std::vector<Operand> outputs_of(const Op& op) {
+  std::vector<Operand> outputs;
+  for (int id = 0; id < std::ssize(op.operands); ++id) {
+    if (op.operands[id].direction != Direction::input) outputs.push_back({id});
+  }
+  return outputs;
+}
+
+// A cheap noise estimate settles clear passes. Anything nearer the limit is judged again with an accurate one.
+std::unique_ptr<Tally> attempt(const Call& call, const Recipe& recipe, Index patience, bool locates = false) {
+  const auto run = [&](bool thorough) {
+    auto tally = std::make_unique<Tally>(call, recipe.rounding(), patience, locates);
+    Frame frame(call, recipe, *tally, thorough);
+    call.op().reference(frame);
+    return tally;
+  };
+  auto screened = run(false);
+  return screened->is_statistical_close_call() ? run(true) : std::move(screened);
+}
+
+std::vector<Recipe> known_recipes(const Op& op, std::string_view profile) {
+  std::vector<Recipe> recipes;
+  for (const std::string_view ties : {std::string_view(), step::ties_away}) {
+    for (const std::string& text : op.recipes) recipes.push_back(parse_recipe(op, text).with(ties).with(profile));
+  }
+  return recipes;
+}
+
+struct Fit {
+  Recipe recipe;
+  std::unique_ptr<Tally> tally;
+};
+
+// The first recipe that every element fits; failing that, the one that fewest miss.
+Fit best_fit(const Call& call, std::vector<Recipe> recipes) {
+  for (std::size_t i = 0; i < recipes.size(); ++i) {
+    auto tally = attempt(call, recipes[i], 0);
+    if (tally->wrong() == 0) return {recipes[i], std::move(tally)};
+    // The tie rule makes no difference to noise.
+    if (tally->is_statistical_close_call() && recipes.size() > 1)
+      std::erase_if(recipes, [](const Recipe& other) { return other.has(step::ties_away); });
+  }
+  Fit best{recipes.front(), attempt(call, recipes.front(), endless, recipes.size() == 1)};
+  if (recipes.size() == 1) return best;
+  for (const Recipe& recipe : std::span(recipes).subspan(1)) {
+    auto tally = attempt(call, recipe, best.tally->wrong());
+    if (tally->wrong() < best.tally->wrong()) best = {recipe, std::move(tally)};
+  }
+  return {best.recipe, attempt(call, best.recipe, endless, true)};
+}
+
+// What no reference mentions: pad rows follow their policy, and unselected slots keep their bits.
+void check_the_rest(const Call& call, Operand operand, Tally& tally, Verdict& verdict) {
+  const OperandSpec& spec = call.op()[operand];
+  const Tensor& output = *call.output(operand);
+  const Tensor* const before = call.input(operand);
+  if (spec.direction == Direction::state) {
+    const std::set<Index> claimed = tally[operand].claimed_slots;
+    for (Index slot = 0; slot < output.shape[0]; ++slot) {
+      if (!claimed.contains(slot)) tally.compare_leading("other-slot", operand, {slot, 1}, *before);
+    }
+    const auto rest = call.capture().pool_rests.find(spec.name);
+    if (rest != call.capture().pool_rests.end() && rest->second.checksum_before != rest->second.checksum_after) {
+      verdict.add({"other-slot", spec.name,
+                   "the checksum of the slots that were not captured changed, so one of them was written"});
+    }
+  } else if (call.op().leading_kind(spec) == AxisKind::tokens) {
+    const std::string policy = call.param_or("pad_rows", "free");
+    const std::vector<Span> spans = call.batch().pad_rows(output.shape[0]);
+    const bool is_unchecked = policy == "untouched" && before == nullptr;
+    if (is_unchecked && !spans.empty()) {
+      verdict.notes.push_back(
+          fmt::format("pad_rows=untouched is unchecked, since the capture has no inputs/{}", spec.name));
+    }
+    std::array<std::byte, 8> zero{};
+    const Tensor zeros{output.format, output.shape, Shape(output.rank(), 0), zero.data()};
+    for (const Span span : spans) {
+      if (policy == "free" || is_unchecked) {
+        tally.skip_leading(operand, span);
+      } else {
+        tally.compare_leading("pad-row", operand, span, policy == "zero" ? zeros : *before);
+      }
+    }
+  }
+  if (tally[operand].covered != output.size()) {
+    throw std::logic_error(fmt::format("the reference of {} covers {} of the {} elements of {}", call.op().name,
+                                       tally[operand].covered, output.size(), spec.name));
+  }
+}
+
+// A wide interval can hide a truncated output, but truncation has a signature that accumulated error cannot forge:
+// half the outputs are misrounded, and nearly all are the exact value cut short. An accumulator that drifts toward zero
+// gives the same only if its drift is half a ULP everywhere, which cannot hold over three binades.
+void check_truncation(const Call& call, const Fit& fit, Verdict& verdict) {
+  std::unique_ptr<Tally> truncated;
+  for (const Operand operand : outputs_of(call.op())) {
+    const Screen& screen = (*fit.tally)[operand].screen;
+    const bool is_suspect = call.output(operand)->element_bytes() == 2 && screen.misrounded >= 24 &&
+                            screen.misrounded >= screen.inexact / 4 &&
+                            screen.largest_misrounded >= 8 * screen.smallest_misrounded;
+    if (!is_suspect || fit.recipe.has(step::truncate)) continue;
+    if (!truncated) truncated = attempt(call, fit.recipe.with(step::truncate), endless);
+    const double misses = (*truncated)[operand].screen.misrounded;
+    if (misses > screen.misrounded / 20) continue;
+    verdict.add(
+        {"rounding", call.op()[operand].name,
+         fmt::format("{} outputs are misrounded, but only {} differ from the truncated value: the output is truncated",
+                     screen.misrounded, misses),
+         Basis::statistical, static_cast<Index>(screen.misrounded)});
+  }
+}
+
+void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOptions& options, Verdict& verdict) {
+  const Op& op = call.op();
+  const auto fits = [&](const Recipe& recipe) { return attempt(call, recipe, 0)->wrong() == 0; };
+  if (!options.recipe.empty()) {
+    for (const Recipe& recipe : known_recipes(op, options.profile)) {
+      if (fits(recipe))
+        return verdict.notes.push_back(
+            fmt::format("it fits the recipe {}, but {} was asked for", recipe.text(), failed.text()));
+    }
+  }
+  std::vector<StepSpec> steps = common_steps();
+  steps.insert(steps.end(), op.steps.begin(), op.steps.end());
+  for (const StepSpec& step : steps) {
+    // The best fit under the wrong rounding need not be the kernel's recipe, so truncation is tried on each.
+    std::vector<Recipe> bases{failed};
+    if (step.name == step::truncate && options.recipe.empty()) {
+      bases = known_recipes(op, options.profile);
+      bases.resize(op.recipes.size());
+    }
+    for (const Recipe& base : bases) {
+      if (base.has(step.name) || !fits(base.with(step.name))) continue;
+      return verdict.notes.push_back(
+          fmt::format("it would pass if {}. That is a fault unless the recipe {} is asked for", step.doc,
+                      base.with(step.name).text()));
+    }
+  }
+}
+
+bool holds_only_bf16(const Tensor& tensor) {
+  bool only_bf16 = tensor.format == Format::f32 && tensor.size() >= 8;
+  bool any = false;
+  for_each_row(only_bf16 ? tensor.shape : Shape{0}, [&](const Shape& index) {
+    for (Index column = 0; only_bf16 && column < tensor.shape.back(); ++column) {
+      const std::uint64_t bits = load_bits(tensor.address(index) + column * tensor.strides.back() * 4, 4);
+      only_bf16 = (bits & 0xFFFF) == 0;
+      any |= bits != 0;
+    }
+  });
+  return only_bf16 && any;
+}
+
+void note_widened_tensors(const Call& call, Verdict& verdict) {
+  for (const Finding& finding : verdict.findings) {
+    if (finding.kind != "value" && finding.kind != "noise") continue;
+    if (!holds_only_bf16(call.capture().outputs.at(finding.operand))) continue;
+    verdict.notes.push_back(
+        fmt::format("{} is f32, but its every value is a bf16. If it was widened for saving, give it the dtype bf16; "
+                    "if not, it passed through bf16",
+                    finding.operand));
+  }
+}
+
+}  // namespace
+
+Verdict judge(const Call& call, const JudgeOptions& options) {
+  const Op& op = call.op();
+  const Fit fit =
+      best_fit(call, options.recipe.empty() ? known_recipes(op, options.profile)
+                                            : std::vector{parse_recipe(op, options.recipe).with(options.profile)});
+  Tally& tally = *fit.tally;
+  const bool values_fit = tally.wrong() == 0;
+  Verdict verdict{.recipe = fit.recipe.text()};
+  tally.start_locating();
+  double telling = 0;
+  Basis weakest = Basis::exact;
+  for (const Operand operand : outputs_of(op)) {
+    const Index checked = tally[operand].covered;
+    check_the_rest(call, operand, tally, verdict);
+    const OutputSummary& summary = verdict.outputs.emplace_back(summarise(op[operand].name, tally[operand], checked));
+    for (Finding& finding : findings_of(call, operand, tally[operand])) verdict.add(std::move(finding));
+    if (options.max_ulp && summary.ulps > static_cast<double>(*options.max_ulp)) {
+      verdict.add({"ulp-limit", summary.operand,
+                   fmt::format("an element is {} ULPs from the correctly rounded value; the limit is {}", summary.ulps,
+                               *options.max_ulp)});
+    }
+    if (summary.unbounded > 0) {
+      verdict.notes.push_back(
+          fmt::format("{} elements of {} have no bound: their inputs are not finite, or f32 may overflow",
+                      summary.unbounded, summary.operand));
+    }
+    verdict.margin = std::min(verdict.margin, summary.margin);
+    weakest = std::max(weakest, tally[operand].basis);
+    telling += tally[operand].screen.telling;
+  }
+  if (values_fit) check_truncation(call, fit, verdict);
+  if (verdict.is_wrong()) {
+    if (options.explain && !values_fit) explain_by_recipe(call, fit.recipe, options, verdict);
+    note_widened_tensors(call, verdict);
+    return verdict;
+  }
+  verdict.basis = weakest;
+  if (telling == 0) {
+    verdict.status = Status::inconclusive;
+    verdict.notes.emplace_back("zeros in place of the outputs would pass too");
+  }
+  return verdict;
+}
+
+}  // namespace radiance

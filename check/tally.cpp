@@ -1,0 +1,268 @@
+#include "tally.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace radiance {
+namespace {
+
+Index column_extent(const Shape& shape) { return element_count(Shape(shape.begin() + 1, shape.end())); }
+Index side(Index extent) { return std::min(extent, CellMap::largest_side); }
+
+// A fault on a firmer basis is the worse one, whatever its size.
+bool is_worse(Basis basis, double severity, const Faults& than) {
+  return than.severity < 0 || (basis != than.basis ? basis < than.basis : severity > than.severity);
+}
+
+void merge(Faults& into, const Faults& from) {
+  into.count += from.count;
+  into.cells.resize(std::max(into.cells.size(), from.cells.size()));
+  for (std::size_t i = 0; i < from.cells.size(); ++i) into.cells[i] += from.cells[i];
+  if (!is_worse(from.basis, from.severity, into)) return;
+  into.basis = from.basis;
+  into.severity = from.severity;
+  into.worst = from.worst;
+  into.detail = from.detail;
+}
+
+void describe(Element& element, double expected, double low, double high) {
+  element.expected = expected;
+  element.low = low;
+  element.high = high;
+  element.ulps = ulp_distance(element.format, element.bits, encode(element.format, expected));
+}
+
+std::pair<double, double> squared_error_and_size(const double* observed, const double* expected, Index count) {
+  double error = 0;
+  double size = 0;
+#pragma omp simd reduction(+ : error, size)
+  for (Index i = 0; i < count; ++i) {
+    error += (observed[i] - expected[i]) * (observed[i] - expected[i]);
+    size += expected[i] * expected[i];
+  }
+  return {error, size};
+}
+
+}  // namespace
+
+CellMap empty_map(const Call& call, Operand operand) {
+  const Shape& shape = call.output(operand)->shape;
+  std::vector<std::string> items;
+  for (const Axis axis : call.form(operand).axes) items.push_back(call.op()[axis].item);
+  return {items.front(),  join({items.begin() + 1, items.end()}, " x "),
+          shape[0],       column_extent(shape),
+          side(shape[0]), side(column_extent(shape))};
+}
+
+Tally::Tally(const Call& call, Rounding rounding, Index patience, bool locates)
+    : call_(call),
+      rounding_(rounding),
+      patience_(patience),
+      locates_(locates),
+      wrong_(std::make_shared<std::atomic<Index>>(0)),
+      outputs_(call.op().operands.size()) {}
+
+std::unique_ptr<Sink> Tally::fork() {
+  auto forked = std::make_unique<Tally>(call_, rounding_, patience_, locates_);
+  forked->wrong_ = wrong_;
+  return forked;
+}
+
+void Tally::join(Sink& forked) {
+  for (std::size_t id = 0; id < outputs_.size(); ++id) {
+    OutputTally& into = outputs_[id];
+    OutputTally& from = dynamic_cast<Tally&>(forked).outputs_[id];
+    into.screen += from.screen;
+    into.covered += from.covered;
+    into.basis = std::max(into.basis, from.basis);
+    into.noise_used = std::max(into.noise_used, from.noise_used);
+    into.claimed_slots.merge(from.claimed_slots);
+    for (const auto& [kind, faults] : from.faults) merge(into.faults[kind], faults);
+  }
+}
+
+bool Tally::is_statistical_close_call() const {
+  return std::ranges::any_of(outputs_, [](const OutputTally& output) { return output.noise_used > 0.8; });
+}
+
+Tile Tally::open(const Region& region, Index rows, Index columns) {
+  const Tile tile = cut(*call_.output({region.operand}), region);
+  if (tile.rows != rows || tile.columns != columns)
+    throw std::logic_error("a reference's tile does not fit its region");
+  OutputTally& output = outputs_[region.operand];
+  output.covered += rows * columns;
+  if (call_.op().operands[region.operand].direction == Direction::state) output.claimed_slots.insert(region.origin[0]);
+  return tile;
+}
+
+Faults* Tally::mark(const std::string& kind, const Region& region, Index row, Index column, Basis basis,
+                    double severity) {
+  const Tensor& tensor = *call_.output({region.operand});
+  const Position position = region.position(row, column);
+  Index across = 0;
+  Index extent = 1;
+  for (Index axis = 1; axis < tensor.rank(); ++axis) {
+    across = across * tensor.shape[axis] + position[axis];
+    extent *= tensor.shape[axis];
+  }
+  Faults& faults = outputs_[region.operand].faults[kind];
+  faults.cells.resize(side(tensor.shape[0]) * side(extent));
+  ++faults.cells[position[0] * side(tensor.shape[0]) / tensor.shape[0] * side(extent) + across * side(extent) / extent];
+  ++faults.count;
+  if (std::isnan(severity)) severity = HUGE_VAL;
+  if (!is_worse(basis, severity, faults)) return nullptr;
+  faults.basis = basis;
+  faults.severity = severity;
+  faults.worst = {.index = Shape(position.begin(), position.begin() + tensor.rank()),
+                  .format = tensor.format,
+                  .bits = load_bits(tensor.address(position), tensor.element_bytes())};
+  return &faults;
+}
+
+void Tally::expect(const Region& region, const Balls& values) {
+  const Tile tile = open(region, values.rows, values.columns);
+  const Balls observed = load(tile);
+  const Screen found = screen(observed, values, {tile.format, rounding_}, call_.op().propagates_nan);
+  OutputTally& output = outputs_[region.operand];
+  output.screen += found;
+  if (found.inexact > 0)
+    output.basis = std::max(output.basis, values.plausible != nullptr ? Basis::statistical : Basis::proven);
+  if (found.outside == 0) return;
+  *wrong_ += static_cast<Index>(found.outside);
+  if (locates_) locate(region, tile, observed, values);
+}
+
+void Tally::locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values) {
+  const Index count = values.size();
+  const Narrow rounding{tile.format, rounding_};
+  const double* const radius = values.plausible != nullptr ? values.plausible : values.radius;
+  const Balls proven = accepted_values(values.mid, values.radius, count, rounding);
+  const Balls tightest = values.plausible != nullptr ? accepted_values(values.mid, radius, count, rounding) : proven;
+  const auto holds = [&](const Balls& range, Index i) {
+    return range.mid[i] <= observed.mid[i] && observed.mid[i] <= range.mid[2 * count + i];
+  };
+  const std::string kind = "value";
+  for (Index i = 0; i < count; ++i) {
+    const double reach = radius != nullptr ? radius[i] : 0;
+    const bool swallows_nan =
+        call_.op().propagates_nan && !std::isfinite(values.mid[i]) && std::isfinite(observed.mid[i]);
+    if (std::isfinite(std::abs(values.mid[i]) + reach) ? holds(tightest, i) : !swallows_nan) continue;
+    const Basis basis = holds(proven, i) ? Basis::statistical : reach == 0 ? Basis::exact : Basis::proven;
+    const double severity = std::abs(observed.mid[i] - values.mid[i]) / (reach + ulp(tile.format, values.mid[i]));
+    if (Faults* worst = mark(
+            kind, region, i / tile.columns, i % tile.columns,
+            std::max(basis, outputs_[region.operand].basis == Basis::exact ? Basis::exact : Basis::proven), severity)) {
+      const Balls& range = basis == Basis::statistical ? tightest : proven;
+      describe(worst->worst, values.mid[i], range.mid[i], range.mid[2 * count + i]);
+    }
+  }
+}
+
+void Tally::compare_bits(const std::string& kind, const Region& region, const Tile& source) {
+  const Tile tile = open(region, source.rows, source.columns);
+  const Index width = info(tile.format).bytes;
+  bool is_telling = false;
+  for (Index row = 0; row < tile.rows; ++row) {
+    for (Index column = 0; column < tile.columns; ++column) {
+      const std::uint64_t expected = load_bits(source.address(row, column), width);
+      is_telling |= expected != 0;
+      if (load_bits(tile.address(row, column), width) == expected) continue;
+      ++*wrong_;
+      if (!locates_) continue;
+      if (Faults* worst = mark(kind, region, row, column, Basis::exact, 0)) {
+        const double value = decode(tile.format, expected);
+        describe(worst->worst, value, value, value);
+      }
+    }
+  }
+  if (is_telling && kind == "bits") ++outputs_[region.operand].screen.telling;
+}
+
+void Tally::compare_leading(const std::string& kind, Operand operand, Span span, const Tensor& source) {
+  const Tensor& output = *call_.output(operand);
+  if (same_bits(output.slice(0, span.begin, span.count), source.slice(0, span.begin, span.count)))
+    return skip_leading(operand, span);
+  for_each_row(output.slice(0, span.begin, span.count).shape, [&](const Shape& index) {
+    Region region{.operand = operand.id, .column_axis = static_cast<int>(output.rank()) - 1, .columns = -1};
+    std::ranges::copy(index, region.origin.begin());
+    region.origin[0] += span.begin;
+    compare_bits(kind, region, cut(source, region));
+  });
+}
+
+void Tally::skip_leading(Operand operand, Span span) {
+  outputs_[operand.id].covered += span.count * column_extent(call_.output(operand)->shape);
+}
+
+double Tally::expect_noisy(const Region& region, const NoisyTile& tile) {
+  const Balls& values = tile.values;
+  const Tile memory = open(region, values.rows, values.columns);
+  const Balls observed = load(memory);
+  OutputTally& output = outputs_[region.operand];
+  output.basis = Basis::statistical;
+  const double largest = largest_finite(memory.format);
+  double squared_error = 0;
+  double squared_size = 0;
+  for (Index row = 0; row < values.rows; ++row) {
+    const auto [error, size] =
+        squared_error_and_size(observed.mid + row * values.columns, values.mid + row * values.columns, values.columns);
+    const Noise noise{tile.row_variance[row]};
+    // Nothing is known of a row that had non-finite inputs, or that may overflow its format.
+    if (!std::isfinite(size + noise.variance) ||
+        (!std::isfinite(error) && std::sqrt(size) + noise.limit() * std::sqrt(noise.variance) > largest)) {
+      output.screen.unbounded += static_cast<double>(values.columns);
+      continue;
+    }
+    Region one_row = region;
+    one_row.origin = region.position(row, 0);
+    one_row.rows = 1;
+    const Balls expected = values.slice({row, 1});
+    judge_noise(one_row, "row", noise, error, &expected);
+    squared_error += std::isfinite(error) ? error : 0;
+    squared_size += size;
+  }
+  judge_noise(region, "tile", tile.noise, squared_error, &values);
+  output.screen.error_squares += squared_error;
+  output.screen.reference_squares += squared_size;
+  if (squared_size > tile.noise.limit() * tile.noise.limit() * tile.noise.variance) ++output.screen.telling;
+  return squared_error;
+}
+
+void Tally::expect_noisy_total(const Region& region, Noise noise, double squared_error) {
+  judge_noise(region, "group", noise, squared_error, nullptr);
+}
+
+void Tally::judge_noise(const Region& region, const char* what, Noise noise, double squared_error,
+                        const Balls* values) {
+  if (!std::isfinite(noise.variance)) return;
+  const double ratio = std::isnan(squared_error) ? HUGE_VAL : std::sqrt(squared_error / noise.variance);
+  const double used = ratio / noise.limit();
+  OutputTally& output = outputs_[region.operand];
+  output.noise_used = std::max(output.noise_used, used);
+  if (used <= 1) return;
+  ++*wrong_;
+  if (!locates_) return;
+
+  // The whole region is marked, and its largest error stands for it.
+  const Tile tile = cut(*call_.output({region.operand}), region);
+  const Balls observed = load(tile);
+  Index worst = 0;
+  const auto error = [&](Index i) {
+    return std::isnan(observed.mid[i]) ? HUGE_VAL : std::abs(observed.mid[i] - values->mid[i]);
+  };
+  for (Index i = 1; values != nullptr && i < observed.size(); ++i) worst = error(i) > error(worst) ? i : worst;
+  const std::string kind = std::string("noise-") + what;
+  for (Index i = 0; i < observed.size(); ++i) {
+    Faults* faults = mark(kind, region, i / tile.columns, i % tile.columns, Basis::statistical, i == worst ? used : 0);
+    if (faults == nullptr || i != worst) continue;
+    const double reach = noise.limit() * std::sqrt(noise.variance);
+    if (values != nullptr) describe(faults->worst, values->mid[i], values->mid[i] - reach, values->mid[i] + reach);
+    faults->detail =
+        fmt::format("{:.3g} times a right kernel's rounding noise, where the limit is {:.3g}", ratio, noise.limit());
+  }
+}
+
+}  // namespace radiance

@@ -1,0 +1,73 @@
+// Compares outputs with a reference's expectations as they arrive.
+#pragma once
+
+#include <atomic>
+#include <set>
+
+#include "radiance/check/verdict.hpp"
+#include "radiance/reference/frame.hpp"
+#include "radiance/reference/screen.hpp"
+
+namespace radiance {
+
+/// The wrong elements of one kind in one operand.
+struct Faults {
+  Index count = 0;
+  Basis basis = Basis::statistical;  ///< Of the worst.
+  double severity = -1;
+  Element worst;
+  std::string detail;
+  std::vector<double> cells;
+};
+
+struct OutputTally {
+  Screen screen;
+  Index covered = 0;
+  Basis basis = Basis::exact;
+  double noise_used = 0;  ///< The largest error of a row or group, as a share of its limit.
+  std::set<Index> claimed_slots;
+  std::map<std::string, Faults> faults;  ///< By kind.
+};
+
+/// The grid that an operand's faults are counted in, with no cells.
+CellMap empty_map(const Call& call, Operand operand);
+
+class Tally final : public Sink {
+ public:
+  /// Stops once more than `patience` elements are wrong. Finds out where they are only if `locates`.
+  Tally(const Call& call, Rounding rounding, Index patience, bool locates);
+
+  void expect(const Region& region, const Balls& values) override;
+  void expect_bits(const Region& region, const Tile& source) override { compare_bits("bits", region, source); }
+  double expect_noisy(const Region& region, const NoisyTile& tile) override;
+  void expect_noisy_total(const Region& region, Noise noise, double squared_error) override;
+  std::unique_ptr<Sink> fork() override;
+  void join(Sink& forked) override;
+  bool satisfied() const override { return *wrong_ > patience_; }
+
+  /// Positions `span` of an output's first axis must hold the bits of `source`, which has the output's shape.
+  void compare_leading(const std::string& kind, Operand operand, Span span, const Tensor& source);
+  void skip_leading(Operand operand, Span span);
+
+  void start_locating() { locates_ = true; }
+  Index wrong() const { return *wrong_; }
+  bool is_statistical_close_call() const;
+  const OutputTally& operator[](Operand operand) const { return outputs_[operand.id]; }
+
+ private:
+  Tile open(const Region& region, Index rows, Index columns);
+  void compare_bits(const std::string& kind, const Region& region, const Tile& source);
+  void locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values);
+  void judge_noise(const Region& region, const char* what, Noise noise, double squared_error, const Balls* values);
+  /// Counts one wrong element. Returns its record if it is the worst so far, for the caller to fill in.
+  Faults* mark(const std::string& kind, const Region& region, Index row, Index column, Basis basis, double severity);
+
+  const Call& call_;
+  Rounding rounding_;
+  Index patience_;
+  bool locates_;
+  std::shared_ptr<std::atomic<Index>> wrong_;
+  std::vector<OutputTally> outputs_;
+};
+
+}  // namespace radiance

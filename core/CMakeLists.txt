@@ -1,0 +1,1 @@
+radiance_library(core *.cpp)

@@ -1,0 +1,232 @@
+#include "radiance/core/call.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "radiance/core/error.hpp"
+
+namespace radiance {
+namespace {
+
+constexpr Index unknown = -1;
+
+const Tensor* find(const Tensors& tensors, const std::string& name) {
+  const auto found = tensors.find(name);
+  return found == tensors.end() ? nullptr : &found->second;
+}
+
+template <class Spec>
+std::string names_of(const std::vector<Spec>& specs) {
+  std::vector<std::string> names;
+  names.reserve(specs.size());
+  for (const Spec& spec : specs) names.push_back(spec.name);
+  return names.empty() ? "none" : join(names, ", ");
+}
+
+// A misspelt optional operand would otherwise change the verdict without a word.
+void check_names(const Op& op, const Capture& capture) {
+  for (const Tensors* tensors : {&capture.inputs, &capture.outputs}) {
+    for (const auto& [name, tensor] : *tensors) {
+      if (!op.find_operand(name)) {
+        throw InputError(fmt::format("{} has no operand '{}'; it has {}", op.name, name, names_of(op.operands)));
+      }
+    }
+  }
+}
+
+void check_presence(const Op& op, const Capture& capture) {
+  for (const OperandSpec& spec : op.operands) {
+    if (spec.direction != Direction::output && !spec.optional && !capture.inputs.contains(spec.name)) {
+      throw InputError(fmt::format("the operand inputs/{} is missing", spec.name));
+    }
+    if (spec.direction != Direction::input && !capture.outputs.contains(spec.name)) {
+      throw InputError(fmt::format("the operand outputs/{} is missing", spec.name));
+    }
+  }
+}
+
+void bind_format(const OperandSpec& spec, const std::string& path, Tensor& tensor) {
+  const std::optional<Format> fixed = parse_format(spec.format);
+  const bool is_code = fixed && is_float(*fixed) && info(*fixed).bytes == 1;
+  if (is_code && tensor.format == Format::u8) tensor.format = *fixed;
+  std::string_view wanted = "bf16, f16 or f32";
+  bool fits = tensor.format == Format::bf16 || tensor.format == Format::f16 || tensor.format == Format::f32;
+  if (is_code) {
+    wanted = name(*fixed);
+    fits = tensor.format == *fixed;
+  } else if (spec.role != Role::data) {
+    wanted = "an integer type";
+    fits = !is_float(tensor.format);
+  }
+  if (!fits) throw InputError(fmt::format("{} has dtype {}, but must be {}", path, name(tensor.format), wanted));
+}
+
+// Finds the form of the tensor's rank, dropping a leading batch axis of 1 if there is none.
+const Form& bind_form(const Op& op, const OperandSpec& spec, const std::string& path, Capture& capture,
+                      Tensor& tensor) {
+  std::vector<std::string> wanted;
+  for (const Index extra : {0, 1}) {
+    for (const Form& form : spec.forms) {
+      if (!holds(form.when, capture.params)) continue;
+      if (extra == 0) wanted.push_back(to_string(op, form));
+      if (tensor.rank() != std::ssize(form.axes) + extra || (extra == 1 && tensor.shape[0] != 1)) continue;
+      if (extra == 1) tensor = tensor.select(0, 0);
+      const auto strides = capture.strides.find(spec.name);
+      if (strides != capture.strides.end() && strides->second.size() == form.axes.size() + 1) {
+        strides->second.erase(strides->second.begin());
+      }
+      return form;
+    }
+  }
+  throw InputError(fmt::format("{} has shape {}, but must be {}", path, to_string(tensor.shape), join(wanted, " or ")));
+}
+
+Index size_of_kind(const Op& op, const Sizes& sizes, AxisKind kind) {
+  const auto found = std::ranges::find(op.axes, kind, &AxisSpec::kind);
+  const Index size = sizes.values[found - op.axes.begin()];
+  return size == unknown && found->infer ? found->infer(sizes) : size;
+}
+
+// The operands whose shapes carry an axis, for messages.
+std::string carriers(const Call& call, int axis) {
+  std::vector<std::string> names;
+  for (int id = 0; id < std::ssize(call.op().operands); ++id) {
+    const Tensor* tensor = call.output({id}) != nullptr ? call.output({id}) : call.input({id});
+    if (tensor != nullptr && std::ranges::count(call.form({id}).axes, axis, &Axis::id) > 0) {
+      names.push_back(call.op().operands[id].name + " " + to_string(tensor->shape));
+    }
+  }
+  return names.empty() ? "" : " in " + join(names, " and ");
+}
+
+std::string all_shapes(const Call& call) {
+  std::vector<std::string> shapes;
+  for (const auto& [name, tensor] : call.capture().inputs) shapes.push_back(name + " " + to_string(tensor.shape));
+  return join(shapes, ", ");
+}
+
+}  // namespace
+
+std::string canonical_value(const ParamSpec& param, std::string_view text) {
+  std::string value = lower_case(text);
+  if (const auto synonym = param.synonyms.find(value); synonym != param.synonyms.end()) value = synonym->second;
+  const std::string what = "the parameter " + param.name;
+  if (param.type == ParamType::word || contains(param.values, value)) {
+    if (contains(param.values, value)) return value;
+    throw InputError(fmt::format("{} must be one of {}, not '{}'", what, join(param.values, ", "), text));
+  }
+  const double number = parse_real(value, what);
+  if (param.type == ParamType::real) return fmt::format("{}", number);
+  if (number != std::trunc(number) || std::abs(number) > 0x1p31) {
+    throw InputError(fmt::format("{} must be a 32-bit whole number, not '{}'", what, text));
+  }
+  return std::to_string(static_cast<Index>(number));
+}
+
+void resolve_automatic(const Op& op, const Sizes& sizes, Settings& params) {
+  for (const ParamSpec& param : op.params) {
+    std::string& value = params.at(param.name);
+    if (param.automatic && value == "auto") value = fmt::format("{}", param.automatic(sizes));
+  }
+}
+
+Call::Call(const Op& op, Capture capture)
+    : op_(&op), capture_(std::move(capture)), sizes_{Shape(op.axes.size(), unknown)}, forms_(op.operands.size()) {
+  check_presence(op, capture_);
+  check_names(op, capture_);
+  bind_params();
+  bind_shapes();
+  if (op.batch) bind_batch();
+  complete_sizes();
+  resolve_automatic(op, sizes_, capture_.params);
+}
+
+const Tensor* Call::input(Operand operand) const { return find(capture_.inputs, op()[operand].name); }
+const Tensor* Call::output(Operand operand) const { return find(capture_.outputs, op()[operand].name); }
+
+std::string Call::param_or(std::string_view name, std::string_view fallback) const {
+  const auto found = capture_.params.find(name);
+  return found == capture_.params.end() ? std::string(fallback) : found->second;
+}
+
+void Call::bind_params() {
+  for (auto& [name, value] : capture_.params) {
+    const ParamSpec* param = op().find_param(name);
+    if (param == nullptr) {
+      throw InputError(fmt::format("{} has no parameter '{}'; it has {}", op().name, name, names_of(op().params)));
+    }
+    value = canonical_value(*param, value);
+  }
+  for (const ParamSpec& param : op().params) capture_.params.emplace(param.name, param.values.front());
+}
+
+void Call::bind_shapes() {
+  std::vector<std::string> sources(op().axes.size());
+  for (std::size_t id = 0; id < op().operands.size(); ++id) {
+    const OperandSpec& spec = op().operands[id];
+    for (const auto& [group, tensors] : {std::pair{"inputs/", &capture_.inputs}, {"outputs/", &capture_.outputs}}) {
+      const auto found = tensors->find(spec.name);
+      if (found == tensors->end()) continue;
+      Tensor& tensor = found->second;
+      const std::string path = group + spec.name;
+      bind_format(spec, path, tensor);
+      forms_[id] = &bind_form(op(), spec, path, capture_, tensor);
+      for (Index position = 0; position < tensor.rank(); ++position) {
+        const int axis = forms_[id]->axes[position].id;
+        if (sizes_.values[axis] == unknown) {
+          sizes_.values[axis] = tensor.shape[position];
+          sources[axis] = path;
+        } else if (sizes_.values[axis] != tensor.shape[position]) {
+          throw InputError(fmt::format("inconsistent shapes: {} is {} in {} {}, but {} in {}", op().axes[axis].name,
+                                       tensor.shape[position], path, to_string(tensor.shape), sizes_.values[axis],
+                                       sources[axis]));
+        }
+      }
+    }
+    const Tensor* before = find(capture_.inputs, spec.name);
+    const Tensor* after = find(capture_.outputs, spec.name);
+    if (before != nullptr && after != nullptr && before->format != after->format) {
+      throw InputError(fmt::format("inputs/{0} is {1}, but outputs/{0} is {2}", spec.name, name(before->format),
+                                   name(after->format)));
+    }
+  }
+}
+
+void Call::bind_batch() {
+  const Index sequences = size_of_kind(op(), sizes_, AxisKind::sequences);
+  const Tensor* cu_seqlens = find(capture_.inputs, "cu_seqlens");
+  if (cu_seqlens != nullptr && (sequences < 0 || cu_seqlens->shape[0] != sequences + 1)) {
+    throw InputError(fmt::format("inconsistent shapes: cu_seqlens has {} entries, but {} sequences need one more",
+                                 cu_seqlens->shape[0], std::max<Index>(sequences, 0)));
+  }
+  batch_ = read_batch(op(), capture_.inputs, size_of_kind(op(), sizes_, AxisKind::tokens), sequences,
+                      parse_integer(param_or("null_slot", "0"), "null_slot"));
+}
+
+void Call::complete_sizes() {
+  for (int id = 0; id < std::ssize(op().axes); ++id) {
+    const AxisSpec& axis = op().axes[id];
+    Index& size = sizes_.values[id];
+    const bool in_shapes = size != unknown;
+    if (!in_shapes && axis.infer) size = axis.infer(sizes_);
+    if (axis.kind == AxisKind::window) size = batch_.window;
+    if (axis.kind == AxisKind::drafts && !in_shapes) size = 1;
+    if (axis.formula || axis.kind == AxisKind::chunks) {
+      const Index expected = axis.formula ? axis.formula(sizes_) : batch_.chunks;
+      if (in_shapes && size != expected) {
+        throw InputError(fmt::format("inconsistent shapes: {} is {}{}, but must be {}: {}", axis.name, size,
+                                     carriers(*this, id), expected, axis.doc));
+      }
+      size = expected;
+    }
+    if (size < axis.min || size % axis.multiple != 0) {
+      const std::string multiple = axis.multiple > 1 ? fmt::format(" and a multiple of {}", axis.multiple) : "";
+      throw InputError(fmt::format("inconsistent shapes: {} ({}) is {}, but must be at least {}{}; the inputs are {}",
+                                   axis.name, axis.doc, size, axis.min, multiple, all_shapes(*this)));
+    }
+  }
+}
+
+}  // namespace radiance

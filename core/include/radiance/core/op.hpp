@@ -1,0 +1,193 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "radiance/core/random.hpp"
+#include "radiance/core/region.hpp"
+#include "radiance/core/settings.hpp"
+
+namespace radiance {
+
+class Frame;
+
+/// Handles into an Op. They are small values, so a misspelt name is a compile error.
+struct Axis {
+  int id = -1;
+};
+struct Param {
+  int id = -1;
+};
+
+/// The value of each axis of an op.
+struct Sizes {
+  std::vector<Index> values;
+
+  Index operator[](Axis axis) const { return values[axis.id]; }
+};
+using Formula = std::function<Index(const Sizes&)>;
+
+enum class AxisKind : std::uint8_t {
+  free,       ///< Drawn by the generator, and a setting of the case line.
+  derived,    ///< A formula of earlier axes.
+  tokens,     ///< Rows of a packed batch, pad rows included.
+  sequences,  ///< Sequences of the batch, padded ones included.
+  chunks,     ///< Chunks of all sequences.
+  window,     ///< Tokens that a speculative step can roll back over; 1 without num_accepted.
+  drafts,     ///< Columns of a slot table.
+  slots,      ///< Slots of a state pool.
+};
+
+struct AxisSpec {
+  std::string name;
+  std::string item;  ///< What a report calls one position: "channel".
+  std::string doc;
+  AxisKind kind = AxisKind::free;
+  Index min = 1;  ///< Binds every call, as does `multiple`.
+  Index max = 1;  ///< Binds the generator only.
+  Index multiple = 1;
+  std::vector<Index> edges;  ///< Sizes where kernels change tile or path. The generator draws at and around them.
+  double on_edge = 0.3;      ///< How often it draws an edge itself.
+  Formula formula;           ///< Of a derived axis.
+  Formula infer;             ///< Recovers an axis that appears in no shape from those that do.
+};
+
+/// Holds when `setting` has one of `values`, or when no setting is named.
+struct Condition {
+  std::string setting;
+  std::vector<std::string> values;
+};
+
+/// One shape that an operand can have.
+struct Form {
+  std::vector<Axis> axes;
+  Condition when;
+};
+
+enum class Direction : std::uint8_t { input, output, state };
+
+/// What an index operand means to the batch.
+enum class Role : std::uint8_t { data, cu_seqlens, slot, has_initial_state, num_accepted };
+
+/// The layouts that serving gives an operand. Each includes those before it.
+enum class Strides : std::uint8_t {
+  dense,       ///< Dense, though perhaps unaligned.
+  pitched,     ///< Free outer strides; the last axis is contiguous. A vector has a free stride.
+  transposed,  ///< The last two axes may be swapped in memory.
+  any,         ///< The innermost stride is free too.
+};
+
+/// What a fill function may use to draw one row of an operand.
+struct Draw {
+  const Settings& settings;
+  const Sizes& sizes;
+  Format format;
+  const Shape& index;  ///< Of the row's first element.
+  Index position;      ///< Of the token within its sequence; 0 for an operand without tokens.
+  Random shared;       ///< The same for every row and operand of the case.
+  Random operand;      ///< The same for every row of this operand.
+  Random random;       ///< This row's own.
+};
+/// Writes the values of one row. They are rounded to the operand's format; a packed format takes byte codes.
+using Fill = std::function<void(Draw&, std::span<double>)>;
+
+struct OperandSpec {
+  std::string name;
+  std::string doc;
+  Direction direction = Direction::input;
+  std::vector<Form> forms;
+  /// Of generated cases: a format, or a choice whose value is one (or names another choice).
+  std::string format;
+  Strides strides = Strides::pitched;
+  Fill fill;
+  bool optional = false;
+  Condition present;  ///< When generated cases carry an optional operand.
+  Role role = Role::data;
+  Operand slots;  ///< Of a state: the operand that selects its slots.
+};
+
+/// A setting of generated cases with listed values. The first is the simplest; repeats are drawn more often.
+struct ChoiceSpec {
+  std::string name;
+  std::string doc;
+  std::vector<std::string> values;
+};
+
+enum class ParamType : std::uint8_t { word, integer, real };
+
+/// A scalar of the op. `values` are what the generator draws, the default first; a word can have no others.
+struct ParamSpec {
+  std::string name;
+  std::string doc;
+  ParamType type = ParamType::word;
+  std::vector<std::string> values;
+  std::function<double(const Sizes&)> automatic;  ///< What the value "auto" means.
+  Settings synonyms;
+};
+
+/// One departure from plain arithmetic, in which everything is f32 until the output is rounded to nearest even.
+struct StepSpec {
+  std::string name;
+  std::string doc;
+};
+
+/// How the generator draws sequence lengths.
+struct BatchSpec {
+  Index longest = 1;
+  std::vector<Index> edges;
+  Index chunk = 0;  ///< Tokens per chunk, if the op works in chunks.
+};
+
+/// The per-rank shapes of a served model.
+struct Model {
+  std::string name;
+  Index hidden;
+  Index key_heads;
+  Index value_heads;
+  Index head_size;
+  Index taps;
+
+  Index conv_channels() const { return (2 * key_heads + value_heads) * head_size; }
+  Index qkvz_width() const { return conv_channels() + value_heads * head_size; }
+};
+
+/// Everything that the oracle knows of an op. Generation, shrinking, judging, file I/O and the docs all walk this.
+struct Op {
+  std::string name;
+  std::string summary;
+  std::string formula;
+  std::vector<AxisSpec> axes;
+  std::vector<OperandSpec> operands;
+  std::vector<ParamSpec> params;
+  std::vector<ChoiceSpec> choices;
+  std::vector<StepSpec> steps;
+  /// Recipes that mainstream kernels are known to use, in the order tried. Other steps must be asked for.
+  std::vector<std::string> recipes = {"plain"};
+  std::optional<BatchSpec> batch;
+  /// Whether every right kernel gives a non-finite result where exact arithmetic does.
+  bool propagates_nan = false;
+  /// Work beyond touching the operands, in the same unit as one element.
+  Formula work;
+  /// The settings that make a case model-shaped. `tokens` is the length of a prefill.
+  std::function<Narrowing(const Model&, Index tokens)> preset;
+  std::function<void(Frame&)> reference;
+
+  const OperandSpec& operator[](Operand operand) const { return operands[operand.id]; }
+  const AxisSpec& operator[](Axis axis) const { return axes[axis.id]; }
+  std::optional<Operand> find_operand(std::string_view wanted) const;
+  std::optional<Operand> find_operand(Role role) const;
+  std::optional<Axis> find_axis(std::string_view wanted) const;
+  const ParamSpec* find_param(std::string_view wanted) const;
+  /// The kind of the operand's first axis.
+  AxisKind leading_kind(const OperandSpec& operand) const { return (*this)[operand.forms[0].axes[0]].kind; }
+};
+
+bool holds(const Condition& condition, const Settings& settings);
+Shape shape_of(const Form& form, const Sizes& sizes);
+/// "[tokens, channels]"
+std::string to_string(const Op& op, const Form& form);
+
+}  // namespace radiance

@@ -1,0 +1,51 @@
+#include "radiance/core/op.hpp"
+
+#include <algorithm>
+
+namespace radiance {
+namespace {
+
+template <class Handle, class Spec, class Key, class Member>
+std::optional<Handle> find_handle(const std::vector<Spec>& specs, const Key& key, Member member) {
+  const auto found = std::ranges::find(specs, key, member);
+  return found == specs.end() ? std::nullopt : std::optional(Handle{static_cast<int>(found - specs.begin())});
+}
+
+}  // namespace
+
+std::optional<Operand> Op::find_operand(std::string_view wanted) const {
+  return find_handle<Operand>(operands, wanted, &OperandSpec::name);
+}
+
+std::optional<Operand> Op::find_operand(Role role) const {
+  return find_handle<Operand>(operands, role, &OperandSpec::role);
+}
+
+std::optional<Axis> Op::find_axis(std::string_view wanted) const {
+  return find_handle<Axis>(axes, wanted, &AxisSpec::name);
+}
+
+const ParamSpec* Op::find_param(std::string_view wanted) const {
+  const auto param = find_handle<Param>(params, wanted, &ParamSpec::name);
+  return param ? &params[param->id] : nullptr;
+}
+
+bool holds(const Condition& condition, const Settings& settings) {
+  const auto found = settings.find(condition.setting);
+  return found == settings.end() || contains(condition.values, found->second);
+}
+
+Shape shape_of(const Form& form, const Sizes& sizes) {
+  Shape shape;
+  for (const Axis axis : form.axes) shape.push_back(sizes[axis]);
+  return shape;
+}
+
+std::string to_string(const Op& op, const Form& form) {
+  std::vector<std::string> names;
+  names.reserve(form.axes.size());
+  for (const Axis axis : form.axes) names.push_back(op[axis].name);
+  return "[" + join(names, ", ") + "]";
+}
+
+}  // namespace radiance

@@ -1,0 +1,29 @@
+set(Boost_USE_STATIC_LIBS ON)
+find_package(Boost REQUIRED COMPONENTS context)
+
+# Each kernel is one source file, built here for the emulator and in cuda/ and hip/ for the GPUs.
+file(GLOB kernel_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/kernels/*.cpp)
+file(GLOB gpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/*.cpp)
+
+radiance_library(device *.cpp emulator/*.cpp kernels/*.cpp)
+target_link_libraries(radiance_device PUBLIC radiance::core PRIVATE Boost::context ${CMAKE_DL_LIBS})
+# Kernels reinterpret memory as vectors, as GPU compilers allow.
+target_compile_options(radiance_device PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-fno-strict-aliasing>)
+
+# A GPU back end is a module that is loaded on demand, so that judging a file never pays for a GPU runtime.
+function(radiance_gpu_backend name language)
+  add_library(radiance_${name} MODULE ${kernel_sources} ${gpu_sources})
+  set_source_files_properties(${kernel_sources} ${gpu_sources} PROPERTIES LANGUAGE ${language})
+  set_target_properties(radiance_${name} PROPERTIES ${language}_STANDARD 20 ${language}_VISIBILITY_PRESET hidden)
+  target_include_directories(radiance_${name} PRIVATE ../include)
+  target_link_libraries(radiance_${name} PRIVATE radiance::core)
+  add_dependencies(radiance_device_backends radiance_${name})
+endfunction()
+
+add_custom_target(radiance_device_backends)
+if(RADIANCE_HAS_CUDA)
+  add_subdirectory(cuda)
+endif()
+if(RADIANCE_HAS_HIP)
+  add_subdirectory(hip)
+endif()

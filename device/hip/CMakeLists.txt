@@ -1,0 +1,1 @@
+radiance_gpu_backend(hip HIP)

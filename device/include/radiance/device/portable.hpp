@@ -1,0 +1,210 @@
+// What a kernel needs of its platform, for CUDA, HIP and the emulator alike.
+//
+// A kernel is a struct that holds its arguments:
+//   struct Scale {
+//     static constexpr int threads = 128;
+//     struct Shared { float tile[128]; };          // optional
+//     RADIANCE_DEVICE void operator()(Shared&) const;  // without the parameter if there is no Shared
+//   };
+//   gpu::launch(stream, {blocks}, Scale{...});
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <string>
+
+#include "radiance/core/error.hpp"
+
+#if defined(__HIP__)
+#include <hip/hip_runtime.h>
+#define RADIANCE_HIP 1
+#define RADIANCE_GPU_API(name) hip##name
+#elif defined(__CUDACC__)
+#include <cuda_runtime.h>
+#define RADIANCE_CUDA 1
+#define RADIANCE_GPU_API(name) cuda##name
+#else
+#include "radiance/device/emulator.hpp"
+#define RADIANCE_EMULATOR 1
+#endif
+
+#ifdef RADIANCE_EMULATOR
+#define RADIANCE_DEVICE inline
+#define RADIANCE_UNROLL
+#else
+#define RADIANCE_DEVICE __device__ __forceinline__
+#define RADIANCE_UNROLL _Pragma("unroll")
+#endif
+
+namespace radiance::gpu {
+
+template <class Kernel>
+concept HasShared = requires { typename Kernel::Shared; };
+
+template <class Kernel>
+constexpr std::size_t shared_bytes() {
+  if constexpr (HasShared<Kernel>) return sizeof(typename Kernel::Shared);
+  return 0;
+}
+
+template <class Kernel>
+RADIANCE_DEVICE void run_thread(const Kernel& kernel, [[maybe_unused]] void* shared) {
+  if constexpr (HasShared<Kernel>) {
+    kernel(*static_cast<typename Kernel::Shared*>(shared));
+  } else {
+    kernel();
+  }
+}
+
+template <class To, class From>
+RADIANCE_DEVICE To bit_cast(const From& value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  __builtin_memcpy(&result, &value, sizeof result);
+  return result;
+}
+
+#ifdef RADIANCE_EMULATOR
+
+using emulator::Grid;
+using emulator::sync_block;
+
+inline int thread_index() { return emulator::place.thread; }
+inline Grid block_index() { return emulator::place.block; }
+inline Grid grid_size() { return emulator::place.grid; }
+inline int wave_size() { return emulator::place.wave_size; }
+inline void sync_wave() { emulator::sync_lanes(wave_size()); }
+inline void fence_device() {}
+
+/// The value that lane `source` of this thread's group of `width` lanes passed.
+template <class T>
+T shuffle(T value, int source, int width = 32) {
+  const int group = width > 32 ? wave_size() : 32;
+  const int lane = (thread_index() % group & ~(width - 1)) + (source & (width - 1));
+  std::memcpy(&value, emulator::exchange(&value, sizeof value, group) + lane % group * emulator::exchange_bytes,
+              sizeof value);
+  return value;
+}
+
+// Fibers switch only at barriers, so a plain update is atomic.
+template <class T>
+T atomic_add(T* address, T value) {
+  const T before = *address;
+  *address = before + value;
+  return before;
+}
+
+inline float fast_exp(float x) { return std::exp2(x * 1.442695041F); }
+inline float fast_log(float x) { return std::log2(x) * 0.693147181F; }
+inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
+inline float fast_divide(float x, float y) { return x * (1 / y); }
+
+template <class Kernel>
+void launch(void* stream, Grid grid, const Kernel& kernel) {
+  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
+  emulator::launch(stream, grid, Kernel::threads, shared_bytes<Kernel>(),
+                   [kernel](void* shared) { run_thread(kernel, shared); });
+}
+
+#else
+
+struct Grid {
+  int x = 1;
+  int y = 1;
+  int z = 1;
+};
+
+RADIANCE_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+RADIANCE_DEVICE Grid block_index() {
+  return {static_cast<int>(blockIdx.x), static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.z)};
+}
+RADIANCE_DEVICE Grid grid_size() {
+  return {static_cast<int>(gridDim.x), static_cast<int>(gridDim.y), static_cast<int>(gridDim.z)};
+}
+RADIANCE_DEVICE void sync_block() { __syncthreads(); }
+RADIANCE_DEVICE void fence_device() { __threadfence(); }
+
+template <class T>
+RADIANCE_DEVICE T atomic_add(T* address, T value) {
+  return atomicAdd(address, value);
+}
+
+#ifdef RADIANCE_CUDA
+RADIANCE_DEVICE constexpr int wave_size() { return 32; }
+RADIANCE_DEVICE void sync_wave() { __syncwarp(); }
+template <class T>
+RADIANCE_DEVICE T shuffle(T value, int source, int width = 32) {
+  return __shfl_sync(0xFFFFFFFF, value, source, width);
+}
+RADIANCE_DEVICE float fast_exp(float x) { return __expf(x); }
+RADIANCE_DEVICE float fast_log(float x) { return __logf(x); }
+RADIANCE_DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
+RADIANCE_DEVICE float fast_divide(float x, float y) { return __fdividef(x, y); }
+#else
+// CDNA runs waves of 64, and HIP runs RDNA in waves of 32.
+#ifdef __GFX9__
+RADIANCE_DEVICE constexpr int wave_size() { return 64; }
+#else
+RADIANCE_DEVICE constexpr int wave_size() { return 32; }
+#endif
+RADIANCE_DEVICE void sync_wave() {
+  __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+}
+template <class T>
+RADIANCE_DEVICE T shuffle(T value, int source, int width = 32) {
+  const int lane = (thread_index() % wave_size() & ~(width - 1)) + (source & (width - 1));
+  return bit_cast<T>(__builtin_amdgcn_ds_bpermute(4 * lane, bit_cast<int>(value)));
+}
+RADIANCE_DEVICE float fast_exp(float x) { return __builtin_amdgcn_exp2f(x * 1.442695041F); }
+RADIANCE_DEVICE float fast_log(float x) { return __builtin_amdgcn_logf(x) * 0.693147181F; }
+RADIANCE_DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
+RADIANCE_DEVICE float fast_divide(float x, float y) { return x * __builtin_amdgcn_rcpf(y); }
+#endif
+
+inline void check(RADIANCE_GPU_API(Error_t) status) {
+  if (status != RADIANCE_GPU_API(Success)) throw DeviceError(RADIANCE_GPU_API(GetErrorString)(status));
+}
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::threads) entry(const Kernel kernel) {
+  extern __shared__ __attribute__((aligned(128))) unsigned char shared[];
+  run_thread(kernel, shared);
+}
+
+template <class Kernel>
+void launch(void* stream, Grid grid, const Kernel& kernel) {
+  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
+  constexpr std::size_t bytes = shared_bytes<Kernel>();
+#ifdef RADIANCE_CUDA
+  if constexpr (bytes > 48 << 10)
+    check(cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+#else
+  static_assert(bytes <= 64 << 10, "AMD GPUs give a block 64 KiB of shared memory");
+#endif
+  entry<<<dim3(grid.x, grid.y, grid.z), Kernel::threads, bytes, static_cast<RADIANCE_GPU_API(Stream_t)>(stream)>>>(
+      kernel);
+  check(RADIANCE_GPU_API(GetLastError)());
+}
+
+#endif
+
+template <class T>
+RADIANCE_DEVICE T shuffle_xor(T value, int mask, int width = 32) {
+#ifdef RADIANCE_CUDA
+  return __shfl_xor_sync(0xFFFFFFFF, value, mask, width);
+#else
+  return shuffle(value, thread_index() ^ mask, width);
+#endif
+}
+
+/// The sum over each aligned group of `Width` lanes, in every lane. Up to 32, it is the same for both wave sizes.
+template <int Width = 32>
+RADIANCE_DEVICE float lane_sum(float value) {
+  RADIANCE_UNROLL
+  for (int mask = Width / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
+  return value;
+}
+
+}  // namespace radiance::gpu

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "radiance/core/region.hpp"
+
+namespace radiance {
+
+/// A matrix of midpoints with radii. Each ball holds every value that a right f32 kernel can have at that point of the
+/// computation. An infinite radius means that nothing is known. Copies share their storage.
+struct Balls {
+  Index rows = 0;
+  Index columns = 0;
+  double* mid = nullptr;        ///< Row-major and dense.
+  double* radius = nullptr;     ///< Null if all are zero.
+  double* plausible = nullptr;  ///< A smaller, statistical radius, where there is one.
+  double grain = 0;             ///< If not zero, every value is exact and a multiple of this power of two.
+  double subnormal_floor = 0;   ///< If some values are subnormal in their format: its smallest normal value.
+  std::shared_ptr<double> storage;
+
+  /// Uninitialised, with room for 1 (midpoints), 2 (radii) or 3 (plausible radii) arrays.
+  static Balls allocate(Index rows, Index columns, int arrays = 2);
+  static Balls filled(Index rows, Index columns, double value);
+  /// A scalar that reaches the kernel rounded to f32.
+  static Balls scalar(double value);
+
+  Index size() const { return rows * columns; }
+  Balls slice(Span span) const;
+  Balls reshaped(Index new_rows, Index new_columns) const;
+  Balls midpoints() const;
+};
+
+/// A format to round to, and how.
+struct Narrow {
+  Format format;
+  Rounding rounding = Rounding::nearest_even;
+};
+
+/// Subnormal bf16 and f32 values may be read as zero, and subnormal f16 values if `flush_f16`.
+Balls load(const Tile& tile, bool flush_f16 = false);
+
+Balls stack(const Balls& top, const Balls& bottom);
+Balls block(const Balls& balls, Span rows, Span columns);
+/// Overwrites part of `destination`, which must have radii.
+void paste(const Balls& source, const Balls& destination, Index row, Index column);
+Balls transpose(const Balls& balls);
+/// Zeroes the cells with column > row + diagonal, by selection, so that whatever they held is gone.
+Balls lower_triangle(const Balls& balls, Index diagonal);
+
+// One f32 operation per element. An operand with one row or one column is broadcast.
+Balls operator+(const Balls& left, const Balls& right);
+Balls operator-(const Balls& left, const Balls& right);
+Balls operator*(const Balls& left, const Balls& right);
+Balls operator-(const Balls& balls);
+Balls exp(const Balls& balls);
+Balls sigmoid(const Balls& balls);
+Balls silu(const Balls& balls);
+Balls softplus(const Balls& balls);
+Balls rsqrt(const Balls& balls);
+Balls narrow(const Balls& balls, Narrow to);
+Balls truncate_to_tf32(const Balls& balls);
+/// What is left of each ball, given that its value was rounded to `observed`.
+Balls given_rounding(const Balls& balls, const Balls& observed, Narrow to);
+/// Adds the magnitudes of `extra` to the radii.
+Balls widened(const Balls& balls, const Balls& extra);
+
+}  // namespace radiance

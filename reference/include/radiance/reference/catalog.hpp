@@ -1,0 +1,18 @@
+#pragma once
+
+#include "radiance/core/op.hpp"
+
+namespace radiance {
+
+/// The built-in ops, then those that were added.
+std::vector<const Op*> all_ops();
+/// Throws an InputError that lists the ops.
+const Op& find_op(std::string_view name);
+/// Adds an op of the user's own. Throws an InputError if the name is taken.
+const Op& add_op(Op op);
+
+std::vector<std::string> model_names();
+/// The shapes on one of `tensor_parallel` ranks.
+Model find_model(std::string_view name, Index tensor_parallel);
+
+}  // namespace radiance

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "radiance/reference/balls.hpp"
+
+namespace radiance {
+
+/// The squared error that rounding gives a right kernel, over some set of elements.
+struct Noise {
+  double variance = 0;  ///< Its expected value.
+  double terms = 1;     ///< How many independent terms it is effectively made of.
+
+  /// The largest ratio of a right kernel's error to the root of `variance`.
+  double limit() const;
+};
+
+/// Exact values, and a right kernel's noise around them.
+struct NoisyTile {
+  Balls values;
+  std::vector<double> row_variance;
+  Noise noise;
+};
+
+/// The queries and keys of one chunk, which the value heads of a key head share.
+struct DeltaKeys {
+  DeltaKeys(const Balls& queries, const Balls& keys);
+
+  Balls stacked;  ///< Keys above queries.
+  Balls gram;     ///< stacked * transpose(keys)
+};
+
+/// Where a chunked kernel narrows.
+struct DeltaFormats {
+  Format operands;  ///< Of every matrix product. f32 stands for TF32.
+  Format out;
+  Format state;
+};
+
+/// The chunked gated delta rule for one value head in fp64, with an estimate of a right kernel's noise.
+class DeltaScan {
+ public:
+  /// `state` is [K, V]. More `probes` give a better estimate.
+  DeltaScan(const Balls& state, double scale, DeltaFormats formats, Index probes);
+
+  /// `v` is [tokens, V]; `g` and `beta` hold one value per token. Returns the chunk's output.
+  NoisyTile advance(const DeltaKeys& keys, const Balls& v, const Balls& g, const Balls& beta);
+  /// Of all outputs so far.
+  Noise output_noise() const;
+  /// [K, V]
+  NoisyTile state() const;
+
+ private:
+  class Head;
+  std::shared_ptr<Head> head_;
+};
+
+}  // namespace radiance

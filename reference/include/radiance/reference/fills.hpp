@@ -1,0 +1,22 @@
+#pragma once
+
+#include "radiance/core/op.hpp"
+
+namespace radiance::fills {
+
+/// The kinds of values that every op is tried on, from the setting `values`.
+enum class Regime : std::uint8_t {
+  ordinary,  ///< As a model gives them.
+  exact,     ///< Small integers times powers of two, so that no sum rounds.
+  hostile,   ///< Outliers, cancellation, one sign, zeros, and the ends of the format's range.
+};
+Regime regime(const Draw& draw);
+
+/// Values of about the size `scale`. Hostile ones stay small enough that a product of two does not overflow f32.
+Fill activation(double scale = 1);
+/// The other factor of a product with an activation. Hostile values pair with the activation's to cancel.
+Fill weight(double scale = 1);
+/// As `activation`, but hostile values stay within 2^6 of `scale`, for operands that feed a recurrence.
+Fill moderate(double scale = 1);
+
+}  // namespace radiance::fills

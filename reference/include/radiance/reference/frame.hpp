@@ -1,0 +1,86 @@
+#pragma once
+
+#include "radiance/core/call.hpp"
+#include "radiance/core/recipe.hpp"
+#include "radiance/reference/envelope.hpp"
+#include "radiance/reference/sums.hpp"
+
+namespace radiance {
+
+/// Takes what a reference expects of the outputs, a tile at a time, while the tile is in cache.
+class Sink {
+ public:
+  virtual ~Sink() = default;
+
+  virtual void expect(const Region& region, const Balls& values) = 0;
+  /// `source` has the region's format.
+  virtual void expect_bits(const Region& region, const Tile& source) = 0;
+  /// Judges each row, and the tile as a whole. Returns its squared error.
+  virtual double expect_noisy(const Region& region, const NoisyTile& tile) = 0;
+  /// Judges several tiles together, such as all chunks of one head, given the sum of their squared errors.
+  virtual void expect_noisy_total(const Region& region, Noise noise, double squared_error) = 0;
+
+  /// A sink for one thread. They are joined in the order made, so results do not depend on the thread count.
+  virtual std::unique_ptr<Sink> fork() = 0;
+  virtual void join(Sink& forked) = 0;
+  /// Whether more tiles could no longer change the outcome.
+  virtual bool satisfied() const { return false; }
+};
+
+/// What a reference function sees: the call, the recipe, and where its expectations go.
+class Frame {
+ public:
+  /// A `thorough` frame asks for the most accurate noise estimate instead of the cheapest.
+  Frame(const Call& call, const Recipe& recipe, Sink& sink, bool thorough = false)
+      : call_(call), recipe_(recipe), sink_(sink), thorough_(thorough) {}
+
+  Index operator[](Axis axis) const { return call_.sizes()[axis]; }
+  const std::vector<Sequence>& sequences() const { return call_.batch().sequences; }
+  bool has(Operand operand) const { return call_.input(operand) != nullptr; }
+  const Tensor& input(Operand operand) const { return *call_.input(operand); }
+  Format format(Operand operand) const;
+  const std::string& word(Param param) const;
+  double real(Param param) const;
+  Index null_slot() const;
+  bool uses(std::string_view step) const { return recipe_.has(step); }
+  bool thorough() const { return thorough_; }
+  /// Whether the verdict is settled, so that a long task may stop.
+  bool satisfied() const { return sink_.satisfied(); }
+
+  Balls load(const Region& region) const;
+  /// The kernel's own output, for a reference that restarts from it.
+  Balls observed(const Region& region) const;
+  /// How the recipe narrows an intermediate value, and how it rounds an output.
+  Narrow narrowing(Format format) const;
+  Narrow rounding(Operand output) const { return {format(output), recipe_.rounding()}; }
+  Balls narrow(const Balls& values, Format format) const { return radiance::narrow(values, narrowing(format)); }
+  /// Narrows only if the recipe has the step.
+  Balls narrow_if(std::string_view step, const Balls& values, Format format) const;
+
+  void expect(const Region& region, const Balls& values) { sink_.expect(region, values); }
+  double expect_noisy(const Region& region, const NoisyTile& tile) { return sink_.expect_noisy(region, tile); }
+  void expect_noisy_total(const Region& region, Noise noise, double squared_error) {
+    sink_.expect_noisy_total(region, noise, squared_error);
+  }
+  /// The output region holds the input region, converted if their formats differ.
+  void expect_copy(const Region& output, const Region& input);
+  void expect_zeros(const Region& output);
+
+  static Index threads();
+  /// Runs independent tasks on all cores.
+  void parallel(Index tasks, const std::function<void(Frame&, Index)>& task);
+
+ private:
+  const Call& call_;
+  const Recipe& recipe_;
+  Sink& sink_;
+  bool thorough_;
+};
+
+/// The piece `index` of an axis of `total` positions that is cut every `size`.
+inline Span piece(Index index, Index size, Index total) { return {index * size, std::min(size, total - index * size)}; }
+inline Span piece_of(Span whole, Index index, Index size) {
+  return {whole.begin + index * size, piece(index, size, whole.count).count};
+}
+
+}  // namespace radiance

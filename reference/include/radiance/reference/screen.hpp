@@ -1,0 +1,33 @@
+#pragma once
+
+#include <limits>
+
+#include "radiance/reference/balls.hpp"
+
+namespace radiance {
+
+/// The values of an output format that each of `count` balls allows, as three rows: the lowest, the rounded midpoint,
+/// and the highest. `radius` may be null.
+Balls accepted_values(const double* mid, const double* radius, Index count, Narrow to);
+
+/// What comparing outputs with their balls found. Counts are doubles so that the loops vectorise.
+struct Screen {
+  double outside = 0;     ///< Beyond the radius, the plausible one where there is one.
+  double misrounded = 0;  ///< Not the rounded midpoint.
+  double unbounded = 0;   ///< Any value would do.
+  double telling = 0;     ///< Zero would have failed.
+  double inexact = 0;     ///< The radius is not zero.
+  double error_squares = 0;
+  double reference_squares = 0;
+  double radius_used = 0;  ///< The largest share of its radius that any element needed.
+  double ulps = 0;         ///< The largest distance from the rounded midpoint.
+  double smallest_misrounded = std::numeric_limits<double>::infinity();  ///< In magnitude.
+  double largest_misrounded = 0;
+
+  Screen& operator+=(const Screen& other);
+};
+
+/// A non-finite midpoint demands a non-finite output if `propagates_nan`.
+Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool propagates_nan);
+
+}  // namespace radiance

@@ -1,0 +1,139 @@
+// One f32 operation or device function per element. The budgets cover the fast intrinsics as the CUDA C++ Programming
+// Guide tabulates them, and AMD's 1-ULP v_exp_f32, v_log_f32, v_rcp_f32 and v_rsq_f32. One ULP is at most 2 u.
+#include "loops.hpp"
+#include "matrix.hpp"
+
+namespace radiance {
+namespace {
+
+using namespace numerics;
+
+// e^-104 is below half the smallest f32 subnormal.
+constexpr double underflows = 104;
+
+// __expf(x) errs by 2 + 1.173 |x| ULPs. That is the same as moving x by (4 + 2.35 |x|) u. Kernels that work in base 2
+// multiply by log2(e) themselves, which is the same term; a further 2 u covers a final scaling.
+double exponent_error(double magnitude) { return (6 + 2.5 * magnitude) * u; }
+
+// Fast division errs by 2 ULPs on NVIDIA and 2.5 on AMD.
+constexpr double division_error = 5 * u;
+
+// e^(sign * mid), kept clear of fp64's own subnormals, which are slow.
+Balls exponentials(const Balls& balls, double sign) {
+  Balls result = Balls::allocate(balls.rows, balls.columns, 1);
+  for (Index i = 0; i < balls.size(); ++i) result.mid[i] = smaller(200, larger(-200, sign * balls.mid[i]));
+  exp_in_place(result);
+  return result;
+}
+
+template <class Function>
+Balls map_with(const Balls& balls, const Balls& helper, Function function) {
+  Balls result = Balls::allocate(balls.rows, balls.columns);
+  store(result, 0, balls.size(),
+        [=, x = cells_of(balls), values = helper.mid](Index i) { return function(x[i], values[i]); });
+  return result;
+}
+
+// ln(sigmoid) has slope 1 - sigmoid, which changes by at most e^t over a shift t. For t <= 1/4 the relative change is
+// therefore below (1 - s) t (1 + 3 t). The addition and the division follow. A denominator past 2^126 may give zero.
+Ball sigmoid_of(Ball x, double exp_minus_x) {
+  const double value = 1 / (1 + exp_minus_x);
+  const double shift = x.radius + exponent_error(x.bound());
+  const bool saturated = std::abs(x.mid) - shift > underflows;
+  const double moved = saturated ? 0 : shift <= 0.25 ? value * (1 - value) * shift * (1 + 3 * shift) : 1;
+  return {value, moved + (value + moved) * (3 * u + division_error) + flushed};
+}
+
+}  // namespace
+
+Balls operator+(const Balls& left, const Balls& right) {
+  return zip(left, right, [](Ball a, Ball b) { return rounded_to_f32({a.mid + b.mid, a.radius + b.radius}); });
+}
+
+Balls operator-(const Balls& left, const Balls& right) {
+  return zip(left, right, [](Ball a, Ball b) { return rounded_to_f32({a.mid - b.mid, a.radius + b.radius}); });
+}
+
+Balls operator*(const Balls& left, const Balls& right) {
+  return zip(left, right, [](Ball a, Ball b) { return rounded_to_f32(exact_product(a, b)); });
+}
+
+Balls operator-(const Balls& balls) {
+  return map(balls, [](Ball x) { return Ball{-x.mid, x.radius}; });
+}
+
+// A shift t <= 1 of the argument changes the result by a factor within e^t - 1 <= t + t^2 of one.
+Balls exp(const Balls& balls) {
+  return map_with(balls, exponentials(balls, 1), [](Ball x, double value) {
+    const double shift = x.radius + exponent_error(x.bound());
+    const double radius = shift <= 1 ? value * shift * (1 + shift) + flushed : infinity;
+    const bool vanishes = x.mid + shift < -underflows;
+    return Ball{vanishes ? 0 : value, vanishes ? flushed : unless_overflow(radius, value + radius)};
+  });
+}
+
+Balls sigmoid(const Balls& balls) {
+  return map_with(balls, exponentials(balls, -1), [](Ball x, double value) { return sigmoid_of(x, value); });
+}
+
+// x / (1 + e^-x) rounds once less than x * sigmoid(x), so this covers both.
+Balls silu(const Balls& balls) {
+  return map_with(balls, exponentials(balls, -1), [](Ball x, double value) {
+    const Ball exact = exact_product(x, sigmoid_of(x, value));
+    return Ball{exact.mid, unless_overflow(exact.radius + 2 * u * exact.bound() + flushed, x.bound())};
+  });
+}
+
+// Kernels compute ln(1 + e^x), or max(x, 0) + ln(1 + e^-|x|), and return x itself past 20, where that is off by less
+// than u. The slope is sigmoid(x) <= min(1, e^x). Rounding 1 + e^x moves the logarithm by 2 u, and __logf errs by
+// 2^-21.41 (6.1 u) near one and by 3 ULPs elsewhere, so the error has an absolute part of 9 u however small the result.
+Balls softplus(const Balls& balls) {
+  const Balls powers = exponentials(balls, 1);
+  const Balls logarithms = Balls::allocate(balls.rows, balls.columns, 1);
+  for (Index i = 0; i < balls.size(); ++i) logarithms.mid[i] = 1 + powers.mid[i];
+  log_in_place(logarithms);
+  return map_with(balls, logarithms, [](Ball x, double logarithm) {
+    const double value = x.mid > 100 ? x.mid : logarithm;
+    const double shift = x.radius + exponent_error(smaller(x.bound(), underflows));
+    // sigmoid(x) <= softplus(x), and e^shift <= 1 + 2 shift.
+    const double slope = shift <= 1 ? smaller(1, value * (1 + 2 * shift)) : 1;
+    return Ball{value, slope * shift + 9 * u + 8 * u * (value + shift)};
+  });
+}
+
+// Covers rsqrt, and an approximate square root (2 ULPs) followed by a fast division. The function is convex, so the
+// low end moves it most.
+Balls rsqrt(const Balls& balls) {
+  return map(balls, [](Ball x) {
+    const double value = 1 / std::sqrt(x.mid);
+    const double highest = 1 / std::sqrt(x.mid - x.radius);
+    const double radius = highest - value + highest * (4 * u + division_error);
+    return Ball{value, x.mid - x.radius >= flushed ? radius : infinity};
+  });
+}
+
+Balls narrow(const Balls& balls, Narrow to) {
+  Balls result = map(balls, Rounder(to));
+  // What is narrowed next meets a matrix unit, which aligns a subnormal as if it were the smallest normal value.
+  result.subnormal_floor = smallest_normal(to.format);
+  return result;
+}
+
+Balls truncate_to_tf32(const Balls& balls) { return map(balls, Rounder(10, flushed, f32_max, Rounding::toward_zero)); }
+
+Balls given_rounding(const Balls& balls, const Balls& observed, Narrow to) {
+  return zip(balls, observed, [round = Rounder(to)](Ball x, Ball seen) {
+    const double reach = round.reach() * round.ulp(seen.mid) + flushed;
+    const double low = larger(x.mid - x.radius, seen.mid - reach);
+    const double high = smaller(x.mid + x.radius, seen.mid + reach);
+    // They miss each other only where the snapshot has already failed. The kernel went on from its own value.
+    const bool meets = low <= high;
+    return Ball{meets ? (low + high) / 2 : seen.mid, meets ? (high - low) / 2 + 0x1p-52 * std::abs(high) : reach};
+  });
+}
+
+Balls widened(const Balls& balls, const Balls& extra) {
+  return zip(balls, extra, [](Ball x, Ball more) { return Ball{x.mid, x.radius + more.bound()}; });
+}
+
+}  // namespace radiance

@@ -1,0 +1,129 @@
+// Decoding operands into tiles.
+#include <array>
+#include <cstring>
+
+#include "loops.hpp"
+
+namespace radiance {
+namespace {
+
+using namespace numerics;
+
+struct Bf16 {
+  using Bits = std::uint16_t;
+  static constexpr std::uint32_t magnitude_mask = 0x7FFF;
+  static constexpr std::uint32_t first_normal = 0x80;
+  static float widen(std::uint32_t bits) { return std::bit_cast<float>(bits << 16); }
+};
+
+struct F16 {
+  using Bits = std::uint16_t;
+  static constexpr std::uint32_t magnitude_mask = 0x7FFF;
+  static constexpr std::uint32_t first_normal = 0x400;
+  static float widen(std::uint32_t bits) {
+    const std::uint32_t magnitude = bits & magnitude_mask;
+    const std::uint32_t rebiased = (magnitude << 13) + (magnitude >= 0x7C00 ? 224U << 23 : 112U << 23);
+    const float subnormal = static_cast<float>(static_cast<std::int32_t>(magnitude)) * 0x1p-24F;
+    const std::uint32_t widened = magnitude < first_normal ? std::bit_cast<std::uint32_t>(subnormal) : rebiased;
+    return std::bit_cast<float>(widened | (bits & 0x8000) << 16);
+  }
+};
+
+struct F32 {
+  using Bits = std::uint32_t;
+  static constexpr std::uint32_t magnitude_mask = 0x7FFFFFFF;
+  static constexpr std::uint32_t first_normal = 0x800000;
+  static float widen(std::uint32_t bits) { return std::bit_cast<float>(bits); }
+};
+
+// Returns whether any value is subnormal.
+template <class Codec>
+bool decode_tile(const Tile& tile, double* destination) {
+  using Bits = typename Codec::Bits;
+  std::uint32_t lowest = ~0U;  // Of the magnitudes less one, so that zero wraps out of the way.
+  const auto decode_row = [&](const std::byte* source, auto stride, double* __restrict to) {
+    std::uint32_t row_lowest = lowest;
+    for (Index column = 0; column < tile.columns; ++column) {
+      Bits bits;
+      std::memcpy(&bits, source + column * stride, sizeof bits);
+      to[column] = Codec::widen(bits);
+      row_lowest = std::min(row_lowest, (bits & Codec::magnitude_mask) - 1);
+    }
+    lowest = row_lowest;
+  };
+  for (Index row = 0; row < tile.rows; ++row, destination += tile.columns) {
+    if (tile.column_stride == sizeof(Bits)) {
+      decode_row(tile.address(row, 0), std::integral_constant<Index, sizeof(Bits)>(), destination);
+    } else {
+      decode_row(tile.address(row, 0), tile.column_stride, destination);
+    }
+  }
+  return lowest < Codec::first_normal - 1;
+}
+
+void decode_bytes(const Tile& tile, double* destination) {
+  static const auto tables = [] {
+    std::vector<std::array<double, 256>> result(all_formats().size());
+    for (const FormatInfo& f : all_formats()) {
+      for (std::size_t code = 0; code < 256; ++code)
+        result[static_cast<std::size_t>(f.format)][code] = decode(f.format, code);
+    }
+    return result;
+  }();
+  if (info(tile.format).bytes != 1) throw std::logic_error("only float operands are loaded as tiles");
+  const auto& table = tables[static_cast<std::size_t>(tile.format)];
+  for (Index row = 0; row < tile.rows; ++row) {
+    for (Index column = 0; column < tile.columns; ++column) {
+      *destination++ = table[static_cast<std::size_t>(*tile.address(row, column))];
+    }
+  }
+}
+
+// The largest power of two that divides every value. Ordinary data gives 0 after a glance, since values that span
+// more than 14 bits leave no room for an exact sum of products.
+double common_grain(const Balls& balls) {
+  constexpr Index glance = 128;
+  double grain = f32_max;
+  double peak = 0;
+  for (Index begin = 0; begin < balls.size(); begin += glance) {
+    const Index end = std::min(begin + glance, balls.size());
+#pragma omp simd reduction(min : grain) reduction(max : peak)
+    for (Index i = begin; i < end; ++i) {
+      const double magnitude = std::abs(balls.mid[i]);
+      const auto bits = std::bit_cast<std::uint64_t>(magnitude);
+      const double lowest_bit = bits << 12 == 0 ? magnitude : magnitude - std::bit_cast<double>(bits & (bits - 1));
+      grain = std::min(grain, magnitude == 0 ? f32_max : lowest_bit);
+      peak = std::max(peak, magnitude);
+    }
+    if (peak > 0x1p14 * grain) return 0;
+  }
+  return grain;
+}
+
+}  // namespace
+
+Balls load(const Tile& tile, bool flush_f16) {
+  Balls result = Balls::allocate(tile.rows, tile.columns, 1);
+  bool has_subnormals = false;
+  if (tile.format == Format::bf16) {
+    has_subnormals = decode_tile<Bf16>(tile, result.mid);
+  } else if (tile.format == Format::f16) {
+    has_subnormals = decode_tile<F16>(tile, result.mid);
+  } else if (tile.format == Format::f32) {
+    has_subnormals = decode_tile<F32>(tile, result.mid);
+  } else {
+    decode_bytes(tile, result.mid);
+  }
+  if (!has_subnormals) {
+    result.grain = common_grain(result);
+    return result;
+  }
+  const double floor = smallest_normal(tile.format);
+  if (tile.format != Format::f16 || flush_f16) {
+    result = map(result, [floor](Ball x) { return Ball{x.mid, std::abs(x.mid) < floor ? std::abs(x.mid) : 0}; });
+  }
+  result.subnormal_floor = floor;
+  return result;
+}
+
+}  // namespace radiance

@@ -1,0 +1,85 @@
+#include "loops.hpp"
+#include "magnitudes.hpp"
+#include "matrix.hpp"
+#include "radiance/reference/sums.hpp"
+
+namespace radiance {
+
+using namespace numerics;
+
+LongDot::LongDot(Index rows, Index columns, Accumulation accumulation)
+    : accumulation_(accumulation),
+      grain_(accumulation.exact_on_integers ? f32_max : 0),
+      sum_(Balls::filled(rows, columns, 0)),
+      magnitude_(Balls::filled(rows, columns, 0)),
+      inherited_(Balls::filled(rows, columns, 0)),
+      lowest_(Balls::filled(rows, columns, 0)),
+      highest_(Balls::filled(rows, columns, 0)) {}
+
+void LongDot::add(const Balls& left, const Balls& right) {
+  const Balls left_sizes = magnitudes(left);
+  const Balls right_sizes = magnitudes(right);
+  const Balls sums = product(left, right, Transpose::right);
+  const Balls sizes = product(left_sizes, right_sizes, Transpose::right);
+  if (left.radius != nullptr) add_product(inherited_, radii(left), right_sizes, Transpose::right);
+  if (right.radius != nullptr) add_product(inherited_, left_sizes, radii(right), Transpose::right);
+  const auto cells = static_cast<std::size_t>(sums.size());
+  add_summed({sums.mid, cells}, {sizes.mid, cells}, left.columns, left.grain * right.grain);
+}
+
+void LongDot::add_summed(std::span<const double> sums, std::span<const double> magnitudes, Index terms, double grain) {
+  terms_ += terms;
+  grain_ = std::min(grain_, grain);
+#pragma GCC ivdep
+  for (std::size_t i = 0; i < sums.size(); ++i) {
+    sum_.mid[i] += sums[i];
+    magnitude_.mid[i] += magnitudes[i];
+    lowest_.mid[i] = smaller(lowest_.mid[i], sum_.mid[i]);
+    highest_.mid[i] = larger(highest_.mid[i], sum_.mid[i]);
+  }
+}
+
+void LongDot::add_term(const Balls& term) {
+  const Balls full = zip(sum_, term, [](Ball, Ball value) { return value; });
+  const Balls sizes = magnitudes(full);
+  for (Index i = 0; i < full.size(); ++i) inherited_.mid[i] += full.radius[i];
+  const auto cells = static_cast<std::size_t>(full.size());
+  add_summed({full.mid, cells}, {sizes.mid, cells}, 1, term.grain);
+}
+
+// The proven radius lets every partial sum be as large as S, the sum of magnitudes. The plausible one takes them as
+// they are. With n terms, and R the range of the prefix sums, which bounds the sum of any contiguous split:
+//  - Drift. An addition that truncates or absorbs loses on average under half a ULP of its accumulator, which is
+//    u times its size. So n u R covers n such losses, all in one direction.
+//  - Noise. An order that splits by lane can meet partial sums up to S. Rounding those to nearest gives n errors with
+//    a deviation of 0.24 sqrt(n) u S at worst. 2 sqrt(n) u S is eight deviations. It is also at least the drift
+//    within one stretch, where R does not see, and the drift of lanes whose signs are random.
+// A 16-bit partial or accumulator has the same noise with its own roundoff, over 64 splits or all n terms, and with
+// partial sums of the size that random signs give.
+Balls LongDot::total() const {
+  const auto n = static_cast<double>(terms_);
+  const std::optional<Format> narrowed = accumulation_.accumulator ? accumulation_.accumulator : accumulation_.partials;
+  const double roundoff = narrowed ? ulp(*narrowed, 1) / 2 : 0;
+  const double narrowings = accumulation_.accumulator ? n : 2;
+  const double floor = 2 * flushed * n + (narrowed ? n * ulp(*narrowed, 0) : 0);
+  const double proven_error = sum_error(terms_) + std::expm1(narrowings * roundoff);
+  const double grain = narrowed ? 0 : grain_;
+
+  Balls result = Balls::allocate(sum_.rows, sum_.columns, 3);
+  for (Index i = 0; i < result.size(); ++i) {
+    const double magnitude = magnitude_.mid[i];
+    const double range = highest_.mid[i] - lowest_.mid[i];
+    const double drift = n * u * range;
+    const double noise = 2 * std::sqrt(n) * u * magnitude;
+    const double narrowing = 2 * std::sqrt(narrowings) * roundoff * (range + 2 * magnitude / std::sqrt(n));
+    const bool is_exact = sums_exactly(magnitude, grain);
+    const double proven = is_exact ? 0 : inherited_.mid[i] + proven_error * magnitude + floor;
+    result.mid[i] = sum_.mid[i];
+    result.radius[i] = unless_overflow(proven, magnitude);
+    result.plausible[i] =
+        unless_overflow(smaller(proven, inherited_.mid[i] + drift + noise + narrowing + floor), magnitude);
+  }
+  return result;
+}
+
+}  // namespace radiance

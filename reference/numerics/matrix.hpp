@@ -1,0 +1,17 @@
+// The Eigen kernels, on midpoints alone. They are slow to compile, so they are kept behind plain functions.
+#pragma once
+
+#include "radiance/reference/sums.hpp"
+
+namespace radiance::numerics {
+
+/// destination += left * right.
+void add_product(const Balls& destination, const Balls& left, const Balls& right, Transpose which);
+Balls product(const Balls& left, const Balls& right, Transpose which = Transpose::neither);
+/// The inverse of I + A from the cells of A below its diagonal.
+Balls invert_unit_lower(const Balls& strictly_lower);
+
+void exp_in_place(const Balls& values);
+void log_in_place(const Balls& values);
+
+}  // namespace radiance::numerics

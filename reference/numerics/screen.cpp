@@ -1,0 +1,116 @@
+#include "radiance/reference/screen.hpp"
+
+#include "loops.hpp"
+
+namespace radiance {
+namespace {
+
+using namespace numerics;
+
+// Most outputs are the rounded midpoint, which every ball allows. This pass shows that cheaply.
+Screen glance(const double* observed, Row expected, Index count, const Rounder& round) {
+  double misrounded = 0;
+  double unbounded = 0;
+  double telling = 0;
+  double inexact = 0;
+  double error_squares = 0;
+  double reference_squares = 0;
+#pragma omp simd reduction(+ : misrounded, unbounded, telling, inexact, error_squares, reference_squares)
+  for (Index i = 0; i < count; ++i) {
+    const double mid = expected.mid[i];
+    const bool is_bounded = std::abs(mid) + expected.radius[i] < infinity;
+    const double error = observed[i] - mid;
+    const bool counts = is_bounded & (std::abs(error) < infinity);
+    misrounded += observed[i] != round(mid) ? 1.0 : 0.0;
+    unbounded += is_bounded ? 0.0 : 1.0;
+    telling += std::abs(mid) - expected.radius[i] >= round.smallest() ? 1.0 : 0.0;
+    inexact += expected.radius[i] != 0 ? 1.0 : 0.0;
+    error_squares += counts ? error * error : 0.0;
+    reference_squares += counts ? mid * mid : 0.0;
+  }
+  return {0, misrounded, unbounded, telling, inexact, error_squares, reference_squares};
+}
+
+void look_closer(const double* observed, Row expected, Index count, const Rounder& round, bool propagates_nan,
+                 Screen& result) {
+  const double swallowing_nan = propagates_nan ? 1 : 0;
+  double outside = 0;
+  double radius_used = 0;
+  double ulps = 0;
+  double smallest = infinity;
+  double largest = 0;
+#pragma omp simd reduction(+ : outside) reduction(max : radius_used, ulps, largest) reduction(min : smallest)
+  for (Index i = 0; i < count; ++i) {
+    const double value = observed[i];
+    const double centre = expected.mid[i];
+    const double reach = expected.radius[i];
+    const bool is_finite = std::abs(value) < infinity;
+    const bool is_bounded = std::abs(centre) + reach < infinity;
+    const bool inside = (round(centre - reach) <= value) & (value <= round(centre + reach));
+    const double swallowed = (!(std::abs(centre) < infinity) & is_finite) ? swallowing_nan : 0.0;
+    outside += is_bounded ? (inside ? 0.0 : 1.0) : swallowed;
+    const double nearest = round(centre);
+    const bool is_off = is_bounded & is_finite & (value != nearest);
+    const double needed =
+        std::abs(value - centre) - round.reach() * round.ulp(smaller(std::abs(value), std::abs(centre)));
+    const double used = inside ? smaller(needed / reach, 1.0) : 1.0;
+    radius_used = std::max(radius_used, is_off ? used : 0.0);
+    const double steps = std::abs(round.ordinal(value) - round.ordinal(nearest));
+    ulps = std::max(ulps, (is_off & (steps < infinity)) ? steps : 0.0);
+    smallest = std::min(smallest, is_off ? std::abs(centre) : infinity);
+    largest = std::max(largest, is_off ? std::abs(centre) : 0.0);
+  }
+  result.outside = outside;
+  result.radius_used = radius_used;
+  result.ulps = ulps;
+  result.smallest_misrounded = smallest;
+  result.largest_misrounded = largest;
+}
+
+}  // namespace
+
+Balls accepted_values(const double* mid, const double* radius, Index count, Narrow to) {
+  const Rounder round(to);
+  const double* const reach = radius != nullptr ? radius : zeros(count);
+  Balls result = Balls::allocate(3, count, 1);
+  for (Index row = 0; row < 3; ++row) {
+    double* const values = result.mid + row * count;
+    const auto side = static_cast<double>(row - 1);
+#pragma GCC ivdep
+    for (Index i = 0; i < count; ++i) values[i] = round(row == 1 ? mid[i] : mid[i] + side * reach[i]);
+  }
+  return result;
+}
+
+Screen& Screen::operator+=(const Screen& other) {
+  outside += other.outside;
+  misrounded += other.misrounded;
+  unbounded += other.unbounded;
+  telling += other.telling;
+  inexact += other.inexact;
+  error_squares += other.error_squares;
+  reference_squares += other.reference_squares;
+  radius_used = std::max(radius_used, other.radius_used);
+  ulps = std::max(ulps, other.ulps);
+  smallest_misrounded = std::min(smallest_misrounded, other.smallest_misrounded);
+  largest_misrounded = std::max(largest_misrounded, other.largest_misrounded);
+  return *this;
+}
+
+Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool propagates_nan) {
+  // Short runs, so that one misrounded element sends few others through the closer look.
+  constexpr Index run = 512;
+  const Rounder round(to);
+  const double* const radius = expected.plausible != nullptr ? expected.plausible : expected.radius;
+  Screen total;
+  for (Index begin = 0; begin < expected.size(); begin += run) {
+    const Index count = std::min(run, expected.size() - begin);
+    const Row balls{expected.mid + begin, radius != nullptr ? radius + begin : zeros(count)};
+    Screen part = glance(observed.mid + begin, balls, count, round);
+    if (part.misrounded > 0) look_closer(observed.mid + begin, balls, count, round, propagates_nan, part);
+    total += part;
+  }
+  return total;
+}
+
+}  // namespace radiance

@@ -1,0 +1,162 @@
+// Allocating and rearranging tiles. Nothing here rounds.
+#include <array>
+#include <cstdlib>
+#include <list>
+#include <new>
+
+#include "loops.hpp"
+
+namespace radiance {
+namespace {
+
+// Tiles are made and dropped millions of times. Reusing the last one freed keeps them in cache.
+class Pool {
+ public:
+  Pool() = default;
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+  ~Pool() {
+    for (const auto& blocks : free_) std::ranges::for_each(blocks, release);
+  }
+
+  double* take(std::size_t size_class) {
+    if (size_class >= free_.size() || free_[size_class].empty()) {
+      return static_cast<double*>(::operator new(sizeof(double) << size_class, alignment));
+    }
+    double* const block = free_[size_class].back();
+    free_[size_class].pop_back();
+    return block;
+  }
+
+  void give(std::size_t size_class, double* block) {
+    if (size_class >= free_.size()) return release(block);
+    free_[size_class].push_back(block);
+  }
+
+ private:
+  static constexpr std::align_val_t alignment{64};
+  static void release(double* block) { ::operator delete(block, alignment); }
+
+  std::array<std::vector<double*>, 18> free_;
+};
+
+thread_local Pool pool;
+
+}  // namespace
+
+const double* numerics::zeros(Index count) {
+  // Earlier runs stay alive, since a caller may still hold one.
+  thread_local std::list<std::vector<double>> runs;
+  if (runs.empty() || std::ssize(runs.back()) < count) runs.emplace_back(std::bit_ceil<std::size_t>(count));
+  return runs.back().data();
+}
+
+Balls Balls::allocate(Index rows, Index columns, int arrays) {
+  const Index pitch = round_up(rows * columns, 8);
+  const std::size_t size_class = std::bit_width<std::size_t>(std::max<Index>(pitch * arrays, 8) - 1);
+  double* const block = pool.take(size_class);
+  return {.rows = rows,
+          .columns = columns,
+          .mid = block,
+          .radius = arrays > 1 ? block + pitch : nullptr,
+          .plausible = arrays > 2 ? block + 2 * pitch : nullptr,
+          .storage = {block, [size_class](double* used) { pool.give(size_class, used); }}};
+}
+
+Balls Balls::filled(Index rows, Index columns, double value) {
+  Balls result = allocate(rows, columns, 1);
+  std::fill_n(result.mid, result.size(), value);
+  result.grain = value == 0 ? numerics::f32_max : 0;
+  return result;
+}
+
+Balls Balls::scalar(double value) {
+  return numerics::map(filled(1, 1, value), [](numerics::Ball ball) { return numerics::rounded_to_f32(ball); });
+}
+
+Balls Balls::slice(Span span) const {
+  Balls view = *this;
+  view.rows = span.count;
+  for (double** array : {&view.mid, &view.radius, &view.plausible}) {
+    if (*array != nullptr) *array += span.begin * columns;
+  }
+  return view;
+}
+
+Balls Balls::reshaped(Index new_rows, Index new_columns) const {
+  Balls view = *this;
+  view.rows = new_rows;
+  view.columns = new_columns;
+  return view;
+}
+
+Balls Balls::midpoints() const {
+  Balls view = *this;
+  view.radius = view.plausible = nullptr;
+  return view;
+}
+
+void paste(const Balls& source, const Balls& destination, Index row, Index column) {
+  for (Index i = 0; i < source.rows; ++i) {
+    const numerics::Row from = numerics::row_of(source, i);
+    const Index to = (row + i) * destination.columns + column;
+    std::copy_n(from.mid, source.columns, destination.mid + to);
+    if (destination.radius != nullptr) std::copy_n(from.radius, source.columns, destination.radius + to);
+  }
+}
+
+Balls stack(const Balls& top, const Balls& bottom) {
+  const bool has_radius = top.radius != nullptr || bottom.radius != nullptr;
+  Balls result = Balls::allocate(top.rows + bottom.rows, top.columns, has_radius ? 2 : 1);
+  paste(top, result, 0, 0);
+  paste(bottom, result, top.rows, 0);
+  result.grain = std::min(top.grain, bottom.grain);
+  result.subnormal_floor = std::max(top.subnormal_floor, bottom.subnormal_floor);
+  return result;
+}
+
+namespace {
+
+// A tile of the same kind as `balls`, each of whose arrays is written by move(from, to).
+template <class Move>
+Balls rearranged(const Balls& balls, Index rows, Index columns, Move move) {
+  Balls result = Balls::allocate(rows, columns, balls.radius != nullptr ? 2 : 1);
+  move(balls.mid, result.mid);
+  if (balls.radius != nullptr) move(balls.radius, result.radius);
+  result.grain = balls.grain;
+  result.subnormal_floor = balls.subnormal_floor;
+  return result;
+}
+
+}  // namespace
+
+Balls block(const Balls& balls, Span rows, Span columns) {
+  const Index height = rows.count < 0 ? balls.rows : rows.count;
+  const Index width = columns.count < 0 ? balls.columns : columns.count;
+  return rearranged(balls, height, width, [&](const double* from, double* to) {
+    for (Index row = 0; row < height; ++row) {
+      std::copy_n(from + (rows.begin + row) * balls.columns + columns.begin, width, to + row * width);
+    }
+  });
+}
+
+Balls transpose(const Balls& balls) {
+  if (balls.rows == 1 || balls.columns == 1) return balls.reshaped(balls.columns, balls.rows);
+  return rearranged(balls, balls.columns, balls.rows, [&](const double* from, double* to) {
+    for (Index row = 0; row < balls.rows; ++row) {
+      for (Index column = 0; column < balls.columns; ++column)
+        to[column * balls.rows + row] = from[row * balls.columns + column];
+    }
+  });
+}
+
+Balls lower_triangle(const Balls& balls, Index diagonal) {
+  return rearranged(balls, balls.rows, balls.columns, [&](const double* from, double* to) {
+    for (Index row = 0; row < balls.rows; ++row) {
+      const Index kept = std::clamp<Index>(row + diagonal + 1, 0, balls.columns);
+      std::fill_n(std::copy_n(from + row * balls.columns, kept, to + row * balls.columns), balls.columns - kept, 0.0);
+    }
+  });
+}
+
+}  // namespace radiance

@@ -1,0 +1,186 @@
+// Proven bounds on sums of a few hundred terms at most.
+#include "radiance/reference/sums.hpp"
+
+#include "loops.hpp"
+#include "magnitudes.hpp"
+#include "matrix.hpp"
+
+namespace radiance {
+namespace {
+
+using namespace numerics;
+
+// Each term and each partial sum may be flushed.
+double flush_error(Index terms) { return 2 * flushed * static_cast<double>(terms); }
+
+// Adds term(i) to one row of sums, their inherited radii and their magnitudes.
+template <bool HasRadius, class Term>
+void accumulate(Index columns, double* sum, double* inherited, double* magnitude, Term term) {
+#pragma GCC ivdep
+  for (Index i = 0; i < columns; ++i) {
+    const Ball value = term(i);
+    sum[i] += value.mid;
+    magnitude[i] += HasRadius ? value.bound() : std::abs(value.mid);
+    if constexpr (HasRadius) inherited[i] += value.radius;
+  }
+}
+
+}  // namespace
+
+// Matrix units align terms to the largest and truncate. The worst known, RDNA, loses 2.5 u per product, and truncating
+// f32 additions lose 2 u. So each term costs 3 u, and 1 / (1 - x) covers their compounding.
+double sum_error(Index terms) {
+  const double first_order = 3 * u * static_cast<double>(terms);
+  return first_order < 1 ? first_order / (1 - first_order) : infinity;
+}
+
+Balls sum_of_products(std::span<const Product> terms, const Balls* addend, std::optional<Narrow> products) {
+  const Index columns = terms.front().left.columns;
+  const Index count = std::ssize(terms) + (addend != nullptr ? 1 : 0);
+  const Rounder round(products.value_or(Narrow{Format::f32}));
+  double grain = addend != nullptr ? addend->grain : f32_max;
+  for (const Product& term : terms) grain = std::min(grain, term.left.grain * term.right.grain);
+
+  Balls result = Balls::allocate(terms.front().left.rows, columns);
+  const Balls magnitudes = Balls::allocate(1, columns, 1);
+  for (Index row = 0; row < result.rows; ++row) {
+    double* const sum = result.mid + row * columns;
+    double* const inherited = result.radius + row * columns;
+    double* const magnitude = magnitudes.mid;
+    for (double* array : {sum, inherited, magnitude}) std::fill_n(array, columns, 0.0);
+    if (addend != nullptr)
+      accumulate<true>(columns, sum, inherited, magnitude, [a = row_of(*addend, row)](Index i) { return a[i]; });
+    for (const Product& term : terms) {
+      const Row a = row_of(term.left, row);
+      const Row b = row_of(term.right, row);
+      if (term.left.radius != nullptr || term.right.radius != nullptr) {
+        accumulate<true>(columns, sum, inherited, magnitude, [=, narrows = products.has_value()](Index i) {
+          const Ball product = exact_product(a[i], b[i]);
+          return narrows ? round(rounded_to_f32(product)) : product;
+        });
+      } else if (products) {
+        accumulate<false>(columns, sum, inherited, magnitude,
+                          [=](Index i) { return Ball{round(a.mid[i] * b.mid[i]), 0}; });
+      } else {
+        accumulate<false>(columns, sum, inherited, magnitude, [=](Index i) { return Ball{a.mid[i] * b.mid[i], 0}; });
+      }
+    }
+    store(result, row * columns, columns, [=, error = sum_error(count), floor = flush_error(count)](Index i) {
+      const double radius = sums_exactly(magnitude[i], grain) ? 0 : inherited[i] + error * magnitude[i] + floor;
+      return Ball{sum[i], unless_overflow(radius, magnitude[i])};
+    });
+  }
+  return result;
+}
+
+Balls row_sums_of_squares(const Balls& balls) {
+  Balls result = Balls::allocate(balls.rows, 1);
+  for (Index row = 0; row < balls.rows; ++row) {
+    const Row x = row_of(balls, row);
+    double sum = 0;
+    double inherited = 0;
+#pragma omp simd reduction(+ : sum, inherited)
+    for (Index i = 0; i < balls.columns; ++i) {
+      sum += x.mid[i] * x.mid[i];
+      inherited += x.radius[i] * (2 * std::abs(x.mid[i]) + x.radius[i]);
+    }
+    const double radius = inherited + sum_error(balls.columns) * (sum + inherited) + flush_error(balls.columns);
+    result.mid[row] = sum;
+    result.radius[row] = unless_overflow(sums_exactly(sum, balls.grain * balls.grain) ? 0 : radius, sum + radius);
+  }
+  return result;
+}
+
+// Prefix i is a sum of i + 1 terms in whatever tree the scan uses.
+Balls running_sums(const Balls& balls) {
+  const Index columns = balls.columns;
+  Balls result = Balls::allocate(balls.rows, columns);
+  const Balls totals = Balls::filled(3, columns, 0);
+  double* const sum = totals.mid;
+  double* const inherited = sum + columns;
+  double* const magnitude = inherited + columns;
+  for (Index row = 0; row < balls.rows; ++row) {
+    accumulate<true>(columns, sum, inherited, magnitude, [x = row_of(balls, row)](Index i) { return x[i]; });
+    store(result, row * columns, columns, [=, grain = balls.grain](Index i) {
+      const double radius = inherited[i] + sum_error(row) * magnitude[i] + flush_error(row);
+      return Ball{sum[i], unless_overflow(sums_exactly(magnitude[i], grain) ? 0 : radius, magnitude[i])};
+    });
+  }
+  return result;
+}
+
+Balls row_norms(const Balls& balls, bool of_mid) {
+  Balls result = Balls::allocate(balls.rows, 1, 1);
+  for (Index row = 0; row < balls.rows; ++row) {
+    const Row x = row_of(balls, row);
+    double mids = 0;
+    double radii = 0;
+#pragma omp simd reduction(+ : mids, radii)
+    for (Index i = 0; i < balls.columns; ++i) {
+      mids += x.mid[i] * x.mid[i];
+      radii += x.radius[i] * x.radius[i];
+    }
+    result.mid[row] = ((of_mid ? std::sqrt(mids) : 0) + std::sqrt(radii)) * (1 + u);
+  }
+  return result;
+}
+
+// With |a| and |b| upper bounds, ra and rb radii, and e the summation error, the radius is
+// (e |a| + ra) |b| + |a| rb. Where only one factor has radii that is a single product of matrices.
+Balls matrix_product(const Balls& left, const Balls& right, Transpose which, const Balls* addend) {
+  const Index terms = (which == Transpose::left ? left.rows : left.columns) + (addend != nullptr ? 1 : 0);
+  const double error = sum_error(terms);
+  const bool fold_right = left.radius == nullptr;
+  const Balls sums = product(left, right, which);
+  const Balls bounds = product(fold_right ? magnitudes(left) : magnitudes(left, error, 1),
+                               fold_right ? magnitudes(right, error, 1) : magnitudes(right), which);
+  if (left.radius != nullptr && right.radius != nullptr) add_product(bounds, magnitudes(left), radii(right), which);
+
+  Balls result = Balls::allocate(sums.rows, sums.columns);
+  const Balls none = Balls::filled(1, sums.columns, 0);
+  for (Index row = 0; row < result.rows; ++row) {
+    const Index offset = row * result.columns;
+    store(result, offset, result.columns,
+          [=, sum = sums.mid + offset, bound = bounds.mid + offset,
+           start = row_of(addend != nullptr ? *addend : none, row)](Index i) {
+            const double radius = bound[i] + start.radius[i] + error * start[i].bound() + flush_error(terms);
+            return Ball{sum[i] + start.mid[i], radius <= error * f32_max ? radius : infinity};
+          });
+  }
+  return result;
+}
+
+// Substitution leaves a residual: Y' L = I + R with |R| <= e |Y'| |L|, or L Y' = I + R with |R| <= e |L| |Y'|
+// (Higham, Accuracy and Stability of Numerical Algorithms, section 14.2). Then Y' - Y is R Y or Y R, and either is at
+// most B = e |Y| |L| |Y| to first order. Since |Y'| <= |Y| + B, the higher orders are a geometric series in a norm of
+// e |Y| |L| or e |L| |Y|, which is added to every cell. Radii of A act as a further perturbation of L.
+Balls unit_lower_inverse(const Balls& strictly_lower) {
+  const Index size = strictly_lower.rows;
+  const double error = sum_error(size);
+  const Balls inverse = invert_unit_lower(strictly_lower);
+  const Balls sizes = magnitudes(inverse);
+  const Balls perturbation = lower_triangle(magnitudes(strictly_lower, error, 1), -1);
+  for (Index i = 0; i < size; ++i) perturbation.mid[i * size + i] = error;
+  const Balls left = product(sizes, perturbation);
+  const Balls right = product(perturbation, sizes);
+  const Balls first_order = product(left, sizes);
+
+  double feedback = 0;  // The larger of the row sums of `left` and the column sums of `right`.
+  for (Index i = 0; i < size; ++i) {
+    double row = 0;
+    double column = 0;
+    for (Index j = 0; j < size; ++j) {
+      row += left.mid[i * size + j];
+      column += right.mid[j * size + i];
+    }
+    feedback = std::max({feedback, row, column});
+  }
+  const double largest = *std::max_element(first_order.mid, first_order.mid + first_order.size());
+  const double second_order = feedback < 0.5 ? largest * feedback / (1 - feedback) : infinity;
+  Balls result = zip(inverse, first_order,
+                     [=](Ball y, Ball bound) { return Ball{y.mid, bound.mid + second_order + flush_error(size)}; });
+  for (Index i = 0; i < size; ++i) std::fill_n(result.radius + i * size + i, size - i, 0.0);
+  return result;
+}
+
+}  // namespace radiance

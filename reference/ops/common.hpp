@@ -1,0 +1,42 @@
+// Declarations that several ops share.
+#pragma once
+
+#include "radiance/core/op_builder.hpp"
+#include "radiance/reference/fills.hpp"
+#include "radiance/reference/frame.hpp"
+
+namespace radiance::ops {
+
+/// The choice `dtype`: bf16 most often, then f16, then f32 if the op has it.
+void declare_dtype(OpBuilder& op, bool with_f32 = true);
+
+/// A batch that updates slots of state pools in place.
+struct StatefulBatch : PackedBatch {
+  Operand slot;
+  Axis window;
+  Operand has_initial_state;  ///< Of a prefill.
+};
+
+StatefulBatch declare_prefill_batch(OpBuilder& op, Index chunk = 0);
+/// A decode step, in the modes plain, varlen and speculative. With `slot_table`, each token may have its own slot.
+StatefulBatch declare_decode_batch(OpBuilder& op, bool slot_table);
+
+/// The steps of a long sum that must be asked for.
+void declare_accumulation(OpBuilder& op);
+Accumulation accumulation(const Frame& frame, Format narrow_format);
+
+/// Up to `size` tokens of one live sequence.
+struct Stretch {
+  Index sequence;
+  Index index;  ///< Within the sequence.
+  Span tokens;
+};
+std::vector<Stretch> stretches(const Frame& frame, Index size);
+
+/// Settings with one value each, for presets.
+Narrowing pinned(const std::map<std::string, Index>& numbers, const Settings& words = {});
+std::string pitch(Index elements);
+/// Eight sequences of one token.
+inline const Settings decode_step{{"lengths", "1,1,1,1,1,1,1,1"}};
+
+}  // namespace radiance::ops

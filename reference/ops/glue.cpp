@@ -1,0 +1,102 @@
+// The small ops around the delta rule: its gates and its two norms.
+#include "gdn.hpp"
+#include "ops.hpp"
+
+namespace radiance::ops {
+namespace {
+
+struct Rows {
+  Axis rows;
+  Axis channels;
+};
+
+Rows declare_rows(OpBuilder& op, bool per_value_head) {
+  declare_dtype(op);
+  op->propagates_nan = true;
+  op->preset = [=](const Model& model, Index tokens) {
+    const Index heads = per_value_head ? model.value_heads : model.key_heads;
+    return pinned({{"rows", tokens * heads}, {"channels", model.head_size}}, {{"eps", "1e-06"}});
+  };
+  return {op.axis({.name = "rows", .item = "row", .doc = "tokens times heads", .max = 600, .edges = {4, 16, 32, 128}}),
+          op.axis({.name = "channels",
+                   .item = "channel",
+                   .doc = "the head size",
+                   .max = 2100,
+                   .edges = {32, 64, 128, 128, 128, 256, 1024},
+                   .on_edge = 0.6})};
+}
+
+Param declare_eps(OpBuilder& op) {
+  return op.param({"eps", "Added inside the root", ParamType::real, {"1e-06", "1e-06", "1e-05", "0.0123"}});
+}
+
+// Runs `tile` on groups of rows that fit the first-level cache.
+void for_row_tiles(Frame& frame, Index rows, Index columns, const std::function<void(Frame&, Span)>& tile) {
+  const Index height = std::max<Index>(1, 1024 / columns);
+  frame.parallel(ceil_div(rows, height), [&](Frame& f, Index task) { tile(f, piece(task, height, rows)); });
+}
+
+}  // namespace
+
+Op gdn_gating() {
+  OpBuilder op("gdn_gating", "The delta rule's log decay and write strength.",
+               "g = -exp(A_log) * softplus(a + dt_bias);  softplus(x) = ln(1 + exp(x))\nbeta = sigmoid(b)");
+  declare_dtype(op);
+  op.choice({"beta_dtype", "The format of beta", {"f32", "dtype"}});
+  const Axis tokens = op.axis({.name = "tokens", .item = "token", .doc = "rows", .max = 600, .edges = {8, 32, 128}});
+  const Axis heads = declare_value_heads(op);
+  const Gates gates = Gates::declare(op, tokens, heads);
+  const Operand g = op.output("g", "The log decay", {tokens, heads}, "f32");
+  const Operand beta = op.output("beta", "The write strength", {tokens, heads}, "beta_dtype");
+  op->recipes = {"plain", "narrow-beta"};
+  op->preset = [](const Model& model, Index length) {
+    return pinned({{"tokens", length}, {"value_heads", model.value_heads}}, Gates::preset(model));
+  };
+  return op.reference([=](Frame& frame) {
+    for_row_tiles(frame, frame[tokens], frame[heads], [&](Frame& f, Span rows) {
+      f.expect(g(rows, all), gates.g(f, rows, all));
+      f.expect(beta(rows, all), gates.beta(f, rows, all));
+    });
+  });
+}
+
+Op l2norm() {
+  OpBuilder op("l2norm", "Scales each row to unit length.", "out = x / sqrt(sum(x * x) + eps)");
+  const Rows axes = declare_rows(op, false);
+  const Operand x = op.input("x", "Queries or keys", {axes.rows, axes.channels}, "dtype", fills::activation());
+  const Operand out = op.output("out", "The scaled rows", {axes.rows, axes.channels}, "dtype");
+  const Param eps = declare_eps(op);
+  return op.reference([=](Frame& frame) {
+    for_row_tiles(frame, frame[axes.rows], frame[axes.channels], [&, epsilon = frame.real(eps)](Frame& f, Span rows) {
+      f.expect(out(rows, all), l2_normalized(f.load(x(rows, all)), epsilon));
+    });
+  });
+}
+
+Op gated_rmsnorm() {
+  OpBuilder op("gated_rmsnorm", "RMS norm, then a gate.", "out = x / sqrt(mean(x * x) + eps) * weight * activation(z)");
+  const Rows axes = declare_rows(op, true);
+  const Operand x = op.input("x", "The delta rule's output", {axes.rows, axes.channels}, "dtype", fills::activation());
+  const Operand z = op.input("z", "The gate", {axes.rows, axes.channels}, "dtype", fills::moderate(2));
+  const Operand weight =
+      op.input("weight", "Used as it is, not as 1 + weight", {axes.channels}, "dtype", fills::weight());
+  const Operand out = op.output("out", "The gated rows", {axes.rows, axes.channels}, "dtype");
+  const Param eps = declare_eps(op);
+  const Param activation = op.param(
+      {.name = "activation", .doc = "Applied to z", .values = {"silu", "sigmoid"}, .synonyms = {{"swish", "silu"}}});
+  op.step({"narrow-normalized", "the row is rounded to the format of x before and after the weight is applied"});
+  return op.reference([=](Frame& frame) {
+    const Balls weights = frame.load(weight(all));
+    const Balls epsilon = Balls::scalar(frame.real(eps));
+    const Balls share = Balls::scalar(1 / static_cast<double>(frame[axes.channels]));
+    for_row_tiles(frame, frame[axes.rows], frame[axes.channels], [&](Frame& f, Span rows) {
+      const auto narrow = [&](const Balls& values) { return f.narrow_if("narrow-normalized", values, f.format(x)); };
+      const Balls values = f.load(x(rows, all));
+      const Balls normalized = narrow(narrow(values * rsqrt(row_sums_of_squares(values) * share + epsilon)) * weights);
+      const Balls gates = f.load(z(rows, all));
+      f.expect(out(rows, all), normalized * (f.word(activation) == "silu" ? silu(gates) : sigmoid(gates)));
+    });
+  });
+}
+
+}  // namespace radiance::ops

@@ -1,0 +1,30 @@
+find_package(GTest REQUIRED)
+find_package(rapidcheck CONFIG REQUIRED)
+include(GoogleTest)
+
+add_library(radiance_test_support STATIC support.cpp)
+target_include_directories(radiance_test_support PUBLIC .)
+target_link_libraries(radiance_test_support PUBLIC radiance::check radiance::device radiance::golden fmt::fmt
+                      OpenMP::OpenMP_CXX GTest::gtest_main rapidcheck rapidcheck_gtest)
+target_compile_definitions(radiance_test_support PRIVATE RADIANCE_DIFF="$<TARGET_FILE:radiance-diff>"
+                           RADIANCE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+radiance_compile_options(radiance_test_support)
+
+# radiance_tests(NAME GLOB...) makes one GoogleTest program. Its tests are found when ctest runs.
+function(radiance_tests name)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  add_executable(${name} ${sources})
+  target_link_libraries(${name} PRIVATE radiance_test_support)
+  # Tests spend their time in the libraries, and their macros are slow to optimise.
+  target_compile_options(${name} PRIVATE -O0)
+  radiance_compile_options(${name})
+  add_dependencies(${name} radiance-diff)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+endfunction()
+
+# Each folder with a CMakeLists.txt tests one part of the product.
+file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(suite IN LISTS suites)
+  cmake_path(GET suite PARENT_PATH folder)
+  add_subdirectory(${folder})
+endforeach()

@@ -1,0 +1,72 @@
+#include <CLI/CLI.hpp>
+#include <cstdio>
+
+#include "command.hpp"
+#include "radiance/check/report.hpp"
+#include "radiance/core/error.hpp"
+
+namespace radiance::cli {
+
+Command Command::subcommand(const std::string& name, const std::string& help) const {
+  return {*app_.add_subcommand(name, help), exit_code_};
+}
+void Command::require_subcommand() const { app_.require_subcommand(1); }
+
+void Command::option(const std::string& name, std::string& target, const std::string& help, bool required) const {
+  app_.add_option(name, target, help)->required(required);
+}
+
+void Command::option(const std::string& name, std::vector<std::string>& target, const std::string& help,
+                     bool required) const {
+  app_.add_option(name, target, help)->required(required)->allow_extra_args(!name.starts_with('-'));
+}
+
+void Command::option(const std::string& name, std::optional<Index>& target, const std::string& help,
+                     Index least) const {
+  const auto parse = [name, least, &target](const std::string& text) {
+    target = parse_integer(text, name);
+    if (target < least) throw InputError(name + " must be at least " + std::to_string(least));
+  };
+  app_.add_option_function<std::string>(name, parse, help)->type_name("N");
+}
+
+void Command::flag(const std::string& name, bool& target, const std::string& help) const {
+  app_.add_flag(name, target, help);
+}
+
+void Command::action(std::function<int()> run) const {
+  app_.callback([run = std::move(run), &exit_code = exit_code_] { exit_code = run(); });
+}
+
+namespace {
+
+int run_program(int count, char** arguments) {
+  CLI::App app("Judges LLM-serving GPU kernels against derived bounds.", "radiance-diff");
+  app.set_version_flag("--version", RADIANCE_VERSION);
+  app.footer(
+      "Exit codes: 0 passed; 1 a wrong result, crash or hang; 2 bad usage or unreadable input; 3 nothing was shown.");
+  int exit_code = 0;
+  const Command root(app, exit_code);
+  root.require_subcommand();
+  for (const auto add : {add_run, add_same_bits, add_scenario, add_check, add_replay, add_compare, add_pack, add_golden,
+                         add_selftest, add_ops, add_bench, add_merge})
+    add(root);
+  try {
+    app.parse(count, arguments);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  return exit_code;
+}
+
+}  // namespace
+}  // namespace radiance::cli
+
+int main(int count, char** arguments) {
+  try {
+    return radiance::cli::run_program(count, arguments);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "radiance-diff: %s\n", radiance::printable(error.what()).c_str());
+    return dynamic_cast<const radiance::NoDevice*>(&error) != nullptr ? 3 : 2;
+  }
+}
