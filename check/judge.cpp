@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "detail.hpp"
 #include "findings.hpp"
 #include "tally.hpp"
 
@@ -209,6 +210,7 @@ Verdict judge(const Call& call, const JudgeOptions& options) {
     weakest = std::max(weakest, tally[operand].basis);
     telling += tally[operand].screen.telling;
   }
+  if (options.detail) add_detail(call, fit.recipe, verdict);
   if (values_fit) check_truncation(call, fit, verdict);
   if (verdict.is_wrong()) {
     if (options.explain && !values_fit) explain_by_recipe(call, fit.recipe, options, verdict);

@@ -57,6 +57,16 @@ CellMap empty_map(const Call& call, Operand operand) {
           side(shape[0]), side(column_extent(shape))};
 }
 
+Index cell_of(const Tensor& tensor, const Position& position) {
+  Index across = 0;
+  Index extent = 1;
+  for (Index axis = 1; axis < tensor.rank(); ++axis) {
+    across = across * tensor.shape[axis] + position[axis];
+    extent *= tensor.shape[axis];
+  }
+  return position[0] * side(tensor.shape[0]) / tensor.shape[0] * side(extent) + across * side(extent) / extent;
+}
+
 Tally::Tally(const Call& call, Rounding rounding, Index patience, bool locates)
     : call_(call),
       rounding_(rounding),
@@ -102,15 +112,9 @@ Faults* Tally::mark(const std::string& kind, const Region& region, Index row, In
                     double severity) {
   const Tensor& tensor = *call_.output({region.operand});
   const Position position = region.position(row, column);
-  Index across = 0;
-  Index extent = 1;
-  for (Index axis = 1; axis < tensor.rank(); ++axis) {
-    across = across * tensor.shape[axis] + position[axis];
-    extent *= tensor.shape[axis];
-  }
   Faults& faults = outputs_[region.operand].faults[kind];
-  faults.cells.resize(side(tensor.shape[0]) * side(extent));
-  ++faults.cells[position[0] * side(tensor.shape[0]) / tensor.shape[0] * side(extent) + across * side(extent) / extent];
+  if (faults.cells.empty()) faults.cells.resize(side(tensor.shape[0]) * side(column_extent(tensor.shape)));
+  ++faults.cells[cell_of(tensor, position)];
   ++faults.count;
   if (std::isnan(severity)) severity = HUGE_VAL;
   if (!is_worse(basis, severity, faults)) return nullptr;

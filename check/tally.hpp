@@ -31,6 +31,8 @@ struct OutputTally {
 
 /// The grid that an operand's faults are counted in, with no cells.
 CellMap empty_map(const Call& call, Operand operand);
+/// The cell of that grid that an element falls in.
+Index cell_of(const Tensor& tensor, const Position& position);
 
 class Tally final : public Sink {
  public:
