@@ -1,72 +1,256 @@
+// Reports as JSON. Each struct's fields are listed once, for both writing and reading.
+#include "radiance/check/json.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "radiance/check/report.hpp"
+#include "radiance/core/error.hpp"
 
 namespace radiance {
 namespace {
 
 using Json = nlohmann::ordered_json;
+// The ordered kind copies its members by recursion as it grows, so deeply nested text would overflow the stack.
+using Parsed = nlohmann::json;
 
-// JSON has no NaN or infinity.
-Json real(double value) {
-  return std::isfinite(value) ? Json(value) : Json(std::isnan(value) ? "nan" : value > 0 ? "inf" : "-inf");
+constexpr Index report_version = 1;
+constexpr std::array statuses{Status::pass,         Status::fail,     Status::crashed,
+                              Status::inconclusive, Status::declined, Status::unreadable};
+constexpr std::array bases{Basis::exact, Basis::proven, Basis::statistical};
+
+/// T, with or without const.
+template <class Value, class T>
+concept Is = std::same_as<std::remove_const_t<Value>, T>;
+
+// `io` has three kinds of field: those always there, those left out when empty, and those derived from others.
+void fields(auto& io, Is<Element> auto& element) {
+  io("index", element.index);
+  io("place", element.place);
+  io("dtype", element.format);
+  io("bits", element.bits);
+  io.derived("value", element.value());
+  io("expected", element.expected);
+  io("low", element.low);
+  io("high", element.high);
+  io("ulps", element.ulps);
 }
 
-Json json_of(const Element& element) {
-  return {{"index", element.index},
-          {"place", element.place},
-          {"dtype", name(element.format)},
-          {"bits", element.bits},
-          {"value", real(element.value())},
-          {"expected", real(element.expected)},
-          {"low", real(element.low)},
-          {"high", real(element.high)},
-          {"ulps", element.ulps ? Json(*element.ulps) : Json()}};
+void fields(auto& io, Is<CellMap> auto& map) {
+  io("row_label", map.row_label);
+  io("column_label", map.column_label);
+  io("row_extent", map.row_extent);
+  io("column_extent", map.column_extent);
+  io("rows", map.rows);
+  io("columns", map.columns);
+  io("cells", map.cells);
+  const auto is_side = [](Index cells, Index extent) {
+    return cells >= 1 && cells <= CellMap::largest_side && extent >= cells && extent <= Index{1} << 48;
+  };
+  io.require(is_side(map.rows, map.row_extent) && is_side(map.columns, map.column_extent) &&
+                 std::ssize(map.cells) == map.rows * map.columns,
+             "the cells of a map do not match its sides");
 }
 
-Json json_of(const Verdict& verdict) {
-  Json json{{"status", name(verdict.status)}, {"basis", name(verdict.basis)}, {"recipe", verdict.recipe},
-            {"margin", verdict.margin},       {"findings", Json::array()},    {"outputs", Json::array()},
-            {"notes", verdict.notes}};
-  for (const Finding& finding : verdict.findings) {
-    json["findings"].push_back({{"kind", finding.kind},
-                                {"operand", finding.operand},
-                                {"summary", finding.summary},
-                                {"basis", name(finding.basis)},
-                                {"count", finding.count},
-                                {"worst", finding.worst ? json_of(*finding.worst) : Json()}});
+void fields(auto& io, Is<Finding> auto& finding) {
+  io("kind", finding.kind);
+  io("operand", finding.operand);
+  io("summary", finding.summary);
+  io("basis", finding.basis);
+  io("count", finding.count);
+  io("worst", finding.worst);
+  io.optional("map", finding.map, !finding.map.cells.empty());
+}
+
+void fields(auto& io, Is<OutputSummary> auto& output) {
+  io("operand", output.operand);
+  io("checked", output.checked);
+  io("misrounded", output.misrounded);
+  io("unbounded", output.unbounded);
+  io("ulps", output.ulps);
+  io("relative_l2", output.relative_l2);
+  io("margin", output.margin);
+  io.optional("heat", output.heat, !output.heat.cells.empty());
+  io.optional("ulp_histogram", output.ulp_histogram, !output.ulp_histogram.empty());
+}
+
+void fields(auto& io, Is<Verdict> auto& verdict) {
+  io("status", verdict.status);
+  io("basis", verdict.basis);
+  io("recipe", verdict.recipe);
+  io("margin", verdict.margin);
+  io("findings", verdict.findings);
+  io("outputs", verdict.outputs);
+  io("notes", verdict.notes);
+  io.require(!verdict.is_wrong() || !verdict.findings.empty(), "a failure has no findings");
+}
+
+void fields(auto& io, Is<Shrunk> auto& shrunk) {
+  io("case", shrunk.line);
+  io("verdict", shrunk.verdict);
+}
+
+void fields(auto& io, Is<Result> auto& result) {
+  io("op", result.op);
+  io("kernel", result.kernel);
+  io.optional("recorded", result.recorded, result.recorded);
+  io(result.recorded ? "path" : "case", result.subject);
+  fields(io, result.verdict);
+  io.optional("shrunk", result.shrunk, result.shrunk.has_value());
+  io.optional("rerun", result.rerun, !result.rerun.empty());
+  io.optional("meta", result.meta, !result.meta.empty());
+}
+
+void fields(auto& io, Is<Shard> auto& shard) {
+  io("index", shard.index);
+  io("count", shard.count);
+  io("run", shard.run);
+  io.require(shard.index >= 1 && shard.index <= shard.count, "the shard's index is not from 1 to its count");
+}
+
+void fields(auto& io, Is<Report> auto& report) {
+  io.derived("report_version", report_version);
+  io.derived("ok", report.ok());
+  io.derived("exit_code", report.exit_code());
+  io("device", report.device);
+  Json counts;
+  for (const Status status : statuses) counts[std::string(name(status))] = report.count(status);
+  io.derived("counts", counts);
+  io("shard", report.shard);
+  io("coverage", report.coverage);
+  io("results", report.results);
+}
+
+template <class T>
+concept Named = std::is_enum_v<T>;
+template <class T>
+concept Optional = std::same_as<T, std::optional<typename T::value_type>>;
+template <class T>
+concept List = std::same_as<T, std::vector<typename T::value_type>>;
+template <class T>
+concept Native =
+    std::integral<T> || std::same_as<T, std::string> || std::same_as<T, Json> || requires { typename T::mapped_type; };
+
+struct Writer {
+  Json json = Json::object();
+
+  void operator()(const char* key, const auto& value) { json[key] = write(value); }
+  void derived(const char* key, const auto& value) { (*this)(key, value); }
+  void optional(const char* key, const auto& value, bool is_set) {
+    if (is_set) (*this)(key, value);
   }
-  for (const OutputSummary& output : verdict.outputs) {
-    json["outputs"].push_back({{"operand", output.operand},
-                               {"checked", output.checked},
-                               {"misrounded", output.misrounded},
-                               {"unbounded", output.unbounded},
-                               {"ulps", output.ulps},
-                               {"relative_l2", real(output.relative_l2)},
-                               {"margin", output.margin}});
+  void require(bool /*holds*/, const char* /*complaint*/) {}
+
+  template <class T>
+  static Json write(const T& value) {
+    if constexpr (std::same_as<T, double>) {
+      // JSON has no NaN or infinity. Maps are mostly whole numbers, which need no ".0".
+      if (!std::isfinite(value)) return std::isnan(value) ? "nan" : value > 0 ? "inf" : "-inf";
+      const bool is_count = !std::signbit(value) && value < 0x1p53 && value == std::floor(value);
+      return is_count ? Json(static_cast<Index>(value)) : Json(value);
+    } else if constexpr (Native<T>) {
+      return value;
+    } else if constexpr (Named<T>) {
+      return name(value);
+    } else if constexpr (Optional<T>) {
+      return value ? write(*value) : Json();
+    } else if constexpr (List<T>) {
+      Json list = Json::array();
+      for (const auto& item : value) list.push_back(write(item));
+      return list;
+    } else {
+      Writer writer;
+      fields(writer, value);
+      return std::move(writer.json);
+    }
   }
-  return json;
+};
+
+template <class Enum, std::size_t Count>
+Enum named(const Parsed& json, const std::array<Enum, Count>& values) {
+  for (const Enum value : values) {
+    if (json.get<std::string>() == name(value)) return value;
+  }
+  throw InputError(fmt::format("'{}' is no status or basis", json.get<std::string>()));
+}
+
+struct Reader {
+  const Parsed& json;
+
+  void operator()(const char* key, auto& value) {
+    if (!json.contains(key)) throw InputError(fmt::format("the field '{}' is missing", key));
+    read(json[key], value);
+  }
+  void derived(const char* /*key*/, const auto& /*value*/) {}
+  void optional(const char* key, auto& value, bool /*is_set*/) {
+    if (json.contains(key)) (*this)(key, value);
+  }
+  static void require(bool holds, const char* complaint) {
+    if (!holds) throw InputError(complaint);
+  }
+
+  static void read(const Parsed& source, double& value) {
+    const std::string word = source.is_string() ? source.get<std::string>() : "";
+    value = word == "nan" ? NAN : word == "inf" ? INFINITY : word == "-inf" ? -INFINITY : source.get<double>();
+  }
+  static void read(const Parsed& source, Status& value) { value = named(source, statuses); }
+  static void read(const Parsed& source, Basis& value) { value = named(source, bases); }
+  static void read(const Parsed& source, Format& value) {
+    const std::optional<Format> format = parse_format(source.get<std::string>());
+    if (!format) throw InputError(fmt::format("'{}' is no dtype", source.get<std::string>()));
+    value = *format;
+  }
+  template <class T>
+  static void read(const Parsed& source, T& value) {
+    if constexpr (Native<T>) {
+      source.get_to(value);
+    } else if constexpr (Optional<T>) {
+      if (!source.is_null()) read(source, value.emplace());
+    } else if constexpr (List<T>) {
+      for (const Parsed& item : source.get_ref<const Parsed::array_t&>()) read(item, value.emplace_back());
+    } else {
+      Reader reader{source};
+      fields(reader, value);
+    }
+  }
+};
+
+std::string compact(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+template <class T>
+T parse(std::string_view text) {
+  try {
+    const Parsed json = Parsed::parse(text);
+    if (const Index version = json.value("report_version", report_version); version != report_version)
+      throw InputError(fmt::format("its report_version is {}, but this program reads {}", version, report_version));
+    T value;
+    Reader::read(json, value);
+    return value;
+  } catch (const Json::exception& error) {
+    throw InputError(error.what());
+  }
 }
 
 }  // namespace
 
+// One line per field and per result: small, yet fit for grep and diff.
 std::string to_json(const Report& report) {
-  Json json{{"ok", report.ok()}, {"exit_code", report.exit_code()}, {"device", report.device}};
-  for (const Status status :
-       {Status::pass, Status::fail, Status::crashed, Status::inconclusive, Status::declined, Status::unreadable}) {
-    json["counts"][std::string(name(status))] = report.count(status);
+  const Json json = Writer::write(report);
+  std::vector<std::string> members;
+  for (const auto& [key, value] : json.items()) {
+    std::vector<std::string> lines;
+    if (value.is_array()) std::ranges::transform(value, std::back_inserter(lines), compact);
+    members.push_back(fmt::format("  \"{}\": {}", key,
+                                  lines.empty() ? compact(value) : "[\n    " + join(lines, ",\n    ") + "\n  ]"));
   }
-  json["results"] = Json::array();
-  for (const Result& result : report.results) {
-    Json entry{{"op", result.op}, {"kernel", result.kernel}, {result.recorded ? "path" : "case", result.subject}};
-    entry.update(json_of(result.verdict));
-    if (result.shrunk) entry["shrunk"] = {{"case", result.shrunk->line}, {"verdict", json_of(result.shrunk->verdict)}};
-    if (!result.rerun.empty()) entry["rerun"] = result.rerun;
-    if (!result.meta.empty()) entry["meta"] = result.meta;
-    json["results"].push_back(std::move(entry));
-  }
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+  return "{\n" + join(members, ",\n") + "\n}\n";
 }
+
+std::string to_json(const Result& result) { return compact(Writer::write(result)); }
+Report report_from_json(std::string_view text) { return parse<Report>(text); }
+Result result_from_json(std::string_view text) { return parse<Result>(text); }
 
 }  // namespace radiance

@@ -5,6 +5,7 @@
 
 #include "radiance/check/report.hpp"
 #include "radiance/core/error.hpp"
+#include "radiance/plugin/loader.hpp"
 #include "radiance/reference/catalog.hpp"
 
 namespace radiance::cli {
@@ -20,20 +21,31 @@ void KernelOptions::declare(const Command& command) {
   command.option("--op", op, "Only kernels of this op; a glob will do");
   command.option("--kernel", kernel, "Only kernels whose name matches this glob");
   command.option("--backend", backend, "emulator, cuda or hip. By default a GPU if there is one, else the emulator");
+  command.option("--plugin", plugins, "Take the kernels from this shared library instead. May be repeated");
 }
 
-Backend KernelOptions::open() const {
+Backend KernelOptions::open(bool with_built_ins) const {
+  std::vector<PluginKernel> loaded = load_plugins(plugins);
   if (!op.empty() && op.find_first_of("*?[") == std::string::npos) find_op(op);
-  Backend opened = open_backend(backend);
-  std::erase_if(opened.kernels, [&](const Kernel& candidate) {
+  const auto is_left_out = [&](const Kernel& candidate) {
     return !matches(op, candidate.op) || !matches(kernel, candidate.name);
-  });
+  };
+  // The selection comes first, since it may settle the back end.
+  std::erase_if(loaded, [&](const PluginKernel& candidate) { return is_left_out(candidate.kernel); });
+  Backend opened = plugins.empty() ? open_backend(backend) : open_plugins(loaded, backend, with_built_ins);
+  std::erase_if(opened.kernels, is_left_out);
   if (opened.kernels.empty()) throw InputError("no kernel matches; `radiance-diff kernels` lists them");
   return opened;
 }
 
+std::string KernelOptions::words(const Device& device) const {
+  std::string text;
+  for (const std::string& plugin : plugins) text += " --plugin " + shell_word(plugin);
+  return fmt::format("{} --backend {}", text, device.backend());
+}
+
 std::string KernelOptions::words(const Device& device, const Kernel& selected) const {
-  return fmt::format(" --backend {} --kernel {}", device.backend(), shell_word(selected.name));
+  return fmt::format("{} --kernel {}", words(device), shell_word(selected.name));
 }
 
 }  // namespace radiance::cli
