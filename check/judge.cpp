@@ -126,6 +126,24 @@ void check_truncation(const Call& call, const Fit& fit, Verdict& verdict) {
   }
 }
 
+// Each element is plausible, but are they all together? A right kernel's count of stragglers is at most Poisson with
+// the expected mean m, which passes 2 m + 6 sqrt(m) + 10 with probability below 1e-12. Repeated rows err alike, so
+// equal values count once.
+void check_stragglers(const Call& call, const Tally& tally, Verdict& verdict) {
+  for (const Operand operand : outputs_of(call.op())) {
+    const Stragglers& stragglers = tally[operand].stragglers;
+    const std::size_t count = std::set(stragglers.values.begin(), stragglers.values.end()).size();
+    const double limit = 2 * stragglers.expected + 6 * std::sqrt(stragglers.expected) + 10;
+    if (static_cast<double>(count) <= limit) continue;
+    verdict.add({"rounding", call.op()[operand].name,
+                 fmt::format("{} outputs are further off than f32 accumulation typically leaves them, where these "
+                             "inputs explain {:.0f} "
+                             "at most: some partial result has too few bits",
+                             count, limit),
+                 Basis::statistical, static_cast<Index>(count)});
+  }
+}
+
 void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOptions& options, Verdict& verdict) {
   const Op& op = call.op();
   const auto fits = [&](const Recipe& recipe) { return attempt(call, recipe, 0)->wrong() == 0; };
@@ -146,10 +164,19 @@ void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOption
       bases.resize(op.recipes.size());
     }
     for (const Recipe& base : bases) {
-      if (base.has(step.name) || !fits(base.with(step.name))) continue;
-      return verdict.notes.push_back(
-          fmt::format("it would pass if {}. That is a fault unless the recipe {} is asked for", step.doc,
-                      base.with(step.name).text()));
+      if (base.has(step.name)) continue;
+      const Recipe recipe = base.with(step.name);
+      const auto tally = attempt(call, recipe, 0);
+      if (tally->wrong() > 0) continue;
+      // A step that only widens the bounds admits many faults, so it is no more than a hint.
+      const bool matches = std::ranges::all_of(outputs_of(op), [&](Operand operand) {
+        const Screen& screen = (*tally)[operand].screen;
+        return call.output(operand)->format == Format::f32 ||
+               10 * screen.misrounded <= static_cast<double>((*tally)[operand].covered);
+      });
+      return verdict.notes.push_back(fmt::format("{} if {}, which is a fault unless the recipe {} is asked for",
+                                                 matches ? "it matches" : "errors up to this size are what one gets",
+                                                 step.doc, recipe.text()));
     }
   }
 }
@@ -212,6 +239,7 @@ Verdict judge(const Call& call, const JudgeOptions& options) {
   }
   if (options.detail) add_detail(call, fit.recipe, verdict);
   if (values_fit) check_truncation(call, fit, verdict);
+  if (!verdict.is_wrong()) check_stragglers(call, tally, verdict);
   if (verdict.is_wrong()) {
     if (options.explain && !values_fit) explain_by_recipe(call, fit.recipe, options, verdict);
     note_widened_tensors(call, verdict);

@@ -28,6 +28,11 @@ void merge(Faults& into, const Faults& from) {
   into.detail = from.detail;
 }
 
+void merge(Stragglers& into, const Stragglers& from) {
+  into.expected += from.expected;
+  into.values.insert(into.values.end(), from.values.begin(), from.values.end());
+}
+
 void describe(Element& element, double expected, double low, double high) {
   element.expected = expected;
   element.low = low;
@@ -86,6 +91,7 @@ void Tally::join(Sink& forked) {
     OutputTally& into = outputs_[id];
     OutputTally& from = dynamic_cast<Tally&>(forked).outputs_[id];
     into.screen += from.screen;
+    merge(into.stragglers, from.stragglers);
     into.covered += from.covered;
     into.basis = std::max(into.basis, from.basis);
     into.noise_used = std::max(into.noise_used, from.noise_used);
@@ -134,12 +140,15 @@ void Tally::expect(const Region& region, const Balls& values) {
   output.screen += found;
   if (found.inexact > 0)
     output.basis = std::max(output.basis, values.plausible != nullptr ? Basis::statistical : Basis::proven);
+  if (values.typical != nullptr && found.outside == 0)
+    merge(output.stragglers, find_stragglers(observed, values, {tile.format, rounding_}));
   if (found.outside == 0) return;
   *wrong_ += static_cast<Index>(found.outside);
-  if (locates_) locate(region, tile, observed, values);
+  if (locates_) locate(region, tile, observed, values, found);
 }
 
-void Tally::locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values) {
+void Tally::locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values,
+                   const Screen& screened) {
   const Index count = values.size();
   const Narrow rounding{tile.format, rounding_};
   const double* const radius = values.plausible != nullptr ? values.plausible : values.radius;
@@ -149,16 +158,15 @@ void Tally::locate(const Region& region, const Tile& tile, const Balls& observed
     return range.mid[i] <= observed.mid[i] && observed.mid[i] <= range.mid[2 * count + i];
   };
   const std::string kind = "value";
+  const Basis firmest = screened.inexact > 0 ? Basis::proven : Basis::exact;
   for (Index i = 0; i < count; ++i) {
     const double reach = radius != nullptr ? radius[i] : 0;
     const bool swallows_nan =
         call_.op().propagates_nan && !std::isfinite(values.mid[i]) && std::isfinite(observed.mid[i]);
     if (std::isfinite(std::abs(values.mid[i]) + reach) ? holds(tightest, i) : !swallows_nan) continue;
-    const Basis basis = holds(proven, i) ? Basis::statistical : reach == 0 ? Basis::exact : Basis::proven;
+    const Basis basis = holds(proven, i) ? Basis::statistical : firmest;
     const double severity = std::abs(observed.mid[i] - values.mid[i]) / (reach + ulp(tile.format, values.mid[i]));
-    if (Faults* worst = mark(
-            kind, region, i / tile.columns, i % tile.columns,
-            std::max(basis, outputs_[region.operand].basis == Basis::exact ? Basis::exact : Basis::proven), severity)) {
+    if (Faults* worst = mark(kind, region, i / tile.columns, i % tile.columns, basis, severity)) {
       const Balls& range = basis == Basis::statistical ? tightest : proven;
       describe(worst->worst, values.mid[i], range.mid[i], range.mid[2 * count + i]);
     }

@@ -22,6 +22,7 @@ struct Faults {
 
 struct OutputTally {
   Screen screen;
+  Stragglers stragglers;
   Index covered = 0;
   Basis basis = Basis::exact;
   double noise_used = 0;  ///< The largest error of a row or group, as a share of its limit.
@@ -59,7 +60,8 @@ class Tally final : public Sink {
  private:
   Tile open(const Region& region, Index rows, Index columns);
   void compare_bits(const std::string& kind, const Region& region, const Tile& source);
-  void locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values);
+  void locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values,
+              const Screen& screened);
   void judge_noise(const Region& region, const char* what, Noise noise, double squared_error, const Balls* values);
   /// Counts one wrong element. Returns its record if it is the worst so far, for the caller to fill in.
   Faults* mark(const std::string& kind, const Region& region, Index row, Index column, Basis basis, double severity);

@@ -1,5 +1,6 @@
 #include "radiance/reference/fills.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 namespace radiance::fills {
@@ -40,7 +41,12 @@ void make_hostile(Draw& draw, std::span<double> row, bool is_weight, Index reach
     for (double& value : row) value = change(value);
   };
   const auto magnitude = [](double value) { return std::abs(value); };
-  switch (hostility(draw)) {
+  const Hostility kind = hostility(draw);
+  // The first row is never all zero or cancelled, so that some output always tells right from wrong.
+  const bool cancels = kind == Hostility::cancelling_pairs || kind == Hostility::cancelling_halves;
+  const bool is_first = std::ranges::count(draw.index, 0) == std::ssize(draw.index);
+  if (is_first && (kind == Hostility::sparse || (is_weight && cancels))) return;
+  switch (kind) {
     case Hostility::outliers:
       return each(
           [&](double value) { return random.chance(0.02) ? value * power_of_two(random.between(3, 6)) : value; });

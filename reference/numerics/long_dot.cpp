@@ -14,7 +14,9 @@ LongDot::LongDot(Index rows, Index columns, Accumulation accumulation)
       magnitude_(Balls::filled(rows, columns, 0)),
       inherited_(Balls::filled(rows, columns, 0)),
       lowest_(Balls::filled(rows, columns, 0)),
-      highest_(Balls::filled(rows, columns, 0)) {}
+      highest_(Balls::filled(rows, columns, 0)),
+      area_(Balls::filled(rows, columns, 0)),
+      squares_(Balls::filled(rows, columns, 0)) {}
 
 void LongDot::add(const Balls& left, const Balls& right) {
   const Balls left_sizes = magnitudes(left);
@@ -32,6 +34,8 @@ void LongDot::add_summed(std::span<const double> sums, std::span<const double> m
   grain_ = std::min(grain_, grain);
 #pragma GCC ivdep
   for (std::size_t i = 0; i < sums.size(); ++i) {
+    area_.mid[i] += static_cast<double>(terms) * (std::abs(sum_.mid[i]) + std::abs(sum_.mid[i] + sums[i])) / 2;
+    squares_.mid[i] += sums[i] * sums[i];
     sum_.mid[i] += sums[i];
     magnitude_.mid[i] += magnitudes[i];
     lowest_.mid[i] = smaller(lowest_.mid[i], sum_.mid[i]);
@@ -54,6 +58,11 @@ void LongDot::add_term(const Balls& term) {
 //  - Noise. An order that splits by lane can meet partial sums up to S. Rounding those to nearest gives n errors with
 //    a deviation of 0.24 sqrt(n) u S at worst. 2 sqrt(n) u S is eight deviations. It is also at least the drift
 //    within one stretch, where R does not see, and the drift of lanes whose signs are random.
+// The typical radius serves a test over the whole tensor, so it may be passed now and then. Truncation loses at most
+// 0.75 u of the accumulator per term, averaged over its growth; 0.8 leaves a little room. In natural order the
+// accumulators are the prefix sums. In any other they follow a bridge from 0 to the sum, whose mean is half the sum
+// give or take 0.29 times the terms' 2-norm, and two such deviations are allowed. The stretches' sums estimate that
+// norm, and for normal factors it is 1.57 S / sqrt(n).
 // A 16-bit partial or accumulator has the same noise with its own roundoff, over 64 splits or all n terms, and with
 // partial sums of the size that random signs give.
 Balls LongDot::total() const {
@@ -65,7 +74,7 @@ Balls LongDot::total() const {
   const double proven_error = sum_error(terms_) + std::expm1(narrowings * roundoff);
   const double grain = narrowed ? 0 : grain_;
 
-  Balls result = Balls::allocate(sum_.rows, sum_.columns, 3);
+  Balls result = Balls::allocate(sum_.rows, sum_.columns, 4);
   for (Index i = 0; i < result.size(); ++i) {
     const double magnitude = magnitude_.mid[i];
     const double range = highest_.mid[i] - lowest_.mid[i];
@@ -74,6 +83,9 @@ Balls LongDot::total() const {
     const double narrowing = 2 * std::sqrt(narrowings) * roundoff * (range + 2 * magnitude / std::sqrt(n));
     const bool is_exact = sums_exactly(magnitude, grain);
     const double proven = is_exact ? 0 : inherited_.mid[i] + proven_error * magnitude + floor;
+    const double norm = larger(std::sqrt(squares_.mid[i]), 1.57 * magnitude / std::sqrt(n));
+    const double accumulators = larger(area_.mid[i], n * (std::abs(sum_.mid[i]) / 2 + 0.58 * norm));
+    result.typical[i] = inherited_.mid[i] + u * (0.8 * accumulators + 3 * magnitude) + narrowing + floor;
     result.mid[i] = sum_.mid[i];
     result.radius[i] = unless_overflow(proven, magnitude);
     result.plausible[i] =

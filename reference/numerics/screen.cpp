@@ -113,4 +113,20 @@ Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool prop
   return total;
 }
 
+// The typical radius r is at least two deviations s of the error, which is past it with probability 0.046. The output
+// shows that only if the error also crosses a rounding boundary, whose distance is uniform over one ULP; then the
+// probability is E[(|error| - 2 s)+] / ULP = 0.017 s / ULP. The count below allows twice that.
+Stragglers find_stragglers(const Balls& observed, const Balls& expected, Narrow to) {
+  const Rounder round(to);
+  Stragglers result;
+  for (Index i = 0; i < expected.size(); ++i) {
+    const double mid = expected.mid[i];
+    const double radius = expected.typical[i];
+    if (!(std::abs(mid) + expected.plausible[i] < infinity)) continue;
+    result.expected += smaller(radius / (50 * round.ulp(mid)), 0.05);
+    if (observed.mid[i] < round(mid - radius) || observed.mid[i] > round(mid + radius)) result.values.push_back(mid);
+  }
+  return result;
+}
+
 }  // namespace radiance

@@ -60,6 +60,7 @@ Balls Balls::allocate(Index rows, Index columns, int arrays) {
           .mid = block,
           .radius = arrays > 1 ? block + pitch : nullptr,
           .plausible = arrays > 2 ? block + 2 * pitch : nullptr,
+          .typical = arrays > 2 ? block + 3 * pitch : nullptr,
           .storage = {block, [size_class](double* used) { pool.give(size_class, used); }}};
 }
 
@@ -77,7 +78,7 @@ Balls Balls::scalar(double value) {
 Balls Balls::slice(Span span) const {
   Balls view = *this;
   view.rows = span.count;
-  for (double** array : {&view.mid, &view.radius, &view.plausible}) {
+  for (double** array : {&view.mid, &view.radius, &view.plausible, &view.typical}) {
     if (*array != nullptr) *array += span.begin * columns;
   }
   return view;
@@ -92,7 +93,7 @@ Balls Balls::reshaped(Index new_rows, Index new_columns) const {
 
 Balls Balls::midpoints() const {
   Balls view = *this;
-  view.radius = view.plausible = nullptr;
+  view.radius = view.plausible = view.typical = nullptr;
   return view;
 }
 

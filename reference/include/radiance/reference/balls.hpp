@@ -17,11 +17,12 @@ struct Balls {
   double* mid = nullptr;        ///< Row-major and dense.
   double* radius = nullptr;     ///< Null if all are zero.
   double* plausible = nullptr;  ///< A smaller, statistical radius, where there is one.
+  double* typical = nullptr;    ///< With `plausible`: a radius that a right kernel leaves in one element of 20 at most.
   double grain = 0;             ///< If not zero, every value is exact and a multiple of this power of two.
   double subnormal_floor = 0;   ///< If some values are subnormal in their format: its smallest normal value.
   std::shared_ptr<double> storage;
 
-  /// Uninitialised, with room for 1 (midpoints), 2 (radii) or 3 (plausible radii) arrays.
+  /// Uninitialised, with room for 1 (midpoints), 2 (radii) or 4 (statistical radii) arrays.
   static Balls allocate(Index rows, Index columns, int arrays = 2);
   static Balls filled(Index rows, Index columns, double value);
   /// A scalar that reaches the kernel rounded to f32.

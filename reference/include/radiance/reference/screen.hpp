@@ -30,4 +30,11 @@ struct Screen {
 /// A non-finite midpoint demands a non-finite output if `propagates_nan`.
 Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool propagates_nan);
 
+/// The elements that lie beyond their typical radius.
+struct Stragglers {
+  double expected = 0;         ///< How many a right kernel has, at most, on average.
+  std::vector<double> values;  ///< Their midpoints.
+};
+Stragglers find_stragglers(const Balls& observed, const Balls& expected, Narrow to);
+
 }  // namespace radiance

@@ -41,7 +41,7 @@ struct Accumulation {
 };
 
 /// left * transpose(right) over a long inner axis, taken a stretch at a time in natural order. Besides the proven
-/// radius, which is many ULPs wide for thousands of terms, it gives a plausible one.
+/// radius, which is many ULPs wide for thousands of terms, it gives a plausible and a typical one.
 class LongDot {
  public:
   /// The longest stretch that the plausible radius is derived for.
@@ -65,6 +65,8 @@ class LongDot {
   Balls inherited_;
   Balls lowest_;  ///< Of the prefix sums.
   Balls highest_;
+  Balls area_;     ///< The sum of the prefix sums' magnitudes, over all terms.
+  Balls squares_;  ///< Of the stretches' sums.
 };
 
 /// One row of NVFP4 operands: two codes a byte, and one scale per 16 codes.

@@ -1,0 +1,202 @@
+"""Serving-size calls for benchmarks/oracle.py, each with the PyTorch check that a user would write for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+CHUNK = 64
+
+
+@dataclass
+class Workload:
+    name: str
+    op: str
+    inputs: Callable[[], Tensors]
+    # With narrow=True it rounds where real kernels do, which gives the recorded outputs.
+    reference: Callable[[Tensors, bool], Tensors]
+    dtypes: dict[str, str] = field(default_factory=dict)
+
+
+def normal(*shape: int, scale: float = 1.0) -> Tensor:
+    return (torch.randn(*shape) * scale).bfloat16()
+
+
+def rounded(values: Tensor, narrow: bool) -> Tensor:
+    return values.bfloat16().float() if narrow else values
+
+
+def one_sequence(tokens: int) -> Tensor:
+    return torch.tensor([0, tokens], dtype=torch.int32)
+
+
+def conv(tokens: int, channels: int) -> Workload:
+    def inputs() -> Tensors:
+        return {
+            "x": normal(tokens, channels),
+            "weight": normal(channels, 4, scale=0.5),
+            "conv_state": normal(2, channels, 3),
+            "cu_seqlens": one_sequence(tokens),
+            "slot": torch.tensor([1], dtype=torch.int32),
+            "has_initial_state": torch.tensor([True]),
+        }
+
+    def reference(t: Tensors, narrow: bool) -> Tensors:
+        z = torch.cat([t["conv_state"][1].T, t["x"]]).float()
+        weight = t["weight"].float().T.contiguous()
+        total = rounded(z[:tokens] * weight[0], narrow)
+        for tap in range(1, 4):
+            if narrow:
+                total += rounded(z[tap : tap + tokens] * weight[tap], narrow)
+            else:
+                total.addcmul_(z[tap : tap + tokens], weight[tap])
+        state = t["conv_state"].clone()
+        state[1] = t["x"][-3:].T
+        return {"out": F.silu(total).bfloat16(), "conv_state": state}
+
+    return Workload(f"conv1d prefill, {tokens} x {channels}", "causal_conv1d_prefill", inputs, reference)
+
+
+def gemm(m: int, n: int, k: int) -> Workload:
+    return Workload(
+        f"GEMM, {m} x {n} x {k}",
+        "skinny_gemm",
+        lambda: {"x": normal(m, k), "weight": normal(n, k, scale=0.02)},
+        lambda t, _: {"out": F.linear(t["x"].float(), t["weight"].float()).bfloat16()},
+    )
+
+
+def gated_norm(rows: int, channels: int) -> Workload:
+    def reference(t: Tensors, _: bool) -> Tensors:
+        x = t["x"].float()
+        scaled = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * t["weight"].float()
+        return {"out": (scaled * F.silu(t["z"].float())).bfloat16()}
+
+    return Workload(
+        f"gated norm, {rows} x {channels}",
+        "gated_rmsnorm",
+        lambda: {"x": normal(rows, channels), "z": normal(rows, channels), "weight": normal(channels)},
+        reference,
+    )
+
+
+def delta_inputs(tokens: int, key_heads: int, value_heads: int) -> Tensors:
+    return {
+        "q": F.normalize(torch.randn(tokens, key_heads, 128), dim=-1).bfloat16(),
+        "k": F.normalize(torch.randn(tokens, key_heads, 128), dim=-1).bfloat16(),
+        "v": normal(tokens, value_heads, 128),
+        "g": -torch.rand(tokens, value_heads) * torch.logspace(-3, 0, value_heads),
+        "cu_seqlens": one_sequence(tokens),
+    }
+
+
+def chunked(values: Tensor, heads: int) -> Tensor:
+    """[tokens, some heads, size] as [chunks, heads, 64, size], padded with zeros."""
+    values = F.pad(values.float(), (0, 0, 0, 0, 0, -len(values) % CHUNK))
+    by_chunk = values.view(-1, CHUNK, *values.shape[1:]).transpose(1, 2)
+    return by_chunk.repeat_interleave(heads // by_chunk.shape[1], dim=1)
+
+
+def unchunked(values: Tensor, tokens: int) -> Tensor:
+    return values.transpose(1, 2).flatten(0, 1)[:tokens]
+
+
+def decays(summed: Tensor) -> Tensor:
+    return (summed - summed.mT).clamp(max=0).exp().tril()
+
+
+def read_out(q: Tensor, k: Tensor, v: Tensor, h: Tensor, summed: Tensor, narrow: bool) -> Tensor:
+    scores = rounded(q @ k.mT * decays(summed), narrow)
+    out: Tensor = (q @ h.mT * summed.exp() + scores @ v) * 128**-0.5
+    return out
+
+
+def chunk_o(tokens: int, key_heads: int, value_heads: int) -> Workload:
+    def inputs() -> Tensors:
+        t = delta_inputs(tokens, key_heads, value_heads)
+        t["g"] = unchunked(chunked(t["g"][..., None], value_heads).cumsum(2), tokens)[..., 0].contiguous()
+        return t | {"h": normal(-(-tokens // CHUNK), value_heads, 128, 128, scale=0.5)}
+
+    def reference(t: Tensors, narrow: bool) -> Tensors:
+        q, k, v, summed = (chunked(x, value_heads) for x in (t["q"], t["k"], t["v"], t["g"][..., None]))
+        return {"out": unchunked(read_out(q, k, v, t["h"].float(), summed, narrow), tokens).bfloat16()}
+
+    return Workload(f"chunk_o, {tokens} tokens, {value_heads} heads", "gdn_chunk_o", inputs, reference)
+
+
+def prefill(tokens: int, key_heads: int, value_heads: int) -> Workload:
+    def inputs() -> Tensors:
+        return delta_inputs(tokens, key_heads, value_heads) | {
+            "beta": torch.rand(tokens, value_heads),
+            "initial_state": torch.randn(1, value_heads, 128, 128) * 0.25,
+        }
+
+    def reference(t: Tensors, narrow: bool) -> Tensors:
+        rows = (t["q"], t["k"], t["v"], t["g"][..., None], t["beta"][..., None])
+        q, k, v, g, beta = (chunked(x, value_heads) for x in rows)
+        summed = g.cumsum(2)
+        mixing = (beta * k) @ k.mT * decays(summed)
+        identity = torch.eye(CHUNK).expand_as(mixing)
+        inverse = rounded(torch.linalg.solve_triangular(mixing, identity, upper=False, unitriangular=True), narrow)
+        u = rounded(inverse @ rounded(beta * v, narrow), narrow)
+        w = rounded(inverse @ rounded(beta * k * summed.exp(), narrow), narrow)
+        state = t["initial_state"][0]
+        out = torch.empty_like(v)
+        for c, last in enumerate(summed[:, :, -1:]):
+            snapshot = rounded(state, narrow)
+            writes = u[c] - w[c] @ snapshot.mT
+            out[c] = read_out(q[c], k[c], rounded(writes, narrow), snapshot, summed[c], narrow)
+            state = state * last.exp() + rounded(writes * (last - summed[c]).exp(), narrow).mT @ k[c]
+        return {"out": unchunked(out, tokens).bfloat16(), "final_state": state[None]}
+
+    return Workload(f"whole prefill, {tokens} tokens, {value_heads} heads", "gdn_prefill", inputs, reference)
+
+
+def nvfp4(m: int, k: int) -> Workload:
+    def codes(low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, dtype=torch.uint8)
+
+    def inputs() -> Tensors:
+        return {
+            "a": codes(0, 256, 1, m, k // 2),
+            "b": codes(0, 256, 1, k // 2),
+            "sfa": codes(0x20, 0x40, 1, m * k // 16),
+            "sfb": codes(0x20, 0x40, 1, 128 * k // 16),
+        }
+
+    def decoded(packed: Tensor, blocked: Tensor) -> Tensor:
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        values = torch.cat([values, -values])
+        pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)
+        tiles = blocked.view(torch.float8_e4m3fn).float().view(-1, k // 64, 32, 4, 4)
+        scales = tiles.permute(0, 3, 2, 1, 4).reshape(-1, k // 16, 1)[: len(packed)]
+        return F.embedding(packed.int(), pairs).view(len(packed), -1, 16).mul_(scales).flatten(1)
+
+    def reference(t: Tensors, _: bool) -> Tensors:
+        return {"out": (decoded(t["a"][0], t["sfa"]) @ decoded(t["b"], t["sfb"])[0]).half()[None]}
+
+    dtypes = {"a": "e2m1x2", "b": "e2m1x2", "sfa": "e4m3fn", "sfb": "e4m3fn"}
+    return Workload(f"NVFP4 GEMV, {m} x {k}", "nvfp4_gemv", inputs, reference, dtypes)
+
+
+# Qwen3.5-27B at TP2, and the largest GEMV of the GPU MODE task.
+SERVING = [
+    conv(3296, 5120),
+    gemm(12, 5120, 5120),
+    gated_norm(3296 * 24, 128),
+    chunk_o(3296, 8, 24),
+    prefill(3000, 8, 24),
+    nvfp4(7168, 16384),
+]
+# Shapes that nothing was tuned to.
+OTHERS = [
+    conv(777, 8192),
+    gemm(40, 3000, 7168),
+    gated_norm(9000, 1000),
+    chunk_o(1500, 16, 32),
+    prefill(1100, 16, 16),
+    nvfp4(4096, 7168),
+]
