@@ -2,57 +2,186 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
+#include <random>
 
-#include "hdf5.hpp"
+#include "container.hpp"
 #include "radiance/core/error.hpp"
 
 namespace radiance {
 
 namespace fs = std::filesystem;
+using namespace golden;
 
-Capture read_capture(const fs::path& path) {
-  if (!fs::is_regular_file(path)) throw InputError("there is no such file");
-  return hdf5::read(path);
+namespace {
+
+Container open_container(const fs::path& path, const Wanted& wanted) {
+  return read_container(map_file(path), path, wanted);
 }
 
-void write_capture(const Capture& capture, const fs::path& path, Existing existing) {
-  write_atomically(path, existing, [&](const fs::path& temporary) { hdf5::write(capture, temporary); });
+template <class Read>
+auto within_memory(const Read& read) {
+  try {
+    return read();
+  } catch (const std::bad_alloc&) {
+    throw InputError("it does not fit in the memory that is free");
+  }
+}
+
+std::vector<std::string> keys_of(const fs::path& path) {
+  return open_container(path, [](std::string_view) { return false; }).keys;
+}
+
+// A file's name may hold colons too, so the longest prefix that exists is the file.
+std::size_t file_name_length(std::string_view spec) {
+  std::error_code ignored;
+  for (std::size_t end = spec.size(); end != std::string_view::npos && end > 0; end = spec.rfind(':', end - 1)) {
+    if (fs::exists(spec.substr(0, end), ignored)) return end;
+  }
+  return spec.size();
+}
+
+Tensor read_raw(const fs::path& path, Format format, const std::string& extents) {
+  const Shape shape = parse_integers(join(split(extents, "x,[]"), ","), "each extent of the shape");
+  const Bytes file = map_file(path);
+  if (const std::uint64_t bytes = checked_bytes(shape, info(format).bytes, "the tensor"); bytes != file.size) {
+    throw InputError(
+        fmt::format("raw {} {} takes {} bytes, but the file has {}", name(format), to_string(shape), bytes, file.size));
+  }
+  return to_tensor({StoredType::of(format), shape, file}, "the tensor", "");
+}
+
+std::string choose_key(const std::vector<std::string>& keys, const std::string& asked,
+                       const std::vector<std::string>& likely) {
+  if (asked.empty() && keys.size() == 1) return keys.front();
+  for (const std::string& key :
+       asked.empty() ? likely : std::vector{asked, asked.substr(asked.starts_with('/') ? 1 : 0)}) {
+    if (contains(keys, key)) return key;
+  }
+  if (keys.empty()) throw InputError("it holds no tensors");
+  if (keys == std::vector<std::string>{""})
+    throw InputError(fmt::format("'{}' is no dtype, and npy has no keys", asked));
+  std::vector<std::string> shown(keys.begin(), keys.begin() + std::min<Index>(std::ssize(keys), 24));
+  if (shown.size() < keys.size()) shown.emplace_back("...");
+  const std::string problem = asked.empty() ? "name a tensor as FILE:KEY" : fmt::format("it has no tensor '{}'", asked);
+  throw InputError(fmt::format("{}; its keys are {}", problem, join(shown, ", ")));
+}
+
+Tensor read_keyed(const fs::path& path, std::vector<std::string> words, const std::vector<std::string>& likely) {
+  const std::vector<std::string> keys = keys_of(path);
+  std::string dtype;
+  if (!words.empty() && !contains(keys, join(words, ":")) && parse_format(words.back())) {
+    dtype = words.back();
+    words.pop_back();
+  }
+  const std::string key = choose_key(keys, join(words, ":"), likely);
+  Container container = open_container(path, [&](std::string_view candidate) { return candidate == key; });
+  if (!container.tensors.contains(key)) throw InputError(fmt::format("{} holds no data", key));
+  if (!dtype.empty()) container.attributes[key]["dtype"] = dtype;
+  return to_tensor(container, key);
+}
+
+// Pads each run of digits, so that the order of the texts is the order of the numbers.
+std::string natural_key(const std::string& text) {
+  constexpr std::string_view digits = "0123456789";
+  std::string key;
+  for (std::size_t at = 0; at < text.size();) {
+    const std::size_t run = std::min(text.find_first_not_of(digits, at), text.size()) - at;
+    if (run > 0 && run < 20) key.append(20 - run, '0');
+    key.append(text, at, std::max<std::size_t>(run, 1));
+    at += std::max<std::size_t>(run, 1);
+  }
+  return key;
+}
+
+// A folder that cannot be listed is returned as if it were a file, so that reading it reports the cause.
+void collect_captures(const fs::path& folder, std::vector<fs::path>& files) {
+  std::error_code error;
+  std::vector<std::pair<std::string, std::string>> names;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename();
+    if (!name.starts_with('.')) names.emplace_back(natural_key(name), name);
+  }
+  if (error) files.push_back(folder);
+  std::ranges::sort(names);
+  for (const auto& [key, name] : names) {
+    const fs::path path = folder / name;
+    if (fs::is_directory(fs::symlink_status(path, error))) {
+      collect_captures(path, files);
+    } else if (contains({".h5", ".hdf5", ".safetensors"}, lower_case(path.extension().string()))) {
+      files.push_back(path);
+    }
+  }
+}
+
+}  // namespace
+
+Capture read_capture(const fs::path& path) {
+  return within_memory([&] { return to_capture(open_container(path, is_operand_key)); });
+}
+
+bool is_capture(const fs::path& path) {
+  try {
+    return open_container(path, [](std::string_view) { return false; }).attributes[""].contains("op");
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+Tensors read_tensors(const fs::path& path) {
+  return within_memory([&] {
+    const Container container = open_container(path, [](std::string_view) { return true; });
+    Tensors tensors;
+    for (const auto& [key, stored] : container.tensors) tensors[key] = to_tensor(container, key);
+    return tensors;
+  });
+}
+
+Tensor read_tensor(std::string_view spec, const std::vector<std::string>& likely_keys) {
+  const std::size_t length = file_name_length(spec);
+  const fs::path path = spec.substr(0, length);
+  const std::vector<std::string> words = split(spec.substr(length), ":");
+  const bool is_raw = words.size() == 2 && parse_format(words[0]) && !parse_format(words[1]);
+  return within_memory([&] {
+    return is_raw ? read_raw(path, *parse_format(words[0]), words[1]) : read_keyed(path, words, likely_keys);
+  });
+}
+
+void write_capture(const Capture& capture, const fs::path& path, Existing existing, Purpose purpose) {
+  const auto write = [&](const fs::path& temporary) {
+    if (path.extension() == ".safetensors") return write_safetensors(capture, temporary);
+    write_hdf5(capture, temporary, purpose);
+  };
+  write_atomically(path, existing, write, purpose);
 }
 
 std::vector<fs::path> find_captures(const std::vector<std::string>& paths) {
   std::vector<fs::path> files;
   for (const std::string& path : paths) {
-    if (!fs::is_directory(path)) {
+    std::error_code ignored;
+    if (fs::is_directory(path, ignored)) {
+      collect_captures(path, files);
+    } else {
       files.emplace_back(path);
-      continue;
     }
-    const auto first = std::ssize(files);
-    for (const fs::directory_entry& entry : fs::recursive_directory_iterator(path)) {
-      if (entry.path().extension() == ".h5" || entry.path().extension() == ".hdf5") files.push_back(entry.path());
-    }
-    std::sort(files.begin() + first, files.end());
   }
   return files;
 }
 
-void write_atomically(const fs::path& path, Existing existing, const std::function<void(const fs::path&)>& write) {
-  std::string temporary = (path.parent_path() / ("." + path.filename().string() + ".XXXXXX")).string();
-  const int descriptor = mkstemp(temporary.data());
-  if (descriptor < 0) throw InputError(fmt::format("cannot write {}: {}", path.string(), std::strerror(errno)));
-  const std::shared_ptr<void> cleanup(nullptr, [&](void*) {
-    close(descriptor);
-    unlink(temporary.c_str());
-  });
+void write_atomically(const fs::path& path, Existing existing, const std::function<void(const fs::path&)>& write,
+                      Purpose purpose) {
+  const std::string doing = "write " + path.string();
+  const fs::path temporary = path.parent_path() / fmt::format(".{}-{:08x}.tmp", getpid(), std::random_device()());
+  const mode_t mode = purpose == Purpose::fixture ? 0666 : 0600;
+  const Descriptor file(open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode), doing);
+  const std::shared_ptr<void> cleanup(nullptr, [&](void*) { unlink(temporary.c_str()); });
   write(temporary);
   // Unlike rename, link fails if the name is taken.
   const auto move = existing == Existing::replace ? rename : link;
-  if (fsync(descriptor) != 0 || move(temporary.c_str(), path.c_str()) != 0) {
-    throw InputError(fmt::format("cannot write {}: {}", path.string(), std::strerror(errno)));
-  }
+  if (fsync(file) == 0 && move(temporary.c_str(), path.c_str()) == 0) return;
+  if (errno == EEXIST) throw InputError(fmt::format("{} exists already; --force replaces it", path.string()));
+  throw_system_error(doing);
 }
 
 }  // namespace radiance

@@ -1,14 +1,12 @@
-// Thin ownership over the HDF5 C library.
+// The HDF5 C library, kept at arm's length. It can crash or loop on a damaged file, serialises all threads, and does
+// not survive a full disk, so it only ever works in a short-lived child process.
 #pragma once
 
 #include <hdf5.h>
 
-#include <filesystem>
-#include <mutex>
+#include "container.hpp"
 
-#include "radiance/core/capture.hpp"
-
-namespace radiance::hdf5 {
+namespace radiance::golden {
 
 /// Throws an InputError with HDF5's own innermost message if `status` is negative.
 hid_t checked(hid_t status, std::string_view doing);
@@ -26,10 +24,15 @@ class Handle {
   hid_t id_;
 };
 
-/// Not every build of HDF5 is thread-safe. Also stops it from printing its errors.
-std::unique_lock<std::mutex> lock();
+/// Runs `work` in a child process and returns its reply. `work` may fill the file `scratch`, which shares its pages
+/// with the parent. An exception, a crash, or running out of allowance becomes an InputError.
+struct Reply {
+  Bytes message;
+  Bytes scratch;
+};
+Reply run_in_child(const std::function<std::string(int scratch)>& work);
 
-Capture read(const std::filesystem::path& path);
-void write(const Capture& capture, const std::filesystem::path& path);
+/// In the child: from now on, allows as much time and memory as working through this many bytes can need.
+void allow_work_on(std::uint64_t bytes);
 
-}  // namespace radiance::hdf5
+}  // namespace radiance::golden

@@ -1,9 +1,10 @@
+#include <algorithm>
+#include <array>
 #include <charconv>
 
 #include "hdf5.hpp"
-#include "radiance/golden/files.hpp"
 
-namespace radiance::hdf5 {
+namespace radiance::golden {
 namespace {
 
 constexpr std::string_view doing = "write the capture";
@@ -40,42 +41,86 @@ void write_integers(hid_t object, const std::string& name, const std::vector<Ind
 }
 
 // Formats that HDF5 lacks are raw bits.
-hid_t storage_type(Format format) {
-  if (format == Format::f32) return H5T_IEEE_F32LE;
-  if (format == Format::f64) return H5T_IEEE_F64LE;
-  if (format == Format::i32) return H5T_STD_I32LE;
-  if (format == Format::i64) return H5T_STD_I64LE;
-  return info(format).bytes == 2 ? H5T_STD_U16LE : H5T_STD_U8LE;
+hid_t new_storage_type(Format format) {
+  if (format == Format::f16) {
+    // The type that h5py knows as float16.
+    const hid_t half = H5Tcopy(H5T_IEEE_F32LE);
+    H5Tset_fields(half, 15, 10, 5, 0, 10);
+    H5Tset_size(half, 2);
+    H5Tset_ebias(half, 15);
+    return half;
+  }
+  if (format == Format::f32) return H5Tcopy(H5T_IEEE_F32LE);
+  if (format == Format::f64) return H5Tcopy(H5T_IEEE_F64LE);
+  if (format == Format::i32) return H5Tcopy(H5T_STD_I32LE);
+  if (format == Format::i64) return H5Tcopy(H5T_STD_I64LE);
+  return H5Tcopy(info(format).bytes == 2 ? H5T_STD_U16LE : H5T_STD_U8LE);
 }
 
-void write_tensors(hid_t file, const char* name, const Tensors& tensors, const Capture& capture) {
-  const Handle group(H5Gcreate2(file, name, H5P_DEFAULT, H5P_DEFAULT, H5P_DEFAULT), doing);
-  for (const auto& [operand, tensor] : tensors) {
-    const std::vector<hsize_t> extents(tensor.shape.begin(), tensor.shape.end());
-    const Handle space(H5Screate_simple(static_cast<int>(extents.size()), extents.data(), nullptr), doing);
-    const hid_t type = storage_type(tensor.format);
-    const Handle dataset(H5Dcreate2(group, operand.c_str(), type, space, H5P_DEFAULT, H5P_DEFAULT, H5P_DEFAULT), doing);
-    checked(H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, (tensor.is_dense() ? tensor : tensor.clone()).data),
-            doing);
-    write_text(dataset, "dtype", std::string(radiance::name(tensor.format)));
-    if (capture.strides.contains(operand)) write_integers(dataset, "strides", capture.strides.at(operand));
+void ask_for_compression(hid_t creation, const Tensor& tensor) {
+  // A chunk index takes over 2 kB.
+  if (tensor.bytes() < 4096) return;
+  std::vector<hsize_t> chunk(tensor.shape.size());
+  hsize_t room = (4 << 20) / tensor.element_bytes();
+  for (std::size_t axis = chunk.size(); axis-- > 0; room /= chunk[axis]) {
+    chunk[axis] = std::min<hsize_t>(room, tensor.shape[axis]);
   }
+  checked(H5Pset_chunk(creation, static_cast<int>(chunk.size()), chunk.data()), doing);
+  checked(H5Pset_shuffle(creation), doing);
+  checked(H5Pset_deflate(creation, 6), doing);
+}
+
+hid_t write_tensor(hid_t file, const std::string& key, const Tensor& tensor, Purpose purpose) {
+  allow_work_on(tensor.bytes());
+  const std::vector<hsize_t> extents(tensor.shape.begin(), tensor.shape.end());
+  const Handle space(H5Screate_simple(static_cast<int>(extents.size()), extents.data(), nullptr), doing);
+  const Handle type(new_storage_type(tensor.format), doing);
+  const Handle creation(H5Pcreate(H5P_DATASET_CREATE), doing);
+  H5Pset_obj_track_times(creation, false);
+  if (purpose == Purpose::fixture) ask_for_compression(creation, tensor);
+  const hid_t dataset = checked(H5Dcreate2(file, key.c_str(), type, space, H5P_DEFAULT, creation, H5P_DEFAULT), doing);
+  checked(H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, (tensor.is_dense() ? tensor : tensor.clone()).data),
+          doing);
+  checked(H5Dflush(dataset), doing);
+  write_text(dataset, "dtype", std::string(name(tensor.format)));
+  return dataset;
+}
+
+void write_group(hid_t file, const char* name, const Settings& settings = {}) {
+  const Handle group(H5Gcreate2(file, name, H5P_DEFAULT, H5P_DEFAULT, H5P_DEFAULT), doing);
+  for (const auto& [key, value] : settings) write_setting(group, key, value);
+}
+
+void write_file(const Capture& capture, const std::filesystem::path& path, Purpose purpose) {
+  // The format of HDF5 1.8 is compact, allows attributes over 64 kB, and opens in every later release.
+  const Handle access(H5Pcreate(H5P_FILE_ACCESS), doing);
+  H5Pset_libver_bounds(access, H5F_LIBVER_V18, H5F_LIBVER_V18);
+  const hid_t file = checked(H5Fcreate(path.c_str(), H5F_ACC_TRUNC, H5P_DEFAULT, access), doing);
+  write_text(file, "op", capture.op);
+  write_setting(file, "format_version", std::to_string(capture_format_version));
+  write_group(file, "params", capture.params);
+  write_group(file, "meta", capture.meta);
+  write_group(file, "inputs");
+  write_group(file, "outputs");
+  for_each_operand(capture, [&](const std::string& key, const std::string& operand, const Tensor& tensor) {
+    const Handle dataset(write_tensor(file, key, tensor, purpose), doing);
+    if (capture.strides.contains(operand)) write_integers(dataset, "strides", capture.strides.at(operand));
+    if (!capture.pool_rests.contains(operand)) return;
+    const PoolRest& rest = capture.pool_rests.at(operand);
+    const bool is_before = key.starts_with("inputs/");
+    if (is_before) write_integers(dataset, "kept_slots", rest.kept_slots);
+    write_text(dataset, "rest_checksum", is_before ? rest.checksum_before : rest.checksum_after);
+  });
+  checked(H5Fclose(file), doing);
 }
 
 }  // namespace
 
-void write(const Capture& capture, const std::filesystem::path& path) {
-  const auto held = lock();
-  const Handle file(H5Fcreate(path.c_str(), H5F_ACC_TRUNC, H5P_DEFAULT, H5P_DEFAULT), doing);
-  write_text(file, "op", capture.op);
-  write_setting(file, "format_version", std::to_string(capture_format_version));
-  for (const auto& [name, settings] : {std::pair{"params", &capture.params}, {"meta", &capture.meta}}) {
-    const Handle group(H5Gcreate2(file, name, H5P_DEFAULT, H5P_DEFAULT, H5P_DEFAULT), doing);
-    for (const auto& [key, value] : *settings) write_setting(group, key, value);
-  }
-  write_tensors(file, "inputs", capture.inputs, capture);
-  write_tensors(file, "outputs", capture.outputs, capture);
-  checked(H5Fflush(file, H5F_SCOPE_GLOBAL), doing);
+void write_hdf5(const Capture& capture, const std::filesystem::path& path, Purpose purpose) {
+  run_in_child([&](int) {
+    write_file(capture, path, purpose);
+    return std::string();
+  });
 }
 
-}  // namespace radiance::hdf5
+}  // namespace radiance::golden

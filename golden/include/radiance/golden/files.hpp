@@ -1,3 +1,5 @@
+// Captures and loose tensors on disk. Everything here is thread-safe. A reader throws an InputError that names the
+// cause, and the caller names the file. Uncompressed tensors are private mappings of the file, at any alignment.
 #pragma once
 
 #include <filesystem>
@@ -9,19 +11,32 @@ namespace radiance {
 
 inline constexpr Index capture_format_version = 1;
 
-/// Throws an InputError that names the cause; the caller names the file.
+/// Reads HDF5 or safetensors, whatever the file is named.
 Capture read_capture(const std::filesystem::path& path);
+/// Whether the file opens and names an op.
+bool is_capture(const std::filesystem::path& path);
+
+/// Every tensor of an HDF5, safetensors, npz or npy file, by key. That of an npy file has the key "".
+Tensors read_tensors(const std::filesystem::path& path);
+/// One tensor: `FILE[:KEY][:DTYPE]`, or `FILE:DTYPE:SHAPE` for raw bytes, as in "dump.bin:bf16:4x128". Without a key,
+/// the file's only tensor, or else the first of `likely_keys` that it has.
+Tensor read_tensor(std::string_view spec, const std::vector<std::string>& likely_keys = {});
 
 enum class Existing : std::uint8_t { refuse, replace };
+/// A recording can hold prompts and weights, so only its owner may read it. A fixture is compressed and for sharing.
+enum class Purpose : std::uint8_t { recording, fixture };
 
-/// Writes HDF5, atomically.
-void write_capture(const Capture& capture, const std::filesystem::path& path, Existing existing = Existing::refuse);
+/// Writes atomically: safetensors if the name ends so, else HDF5.
+void write_capture(const Capture& capture, const std::filesystem::path& path, Existing existing = Existing::refuse,
+                   Purpose purpose = Purpose::recording);
 
-/// The paths themselves, with each folder replaced by the captures below it, in order.
+/// The paths themselves, with each folder replaced by the .h5, .hdf5 and .safetensors files below it. These come in
+/// natural order (step 9 before step 10), without hidden files and folders.
 std::vector<std::filesystem::path> find_captures(const std::vector<std::string>& paths);
 
-/// Lets `write` fill a temporary file beside `path`, then moves it into place.
+/// Lets `write` fill a hidden temporary file beside `path`, then moves it into place.
 void write_atomically(const std::filesystem::path& path, Existing existing,
-                      const std::function<void(const std::filesystem::path&)>& write);
+                      const std::function<void(const std::filesystem::path&)>& write,
+                      Purpose purpose = Purpose::recording);
 
 }  // namespace radiance
