@@ -1,0 +1,239 @@
+// What the chunked delta-rule kernels share: finding a block's chunk, and the triangular algebra within it.
+#pragma once
+
+#include "radiance/device/matrix_memory.hpp"
+
+namespace radiance::kernels::chunked {
+
+using namespace gpu;
+using namespace gpu::matrix;
+
+inline constexpr int chunk_tokens = 64;
+inline constexpr int chunk_tiles = chunk_tokens / side;
+/// One team for each 16 tokens of a chunk.
+inline constexpr int chunk_threads = chunk_tiles * team_lanes;
+/// Of the kernels that hold a state on the chip.
+inline constexpr int most_keys = 256;
+
+RADIANCE_DEVICE int least(int a, int b) { return a < b ? a : b; }
+
+/// The work of one block.
+struct Chunk {
+  int sequence;
+  int index;  ///< Within the sequence.
+  int first;  ///< Token.
+  int count;  ///< Zero or less if the block has nothing to do.
+  int head;
+  int key_head;
+
+  /// The chunk's rows of an operand that has one head per value head, or one per key head.
+  template <class T>
+  RADIANCE_DEVICE Window<T> of_values(const Matrices<T>& operand) const {
+    return operand.window(first, head, count);
+  }
+  template <class T>
+  RADIANCE_DEVICE Window<T> of_keys(const Matrices<T>& operand) const {
+    return operand.window(first, key_head, count);
+  }
+  /// An f32 or 16-bit number per token. Places past the end repeat the last, which keeps decays between them finite.
+  RADIANCE_DEVICE float gate(const View& operand, int place) const {
+    return operand(first + least(place, count - 1), head);
+  }
+};
+
+/// The host knows only shapes, so it cannot count the chunks. Sequence n gets the slots from cu_seqlens[n] / 64 + n on,
+/// which is enough for its chunks and leaves at most one empty.
+class Batch {
+ public:
+  /// Both operands start with [tokens, heads].
+  Batch(const Launch& call, std::string_view per_value_head, std::string_view per_key_head)
+      : Batch(call["cu_seqlens"], call[per_value_head].shape[0], call[per_value_head].shape[1],
+              call[per_key_head].shape[1]) {}
+  Batch(const Tensor& bounds, Index tokens, Index heads, Index key_heads)
+      : bounds_(reinterpret_cast<const std::int32_t*>(bounds.data)),
+        sequences_(static_cast<int>(bounds.shape[0] - 1)),
+        slots_(static_cast<int>(most_slots(tokens, sequences_))),
+        heads_(static_cast<int>(heads)),
+        ratio_(static_cast<int>(heads / key_heads)) {
+    if (bounds.format != Format::i32 || !bounds.is_dense()) throw Decline("cu_seqlens must be dense i32");
+  }
+
+  static Index most_slots(Index tokens, Index sequences) {
+    return sequences > 0 ? tokens / chunk_tokens + sequences : 0;
+  }
+
+  /// A block for each head of each slot, or of each sequence; `parts` of each.
+  Grid chunk_grid(Index parts = 1) const { return {slots_ * heads_, static_cast<int>(parts)}; }
+  Grid sequence_grid(Index parts) const { return {sequences_ * heads_, static_cast<int>(parts)}; }
+
+  /// The block of chunk_grid that has this chunk.
+  RADIANCE_DEVICE Index block_of(const Chunk& chunk) const {
+    return Index{chunk.first / chunk_tokens + chunk.sequence} * heads_ + chunk.head;
+  }
+
+  /// In a chunk_grid, this block's chunk.
+  RADIANCE_DEVICE Chunk find_chunk() const {
+    const int slot = block_index().x / heads_;
+    int low = 0;
+    for (int high = sequences_; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (first_slot(middle) <= slot ? low : high) = middle;
+    }
+    Chunk chunk = part(whole_sequence(low), slot - first_slot(low));
+    if (chunk.index < 0) chunk.count = 0;
+    return chunk;
+  }
+
+  /// In a sequence_grid, this block's sequence, as one chunk of any length.
+  RADIANCE_DEVICE Chunk find_sequence() const { return whole_sequence(block_index().x / heads_); }
+
+  static RADIANCE_DEVICE Chunk part(Chunk sequence, int index) {
+    sequence.index = index;
+    sequence.first += index * chunk_tokens;
+    sequence.count = least(sequence.count - index * chunk_tokens, chunk_tokens);
+    return sequence;
+  }
+
+  /// The chunk's number among those of all sequences. A whole team calls this.
+  RADIANCE_DEVICE int number_of(const Chunk& chunk) const {
+    if (chunk.sequence == 0) return chunk.index;
+    int before = 0;
+    for (int n = lane(); n < chunk.sequence; n += team_lanes)
+      before += (bounds_[n + 1] - bounds_[n] + chunk_tokens - 1) / chunk_tokens;
+    for (int mask = 1; mask < team_lanes; mask *= 2) before += shuffle_xor(before, mask);
+    return before + chunk.index;
+  }
+
+ private:
+  RADIANCE_DEVICE int first_slot(int sequence) const { return bounds_[sequence] / chunk_tokens + sequence; }
+  RADIANCE_DEVICE Chunk whole_sequence(int n) const {
+    const int head = block_index().x % heads_;
+    return {n, 0, bounds_[n], bounds_[n + 1] - bounds_[n], head, head / ratio_};
+  }
+
+  const std::int32_t* bounds_;
+  int sequences_;
+  int slots_;
+  int heads_;
+  int ratio_;
+};
+
+/// Declines unless each of these operands that is present is f32.
+inline void require_f32(const Launch& call, std::initializer_list<std::string_view> operands) {
+  for (const std::string_view name : operands) {
+    const Tensor* const tensor = call.find(name);
+    if (tensor != nullptr && tensor->format != Format::f32) throw Decline(std::string(name) + " must be f32");
+  }
+}
+
+inline void require_state_to_fit(const Tensor& keys) {
+  if (keys.shape[2] > most_keys) throw Decline("key_size is above " + std::to_string(most_keys));
+}
+
+/// The running sums of the log decay at places 2 * lane and 2 * lane + 1. One team computes them.
+struct DecaySums {
+  float sums[2];
+
+  RADIANCE_DEVICE DecaySums(const View& g, const Chunk& chunk) {
+    const int place = 2 * lane();
+    const float even = place < chunk.count ? chunk.gate(g, place) : 0;
+    const float odd = place + 1 < chunk.count ? chunk.gate(g, place + 1) : 0;
+    float through = even + odd;
+    RADIANCE_UNROLL
+    for (int distance = 1; distance < team_lanes; distance *= 2) {
+      const float earlier = shuffle(through, lane() - distance);
+      if (lane() >= distance) through += earlier;
+    }
+    const float before = shuffle(through, lane() - 1);
+    sums[0] = lane() > 0 ? before + even : even;
+    sums[1] = through;
+  }
+};
+
+/// One row of tiles of a chunk's lower triangular matrix.
+struct TriangleRow {
+  int down;
+  Accumulator tiles[chunk_tiles];
+
+  /// Adds left * transpose(right), over the first `depth` columns of both.
+  template <class T, int Columns>
+  RADIANCE_DEVICE void add_products(const Panel<T, chunk_tokens, Columns>& left,
+                                    const Panel<T, chunk_tokens, Columns>& right, int depth) {
+    for (int k = 0; k * side < least(depth, Columns); ++k) {
+      const Fragment<T> rows = left.tile(down, k);
+      RADIANCE_UNROLL
+      for (int across = 0; across < chunk_tiles; ++across) {
+        if (across <= down) multiply(tiles[across], rows, right.tile(across, k));
+      }
+    }
+  }
+
+  /// A tile times the decay from its columns to its rows; zero above the diagonal, where that decay may overflow.
+  RADIANCE_DEVICE Accumulator decayed(int across, const float* decay_sums) const {
+    return map(tiles[across], [&](float product, int row, int column) {
+      const int i = side * down + row;
+      const int j = side * across + column;
+      const float value = product * fast_exp(decay_sums[i] - decay_sums[j]);
+      return j <= i ? value : 0.0F;
+    });
+  }
+
+  /// A tile of A, from the products of the keys.
+  RADIANCE_DEVICE Accumulator mixing(int across, const float* decay_sums, const float* beta) const {
+    return map(decayed(across, decay_sums), [&](float value, int row, int column) {
+      return across < down || column < row ? value * beta[side * down + row] : 0.0F;
+    });
+  }
+};
+
+/// A chunk's square matrix in shared memory.
+struct alignas(16) Square {
+  static constexpr int pitch = chunk_tokens + 4;
+
+  float cells[chunk_tokens][pitch];
+
+  RADIANCE_DEVICE Window<float> window() { return {&cells[0][0], pitch, 1, chunk_tokens, chunk_tokens, true}; }
+  /// An element of a matrix that has only a lower triangle, of `count` rows.
+  RADIANCE_DEVICE float lower(int row, int column, int count) const {
+    return column <= row && row < count ? cells[row][column] : 0;
+  }
+};
+
+/// One column of the lower triangle of inverse(I + mixing), by forward substitution in f32, 16 rows at a time. The
+/// lanes of a team take neighbouring columns, so they all read the same elements of `mixing`.
+RADIANCE_DEVICE void invert_column(const Square& mixing, Square& inverse, int column, int count) {
+  struct alignas(16) Four {
+    float values[4];
+  };
+  const int start = column / team_lanes * team_lanes;
+  for (int top = start; top < count; top += side) {
+    float rows[side];
+    RADIANCE_UNROLL
+    for (int i = 0; i < side; ++i) rows[i] = top + i == column ? 1 : 0;
+    for (int j = start; j < top; j += 4) {
+      const Four known{{inverse.cells[j][column], inverse.cells[j + 1][column], inverse.cells[j + 2][column],
+                        inverse.cells[j + 3][column]}};
+      RADIANCE_UNROLL
+      for (int i = 0; i < side; ++i) {
+        const Four factors = *reinterpret_cast<const Four*>(&mixing.cells[top + i][j]);
+        RADIANCE_UNROLL
+        for (int m = 0; m < 4; ++m) rows[i] -= factors.values[m] * known.values[m];
+      }
+    }
+    RADIANCE_UNROLL
+    for (int i = 0; i < side; ++i) {
+      RADIANCE_UNROLL
+      for (int j = 0; j < i; j += 4) {
+        const Four factors = *reinterpret_cast<const Four*>(&mixing.cells[top + i][top + j]);
+        RADIANCE_UNROLL
+        for (int m = 0; m < 4; ++m) {
+          if (j + m < i) rows[i] -= factors.values[m] * rows[j + m];
+        }
+      }
+    }
+    RADIANCE_UNROLL
+    for (int i = 0; i < side; ++i) inverse.cells[top + i][column] = rows[i];
+  }
+}
+
+}  // namespace radiance::kernels::chunked
