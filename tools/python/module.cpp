@@ -1,0 +1,149 @@
+// radiance_oracle._native. Reports cross into Python as JSON, so that they can be pickled.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+
+#include "radiance/check/json.hpp"
+#include "radiance/core/error.hpp"
+#include "radiance/reference/catalog.hpp"
+#include "session.hpp"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace radiance::python {
+namespace {
+
+void bind_errors(nb::module_& module) {
+  nb::exception<InputError>(module, "InputError", PyExc_ValueError).attr("__doc__") =
+      "Bad usage or unreadable input. The message names the cause.";
+  nb::exception<NoDevice>(module, "NoDevice", PyExc_RuntimeError).attr("__doc__") =
+      "The requested device is absent or unusable.";
+  nb::exception<Decline>(module, "Decline").attr("__doc__") =
+      "Raised by a kernel that does not serve a call. Neither a pass nor a failure.";
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Interruption& interruption) {
+      interruption.restore();
+    }
+  });
+}
+
+void bind_catalog(nb::module_& module) {
+  static constexpr std::array directions{"input", "output", "state"};
+  static constexpr std::array param_types{"word", "integer", "real"};
+  nb::class_<OperandSpec>(module, "Operand")
+      .def_ro("name", &OperandSpec::name)
+      .def_ro("doc", &OperandSpec::doc)
+      .def_ro("format", &OperandSpec::format)
+      .def_ro("optional", &OperandSpec::optional)
+      .def_prop_ro("direction", [](const OperandSpec& spec) { return directions[static_cast<int>(spec.direction)]; });
+  nb::class_<ParamSpec>(module, "Param")
+      .def_ro("name", &ParamSpec::name)
+      .def_ro("doc", &ParamSpec::doc)
+      .def_prop_ro("default", [](const ParamSpec& spec) { return spec.values.front(); })
+      .def_prop_ro("type", [](const ParamSpec& spec) { return param_types[static_cast<int>(spec.type)]; });
+  nb::class_<Op>(module, "Op")
+      .def_ro("name", &Op::name)
+      .def_ro("summary", &Op::summary)
+      .def_ro("formula", &Op::formula)
+      .def_ro("operands", &Op::operands)
+      .def_ro("params", &Op::params)
+      .def_prop_ro("settings",
+                   [](const Op& op) {
+                     Narrowing settings;
+                     for (const SettingSpec& spec : setting_specs(op)) settings[spec.name] = spec.values;
+                     return settings;
+                   })
+      .def("__repr__", [](const Op& op) { return "<Op " + op.name + ">"; });
+  module.def("ops", all_ops, nb::rv_policy::reference, "Every op of the catalogue.");
+  module.def("find_op", find_op, nb::rv_policy::reference, "name"_a);
+  module.def("intersect", intersect, "op"_a, "left"_a, "right"_a);
+  module.def(
+      "preset",
+      [](const Op& op, const std::string& model, Index tensor_parallel, Index tokens) {
+        const Model shapes = find_model(model, tensor_parallel);
+        return op.preset ? op.preset(shapes, tokens) : Narrowing();
+      },
+      "op"_a, "model"_a, "tensor_parallel"_a, "tokens"_a);
+}
+
+std::string join_reports(const std::vector<std::string>& texts) {
+  Report joined;
+  for (const std::string& text : texts) {
+    Report part = report_from_json(text);
+    if (joined.device.empty()) joined.device = part.device;
+    joined.shard = part.shard;
+    joined.coverage.merge(part.coverage);
+    std::ranges::move(part.results, std::back_inserter(joined.results));
+  }
+  return to_json(joined);
+}
+
+std::string single_result(const std::string& op, const std::string& kernel, const std::string& subject,
+                          const std::string& message, bool crashed) {
+  Result result{op, kernel, subject};
+  if (crashed) {
+    result.verdict.add({.kind = "crash", .summary = message});
+  } else {
+    result.verdict = {.status = Status::declined, .notes = {message}};
+  }
+  return to_json(Report{.results = {result}});
+}
+
+void bind_reports(nb::module_& module) {
+  module.def("to_text", [](std::string_view json) { return to_text(report_from_json(json)); }, "json"_a);
+  module.def("join", join_reports, "reports"_a);
+  module.def("single_result", single_result, "op"_a, "kernel"_a, "case"_a, "message"_a, "crashed"_a);
+  module.def("printable", printable, "text"_a);
+}
+
+void bind_session(nb::module_& module) {
+  nb::class_<PythonKernel>(module, "Kernel")
+      .def(nb::init<std::string, std::string, nb::object, std::string, Narrowing, std::vector<std::string>>(), "name"_a,
+           "op"_a, "launch"_a, "recipe"_a, "serves"_a, "laws"_a);
+  nb::class_<RunOptions>(module, "RunOptions")
+      .def(
+          "__init__",
+          [](RunOptions* options, Index cases, Index seed, Narrowing narrowing, std::optional<Index> max_ulp,
+             Index failure_limit, bool shrink, Index shard_index, Index shard_count, std::string rerun_command) {
+            new (options) RunOptions{.cases = cases,
+                                     .seed = static_cast<std::uint64_t>(seed),
+                                     .shard = {shard_index, shard_count},
+                                     .generate = {std::move(narrowing)},
+                                     .judge = {.max_ulp = max_ulp},
+                                     .failure_limit = failure_limit,
+                                     .shrink = shrink,
+                                     .rerun_command = std::move(rerun_command)};
+          },
+          "cases"_a, "seed"_a, "narrowing"_a, "max_ulp"_a.none(), "failure_limit"_a, "shrink"_a, "shard_index"_a,
+          "shard_count"_a, "rerun_command"_a);
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  nb::class_<Session>(module, "Session")
+      .def(nb::init<nb::object>(), "memory"_a)
+      .def("run", &Session::run, "kernel"_a, "baseline"_a.none(), "options"_a, "case"_a.none(), "progress"_a,
+           without_gil)
+      .def("replay", &Session::replay, "kernel"_a, "paths"_a, without_gil)
+      .def("record", &Session::record, "kernel"_a, "case"_a, "path"_a, "meta"_a, without_gil);
+}
+
+}  // namespace
+}  // namespace radiance::python
+
+NB_MODULE(_native, module) {
+  // Tracebacks that are alive at exit hold kernels; that is no leak worth a warning.
+  nb::set_leak_warnings(false);
+  module.attr("version") = RADIANCE_VERSION;
+  radiance::python::bind_errors(module);
+  radiance::python::bind_catalog(module);
+  radiance::python::bind_reports(module);
+  radiance::python::bind_session(module);
+}

@@ -1,0 +1,30 @@
+"""A correctness oracle for LLM-serving GPU kernels. You pick no tolerance."""
+
+from ._native import Decline, InputError, NoDevice, Op, find_op, ops
+from ._native import version as __version__
+from .call import Call
+from .declare import Kernel, kernel
+from .program import check
+from .report import Report, Result
+from .runner import assert_correct, assert_same_bits, record, replay, run
+
+__all__ = [
+    "Call",
+    "Decline",
+    "InputError",
+    "Kernel",
+    "NoDevice",
+    "Op",
+    "Report",
+    "Result",
+    "__version__",
+    "assert_correct",
+    "assert_same_bits",
+    "check",
+    "find_op",
+    "kernel",
+    "ops",
+    "record",
+    "replay",
+    "run",
+]

@@ -1,0 +1,236 @@
+"""vLLM's Triton kernels for the causal convolution and the gated delta rule.
+
+Operands keep their strides wherever the kernel takes strides. The others are made dense, as vLLM's layers do.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .._native import Decline
+from ..call import Call
+from ..declare import kernel
+from .upstream import Upstream, batch, with_pad_rows
+
+Outputs = dict[str, torch.Tensor]
+
+
+def _delta_rule_op(place: str) -> Upstream:
+    return Upstream(
+        f"vllm.third_party.flash_linear_attention.ops.{place}", f"vllm.model_executor.layers.fla.ops.{place}"
+    )
+
+
+_conv_prefill = Upstream("vllm.model_executor.layers.mamba.ops.causal_conv1d:causal_conv1d_fn")
+_conv_update = Upstream("vllm.model_executor.layers.mamba.ops.causal_conv1d:causal_conv1d_update")
+_layer_gating = Upstream(
+    "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:fused_gdn_gating",
+    "vllm.model_executor.layers.mamba.gdn_linear_attn:fused_gdn_gating",
+    "vllm.model_executor.models.qwen3_next:fused_gdn_gating",
+)
+_gating = _delta_rule_op("fused_gdn_prefill_post_conv:fused_post_conv_gating")
+_post_conv = _delta_rule_op("fused_gdn_prefill_post_conv:fused_post_conv_prep")
+_l2norm = _delta_rule_op("l2norm:l2norm_fwd")
+_layer_norm = _delta_rule_op("layernorm_guard:layer_norm_fwd")
+_gating_update = _delta_rule_op("fused_sigmoid_gating:fused_sigmoid_gating_delta_rule_update")
+_packed_decode = _delta_rule_op("fused_recurrent:fused_recurrent_gated_delta_rule_packed_decode")
+_cumsum = _delta_rule_op("cumsum:chunk_local_cumsum")
+_kkt = _delta_rule_op("chunk_scaled_dot_kkt:chunk_scaled_dot_kkt_fwd")
+_solve_tril = _delta_rule_op("solve_tril:solve_tril")
+_wu = _delta_rule_op("wy_fast:recompute_w_u_fwd")
+_chunk_h = _delta_rule_op("chunk_delta_h:chunk_gated_delta_rule_fwd_h")
+_chunk_o = _delta_rule_op("chunk_o:chunk_fwd_o")
+_prefill = _delta_rule_op("chunk:chunk_gated_delta_rule")
+
+
+def _conv_options(function: Upstream, call: Call, activation: str) -> dict[str, Any]:
+    null_slot = "null_block_id" if function.takes("null_block_id") else "pad_slot_id"
+    return {"activation": None if activation == "none" else activation, null_slot: call.null_slot}
+
+
+def _convolve_prefill(call: Call, activation: str) -> torch.Tensor:
+    out: torch.Tensor = _conv_prefill(
+        call.x.T,
+        call.weight,
+        call.bias,
+        call.conv_state,
+        call.cu_seqlens,
+        cache_indices=call.slot,
+        has_initial_state=call.has_initial_state,
+        **_conv_options(_conv_prefill, call, activation),
+    )
+    return out.T
+
+
+def _convolve_update(call: Call, slot: torch.Tensor, activation: str) -> torch.Tensor:
+    """Without cu_seqlens the result has one row per sequence."""
+    is_packed = call.cu_seqlens is not None
+    x = call.x if is_packed else call.x[: len(slot)]
+    out: torch.Tensor = _conv_update(
+        x.new_empty_strided(x.shape, x.stride()).copy_(x),  # The kernel overwrites its input.
+        call.conv_state,
+        call.weight,
+        call.bias,
+        conv_state_indices=slot,
+        num_accepted_tokens=call.num_accepted,
+        query_start_loc=call.cu_seqlens,
+        max_query_len=int(call.cu_seqlens.diff().max()) if is_packed else -1,
+        **_conv_options(_conv_update, call, activation),
+    )
+    return out
+
+
+def _pool(state: torch.Tensor) -> torch.Tensor:
+    if not state[0].is_contiguous():
+        raise Decline("of the state's strides, the kernel takes only that of the slots")
+    return state
+
+
+def _decode(call: Call, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    def tokens(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[: len(call.slot), None] if call.cu_seqlens is None else tensor[None]
+
+    out, _ = _gating_update(
+        A_log=call.A_log,
+        a=call.a,
+        b=call.b,
+        dt_bias=call.dt_bias,
+        q=tokens(q),
+        k=tokens(k),
+        v=tokens(v),
+        scale=call.scale,
+        initial_state=_pool(call.state),
+        cu_seqlens=call.cu_seqlens,
+        ssm_state_indices=call.slot,
+        num_accepted_tokens=call.num_accepted,
+        use_qk_l2norm_in_kernel=bool(call.l2norm),
+    )
+    return with_pad_rows(out.flatten(0, 1), call.out)
+
+
+@kernel("causal_conv1d_prefill", name="vllm.causal_conv1d_fn", null_slot=(0, -1))
+def conv_prefill(call: Call) -> torch.Tensor:
+    return _convolve_prefill(call, call.activation)
+
+
+@kernel("causal_conv1d_update", name="vllm.causal_conv1d_update", null_slot=(0, -1))
+def conv_update(call: Call) -> torch.Tensor:
+    return with_pad_rows(_convolve_update(call, call.slot, call.activation), call.out)
+
+
+@kernel("gdn_gating", name="vllm.gating")
+def gating(call: Call) -> Outputs:
+    if _gating.exists():
+        g, beta = _gating(call.a, call.b, call.A_log, call.dt_bias)
+        return {"g": g, "beta": beta}
+    g, beta = _layer_gating(call.A_log, call.a.contiguous(), call.b.contiguous(), call.dt_bias)
+    return {"g": g[0], "beta": beta[0]}
+
+
+@kernel("l2norm", name="vllm.l2norm_fwd")
+def l2norm(call: Call) -> Outputs:
+    return {"out": _l2norm(call.x.contiguous(), call.eps)}
+
+
+@kernel("gated_rmsnorm", name="vllm.layer_norm_fwd")
+def gated_norm(call: Call) -> None:
+    _layer_norm(
+        call.x, call.weight, None, call.eps, z=call.z, out=call.out, is_rms_norm=True, activation=call.activation
+    )
+
+
+@kernel("gdn_decode", name="vllm.sigmoid_gating_update")
+def gating_update(call: Call) -> torch.Tensor:
+    return _decode(call, call.q, call.k, call.v)
+
+
+@kernel("gdn_decode", name="vllm.packed_decode", mode="plain")
+def packed_decode(call: Call) -> torch.Tensor:
+    rows = len(call.slot)
+    out = call.out.new_empty(rows, 1, *call.out.shape[1:])
+    _packed_decode(
+        mixed_qkv=torch.cat([part[:rows].flatten(1) for part in (call.q, call.k, call.v)], 1),
+        a=call.a[:rows],
+        b=call.b[:rows],
+        A_log=call.A_log,
+        dt_bias=call.dt_bias,
+        scale=call.scale,
+        initial_state=_pool(call.state),
+        out=out,
+        ssm_state_indices=call.slot,
+        use_qk_l2norm_in_kernel=bool(call.l2norm),
+    )
+    return with_pad_rows(out[:, 0], call.out)
+
+
+@kernel("gdn_cumsum", name="vllm.chunk_local_cumsum")
+def cumsum(call: Call) -> Outputs:
+    return {"out": _cumsum(batch(call.g), chunk_size=64, cu_seqlens=call.cu_seqlens)[0]}
+
+
+@kernel("gdn_kkt", name="vllm.chunk_scaled_dot_kkt_fwd")
+def kkt(call: Call) -> Outputs:
+    return {"out": _kkt(k=batch(call.k), g=batch(call.g), beta=batch(call.beta), cu_seqlens=call.cu_seqlens)[0]}
+
+
+@kernel("gdn_solve_tril", name="vllm.solve_tril")
+def solve_tril(call: Call) -> Outputs:
+    return {"out": _solve_tril(A=batch(call.A), cu_seqlens=call.cu_seqlens, output_dtype=call.out.dtype)[0]}
+
+
+@kernel("gdn_wu", name="vllm.recompute_w_u_fwd")
+def wu(call: Call) -> Outputs:
+    w, u = _wu(*map(batch, (call.k, call.v, call.beta, call.g, call.A)), cu_seqlens=call.cu_seqlens)
+    return {"w": w[0], "u": u[0]}
+
+
+@kernel("gdn_chunk_h", name="vllm.chunk_gated_delta_rule_fwd_h")
+def chunk_h(call: Call) -> Outputs:
+    h, v_new, final_state = _chunk_h(
+        *map(batch, (call.k, call.w, call.u, call.g)),
+        initial_state=None if call.initial_state is None else call.initial_state.contiguous(),
+        output_final_state=True,
+        cu_seqlens=call.cu_seqlens,
+    )
+    return {"h": h[0], "v_new": v_new[0], "final_state": final_state}
+
+
+@kernel("gdn_chunk_o", name="vllm.chunk_fwd_o", out_dtype="dtype")
+def chunk_o(call: Call) -> Outputs:
+    operands = map(batch, (call.q, call.k, call.v, call.h, call.g))
+    return {"out": _chunk_o(*operands, scale=call.scale, cu_seqlens=call.cu_seqlens)[0]}
+
+
+@kernel("gdn_prefill", name="vllm.chunk_gated_delta_rule", dtype=("bf16", "f16"))
+def prefill(call: Call) -> Outputs:
+    out, final_state = _prefill(
+        *(operand[None] for operand in (call.q, call.k, call.v, call.g, call.beta)),
+        scale=call.scale,
+        initial_state=call.initial_state,
+        output_final_state=True,
+        cu_seqlens=call.cu_seqlens,
+    )
+    return {"out": out[0], "final_state": final_state}
+
+
+@kernel("gdn_conv_prep", name="vllm.conv_then_prep", null_slot=(0, -1))
+def conv_then_prep(call: Call) -> Outputs:
+    _, key_heads, key_size = call.q.shape
+    mixed = _convolve_prefill(call, "silu").contiguous()
+    q, k, v, g, beta = _post_conv(
+        mixed, call.a, call.b, call.A_log, call.dt_bias, key_heads, key_size, call.v.shape[-1]
+    )
+    return {"q": q, "k": k, "v": v, "g": _cumsum(g[None], chunk_size=64, cu_seqlens=call.cu_seqlens)[0], "beta": beta}
+
+
+@kernel("gdn_fused_update", name="vllm.conv_then_update")
+def conv_then_update(call: Call) -> torch.Tensor:
+    _, value_heads, value_size, key_size = _pool(call.state).shape
+    mixed = _convolve_update(call, call.conv_slot, "silu")
+    key_channels = (mixed.shape[1] - value_heads * value_size) // 2
+    q, k, v = mixed.split([key_channels, key_channels, value_heads * value_size], 1)
+    return _decode(
+        call, q.unflatten(1, (-1, key_size)), k.unflatten(1, (-1, key_size)), v.unflatten(1, (-1, value_size))
+    )

@@ -1,0 +1,46 @@
+"""What a kernel is given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class Call:
+    """The operands and parameters of one launch, as attributes.
+
+    Operands are torch tensors, and absent optional ones are None. Outputs arrive poisoned and states hold their earlier
+    contents. Parameters are str, int or float. `stream` is the current stream's handle, for a kernel behind ctypes.
+    """
+
+    __slots__ = ("_read", "_values", "op", "stream")
+    _read: set[str]
+    _values: Mapping[str, Any]
+    op: str
+    stream: int
+
+    def __init__(self, op: str, values: Mapping[str, Any], stream: int, read: set[str]) -> None:
+        for name, value in {"op": op, "_values": values, "stream": stream, "_read": read}.items():
+            object.__setattr__(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in self._values:
+            raise AttributeError(f"{self.op} has no operand or parameter {name!r}; it has {', '.join(self._values)}")
+        self._read.add(name)
+        return self._values[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `call.out *= 2` works in place, then assigns the same tensor back.
+        if value is not getattr(self, name):
+            raise AttributeError(f"assigning to call.{name} writes nothing; use call.{name}.copy_(), or return it")
+
+    def __dir__(self) -> list[str]:
+        return ["op", "stream", *self._values]
+
+    def __repr__(self) -> str:
+        def brief(value: Any) -> str:
+            return f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else repr(value)
+
+        return f"{self.op}({', '.join(f'{name}={brief(value)}' for name, value in self._values.items())})"

@@ -1,0 +1,85 @@
+"""What a kernel says of itself."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ._native import InputError, find_op, intersect
+from .call import Call
+
+if TYPE_CHECKING:
+    import torch
+
+Function: TypeAlias = Callable[[Call], "Mapping[str, torch.Tensor] | torch.Tensor | None"]
+Value: TypeAlias = "str | int | float | bool | torch.dtype"
+Values: TypeAlias = "Value | Iterable[Value]"
+Narrowing: TypeAlias = dict[str, list[str]]
+
+
+def narrowing(op: str, settings: Mapping[str, Values]) -> Narrowing:
+    """Spells settings as case lines do. `x_layout` stands for `x.layout`, which is no Python name."""
+    described = find_op(op)
+    layouts = {f"{operand.name}_layout": f"{operand.name}.layout" for operand in described.operands}
+    params = {param.name for param in described.params}
+
+    def spell(name: str, value: Value) -> str:
+        words = ("0", "1") if name in params else ("no", "yes")
+        return words[value] if isinstance(value, bool) else str(value)
+
+    result = {}
+    for name, values in settings.items():
+        listed = [values] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
+        if not listed:
+            raise InputError(f"{name} is given no value")
+        result[layouts.get(name, name)] = [spell(name, value) for value in listed]
+    return result
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A function with its declarations. Calling it calls the function."""
+
+    op: str
+    function: Function
+    name: str
+    recipe: str = ""
+    laws: Sequence[str] = ()
+    serves: Narrowing = dataclasses.field(default_factory=dict)
+
+    def __call__(self, call: Call) -> Any:
+        return self.function(call)
+
+
+def kernel(
+    op: str, *, name: str | None = None, recipe: str = "", laws: Sequence[str] = (), **serves: Values
+) -> Callable[[Function], Kernel]:
+    """Declares a kernel of `op`.
+
+    Args:
+        name: What reports call it.
+        recipe: The only arithmetic to accept, such as "plain" or "round-products". By default any mainstream one.
+        laws: The laws that it claims, such as "graph".
+        **serves: The values that cases keep to: `null_slot=-1`, `pad_rows="zero"`, `channels=[64, 128]`.
+    """
+    if not isinstance(op, str):
+        raise TypeError('name the op: @kernel("gated_rmsnorm")')
+
+    def declare(function: Function) -> Kernel:
+        if not callable(function):
+            raise TypeError(f"a kernel is a function of one argument, not {type(function).__name__}")
+        bare = Kernel(op, function, getattr(function, "__name__", type(function).__name__))
+        earlier = function if isinstance(function, Kernel) else bare
+        if earlier.op != op:
+            raise InputError(f"{earlier.name} is a kernel of {earlier.op}, not of {op}")
+        return Kernel(
+            op,
+            earlier.function,
+            name or earlier.name,
+            recipe or earlier.recipe,
+            ((laws,) if isinstance(laws, str) else tuple(laws)) or earlier.laws,
+            intersect(find_op(op), earlier.serves, narrowing(op, serves)),
+        )
+
+    return declare

@@ -1,0 +1,31 @@
+"""The radiance-diff program that ships inside the package."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from . import _native
+from .report import Report
+
+# Beside the compiled module, which an editable install keeps apart from the sources.
+PATH = Path(_native.__file__).parent / "bin" / "radiance-diff"
+
+
+def main() -> None:
+    # Python ignores this signal, and the program would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execv(PATH, [PATH, *sys.argv[1:]])
+
+
+def check(*paths: str | os.PathLike[str], recipe: str = "", max_ulp: int | None = None) -> Report:
+    """Judges captures, or folders of them, as `radiance-diff check` does. Needs neither torch nor a GPU."""
+    options = [*([f"--recipe={recipe}"] if recipe else []), *([] if max_ulp is None else [f"--max-ulp={max_ulp}"])]
+    command = [PATH, "check", "--json", "-", *options, "--", *paths]
+    finished = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
+    if not finished.stdout:
+        raise _native.InputError(finished.stderr.strip())
+    return Report(finished.stdout)
