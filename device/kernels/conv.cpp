@@ -1,79 +1,130 @@
+#include "conv.hpp"
+
 #include "kernels.hpp"
-#include "radiance/device/elements.hpp"
 
 namespace radiance::kernels {
 namespace {
 
 using namespace gpu;
 
-constexpr int most_taps = 6;
+template <class T, int Width>
+struct ActivatedConv {
+  Sequences sequences;
+  Conv<T, Width> conv;
+  View out;
+  bool activates;
 
-// One thread walks one channel of one sequence. The block after the last sequence takes the trailing pad rows.
-struct Conv {
-  static constexpr int threads = 128;
+  explicit ActivatedConv(const Launch& call)
+      : sequences(call, "x"), conv(call), out(call["out"]), activates(call.word("activation") == "silu") {}
 
-  View x, weight, bias, state, cu_seqlens, slot, has_initial_state, num_accepted, out;
-  int rows, sequences, channels, taps, null_slot;
-  bool activates, zeroes_pad_rows;
+  RADIANCE_DEVICE void store(int row, int channel, const Floats<Width>& values) const {
+    Run(out, 1, out.offset(row, channel), Width).store<T>(values);
+  }
 
-  RADIANCE_DEVICE int boundary(int n) const { return cu_seqlens ? *cu_seqlens.at<int>(n) : n; }
-
-  RADIANCE_DEVICE void operator()() const {
-    const int n = block_index().x;
-    const int channel = block_index().y * threads + thread_index();
-    if (channel >= channels) return;
-    const int begin = boundary(n);
-    const int end = n == sequences ? rows : boundary(n + 1);
-    const int place = n == sequences ? null_slot : *slot.at<int>(n);
-    if (place == null_slot || begin == end) {
-      for (int row = begin; zeroes_pad_rows && row < end; ++row) out.store(0, row, channel);
+  template <int Rows>
+  RADIANCE_DEVICE void write_rows(const Sequence& sequence, int position, int channel) const {
+    const int first = sequence.begin + position;
+    if (sequence.is_padded) {
+      const int count = sequences.zeroes_pad_rows ? smaller(Rows, sequence.length - position) : 0;
+      RADIANCE_NO_UNROLL
+      for (int i = 0; i < count; ++i) store(first + i, channel, {});
       return;
     }
-    const int first = num_accepted ? *num_accepted.at<int>(n) - 1 : 0;
-    const bool has_history = !has_initial_state || *has_initial_state.at<std::uint8_t>(n) != 0;
-    float window[most_taps];
-    for (int j = 1; j < taps; ++j) window[j] = has_history ? state(place, channel, first + j - 1) : 0;
-    for (int j = 2; num_accepted && j < taps; ++j) state.store(window[j], place, channel, j - 2);
-    for (int row = begin; row < end; ++row) {
-      float sum = bias ? bias(channel) : 0;
-      for (int j = 0; j < taps; ++j) {
-        window[j] = j + 1 < taps ? window[j + 1] : x(row, channel);
-        sum += weight(channel, j) * window[j];
+    conv.template for_each_sum<Rows>(sequence, position, channel, [&](int i, Floats<Width> sums) {
+      if (activates) {
+        RADIANCE_UNROLL
+        for (int c = 0; c < Width; ++c) sums[c] = silu(sums[c]);
       }
-      out.store(activates ? silu(sum) : sum, row, channel);
-      if (num_accepted) state.store(window[taps - 1], place, channel, taps - 2 + row - begin);
-    }
-    for (int j = 1; !num_accepted && j < taps; ++j) state.store(window[j], place, channel, j - 1);
+      store(first + i, channel, sums);
+    });
   }
 };
 
-void launch_conv(const Launch& call) {
-  const auto size = [&](const char* name, int axis) { return static_cast<int>(call[name].shape[axis]); };
-  if (size("weight", 1) > most_taps) throw Decline("at most 6 taps");
-  const Conv conv{View(call["x"]),
-                  View(call["weight"]),
-                  View(call.find("bias")),
-                  View(call["conv_state"]),
-                  View(call.find("cu_seqlens")),
-                  View(call["slot"]),
-                  View(call.find("has_initial_state")),
-                  View(call.find("num_accepted")),
-                  View(call["out"]),
-                  size("x", 0),
-                  size("slot", 0),
-                  size("x", 1),
-                  size("weight", 1),
-                  static_cast<int>(call.integer("null_slot")),
-                  call.word("activation") == "silu",
-                  call.word("pad_rows") == "zero"};
-  launch(call.stream, {conv.sequences + 1, static_cast<int>(ceil_div(conv.channels, Conv::threads))}, conv);
+// A thread takes 8 channels of a tile of rows: neighbours as one vector, or on the general path one at a time.
+template <class T>
+struct ConvPrefill {
+  static constexpr int threads = 256;
+  static constexpr int resident_blocks = 2;
+  static constexpr int thread_channels = 8;
+  static constexpr int width = is_any<T> ? 1 : thread_channels;
+
+  ActivatedConv<T, width> op;
+  int lanes;  // Threads across a block's channels.
+
+  RADIANCE_DEVICE void operator()() const {
+    admit_next_kernel();
+    const int block_channels = lanes * thread_channels;
+    const int across = (op.conv.channels + block_channels - 1) / block_channels;
+    const int first = block_index().x % across * block_channels + thread_index() % lanes * width;
+    const int tile = block_index().x / across * (threads / lanes) + thread_index() / lanes;
+    RADIANCE_NO_UNROLL
+    for (int part = 0; part < thread_channels / width; ++part) {
+      const int channel = first + part * lanes;
+      if (channel >= op.conv.channels) return;
+      op.sequences.template for_each_tile<conv_tile_rows>(tile, [&](const Sequence& sequence, int position) {
+        op.template write_rows<conv_tile_rows>(sequence, position, channel);
+        if (position == 0 && !sequence.is_padded)
+          op.conv.store_state(sequence, channel, op.conv.carry(sequence, channel));
+      });
+    }
+  }
+};
+
+// A thread takes one channel of one sequence, since a decode step is bound by latency.
+template <class T>
+struct ConvUpdate {
+  static constexpr int threads = 256;
+
+  ActivatedConv<T, 1> op;
+
+  RADIANCE_DEVICE void operator()() const {
+    admit_next_kernel();
+    const int channel = block_index().y * threads + thread_index();
+    if (channel >= op.conv.channels) return;
+    const Sequence sequence = op.sequences[block_index().x];
+    RADIANCE_NO_UNROLL
+    for (int position = 0; position < sequence.length; ++position)
+      op.template write_rows<1>(sequence, position, channel);
+    if (sequence.length > 0 && !sequence.is_padded)
+      op.conv.store_state(sequence, channel, op.conv.carry(sequence, channel));
+  }
+};
+
+bool is_typed(const Launch& call, int width) {
+  return ConvOperands::is_typed(call, width) && holds_packs(&call["out"], call["x"].format, width);
+}
+
+void launch_prefill(const Launch& call, int block_channels) {
+  with_element_type(call["x"].format, is_typed(call, ConvPrefill<Bf16>::width), [&]<class T>(T) {
+    using Prefill = ConvPrefill<T>;
+    const Prefill prefill{decltype(Prefill::op)(call), block_channels / Prefill::thread_channels};
+    const int down = blocks_for(prefill.op.sequences.rows, Prefill::threads / prefill.lanes * conv_tile_rows);
+    launch(call.stream, {down * blocks_for(prefill.op.conv.channels, block_channels)}, prefill);
+  });
+}
+
+void launch_update(const Launch& call) {
+  with_element_type(call["x"].format, is_typed(call, 1), [&]<class T>(T) {
+    const ActivatedConv<T, 1> op(call);
+    launch(call.stream,
+           {op.sequences.to_cover(op.sequences.zeroes_pad_rows), blocks_for(op.conv.channels, ConvUpdate<T>::threads)},
+           ConvUpdate<T>{op});
+  });
 }
 
 }  // namespace
 
 void add_conv(std::vector<Kernel>& kernels) {
-  for (const char* op : {"causal_conv1d_prefill", "causal_conv1d_update"})
-    kernels.push_back({.name = op, .op = op, .launch = launch_conv, .recipe = "plain"});
+  constexpr int default_block = 256;
+  const std::string prefill = "causal_conv1d_prefill";
+  for (const int block : {256, 512, 1024, 2048}) {
+    kernels.push_back({.name = block == default_block ? prefill : prefill + ".block" + std::to_string(block),
+                       .op = prefill,
+                       .launch = [block](const Launch& call) { launch_prefill(call, block); },
+                       .recipe = "plain"});
+  }
+  kernels.push_back(
+      {.name = "causal_conv1d_update", .op = "causal_conv1d_update", .launch = launch_update, .recipe = "plain"});
 }
 
 }  // namespace radiance::kernels

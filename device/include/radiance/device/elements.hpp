@@ -72,8 +72,10 @@ struct View {
   }
   template <class... Indices>
   RADIANCE_DEVICE float operator()(Indices... index) const {
-    if (format == Format::bf16) return widen(*at<Bf16>(index...));
-    return format == Format::f16 ? widen(*at<F16>(index...)) : *at<float>(index...);
+    // Loading apart from converting lets several loads be in flight.
+    const std::uint32_t bits = format == Format::f32 ? *at<std::uint32_t>(index...) : *at<std::uint16_t>(index...);
+    if (format == Format::f16) return widen(F16{static_cast<std::uint16_t>(bits)});
+    return bit_cast<float>(format == Format::bf16 ? bits << 16 : bits);
   }
   template <class... Indices>
   RADIANCE_DEVICE void store(float value, Indices... index) const {

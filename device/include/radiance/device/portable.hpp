@@ -3,6 +3,7 @@
 // A kernel is a struct that holds its arguments:
 //   struct Scale {
 //     static constexpr int threads = 128;
+//     static constexpr int resident_blocks = 4;    // optional: CUDA leaves registers for this many per multiprocessor
 //     struct Shared { float tile[128]; };          // optional
 //     RADIANCE_DEVICE void operator()(Shared&) const;  // without the parameter if there is no Shared
 //   };
@@ -32,9 +33,15 @@
 #ifdef RADIANCE_EMULATOR
 #define RADIANCE_DEVICE inline
 #define RADIANCE_UNROLL
+#define RADIANCE_NO_UNROLL
 #else
 #define RADIANCE_DEVICE __device__ __forceinline__
 #define RADIANCE_UNROLL _Pragma("unroll")
+#define RADIANCE_NO_UNROLL _Pragma("nounroll")
+#endif
+
+#if defined(RADIANCE_CUDA) && __CUDA_ARCH__ >= 900
+#define RADIANCE_HOPPER 1
 #endif
 
 namespace radiance::gpu {
@@ -101,7 +108,12 @@ inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
 inline float fast_divide(float x, float y) { return x * (1 / y); }
 
 template <class Kernel>
-void launch(void* stream, Grid grid, const Kernel& kernel) {
+int largest_cluster() {
+  return 1;
+}
+
+template <class Kernel>
+void launch(void* stream, Grid grid, const Kernel& kernel, int /*cluster*/ = 1) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   emulator::launch(stream, grid, Kernel::threads, shared_bytes<Kernel>(),
                    [kernel](void* shared) { run_thread(kernel, shared); });
@@ -137,10 +149,17 @@ template <class T>
 RADIANCE_DEVICE T shuffle(T value, int source, int width = 32) {
   return __shfl_sync(0xFFFFFFFF, value, source, width);
 }
-RADIANCE_DEVICE float fast_exp(float x) { return __expf(x); }
+// Unlike __expf and __fdividef, these two spend no instructions on subnormals.
+RADIANCE_DEVICE float fast_exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.442695041F));
+  return x;
+}
+RADIANCE_DEVICE float fast_divide(float x, float y) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+  return x * y;
+}
 RADIANCE_DEVICE float fast_log(float x) { return __logf(x); }
 RADIANCE_DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
-RADIANCE_DEVICE float fast_divide(float x, float y) { return __fdividef(x, y); }
 #else
 // CDNA runs waves of 64, and HIP runs RDNA in waves of 32.
 #ifdef __GFX9__
@@ -167,6 +186,61 @@ inline void check(RADIANCE_GPU_API(Error_t) status) {
   if (status != RADIANCE_GPU_API(Success)) throw DeviceError(RADIANCE_GPU_API(GetErrorString)(status));
 }
 
+#ifdef RADIANCE_CUDA
+
+template <class Kernel>
+constexpr int resident_blocks() {
+  if constexpr (requires { Kernel::resident_blocks; }) return Kernel::resident_blocks;
+  return 0;
+}
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::threads, resident_blocks<Kernel>())
+    entry(const __grid_constant__ Kernel kernel) {
+  extern __shared__ __attribute__((aligned(128))) unsigned char shared[];
+#ifdef RADIANCE_HOPPER
+  // The launch overlaps the kernel before it. No memory is touched until that one has finished.
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  run_thread(kernel, shared);
+}
+
+/// Whether the code that the device will run was compiled with RADIANCE_HOPPER.
+template <class Kernel>
+bool runs_as_hopper() {
+  static const bool answer = [] {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, entry<Kernel>));
+    return attributes.ptxVersion >= 90;
+  }();
+  return answer;
+}
+
+template <class Kernel>
+int largest_cluster() {
+  return runs_as_hopper<Kernel>() ? 8 : 1;
+}
+
+/// Each `cluster` blocks along y run together, and can meet at the cluster barrier.
+template <class Kernel>
+void launch(void* stream, Grid grid, const Kernel& kernel, int cluster = 1) {
+  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
+  constexpr std::size_t bytes = shared_bytes<Kernel>();
+  if constexpr (bytes > 48 << 10)
+    check(cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       {cudaLaunchAttributeClusterDimension}};
+  // Graphs can record overlapping launches from CUDA 12.3 on.
+  attributes[0].val.programmaticStreamSerializationAllowed = CUDART_VERSION >= 12030;
+  attributes[1].val.clusterDim = {1, static_cast<unsigned>(cluster), 1};
+  cudaLaunchConfig_t configuration{dim3(grid.x, grid.y, grid.z), dim3(Kernel::threads), bytes,
+                                   static_cast<cudaStream_t>(stream), attributes};
+  if (runs_as_hopper<Kernel>()) configuration.numAttrs = cluster > 1 ? 2 : 1;
+  check(cudaLaunchKernelEx(&configuration, entry<Kernel>, kernel));
+}
+
+#else
+
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::threads) entry(const Kernel kernel) {
   extern __shared__ __attribute__((aligned(128))) unsigned char shared[];
@@ -174,21 +248,44 @@ __global__ void __launch_bounds__(Kernel::threads) entry(const Kernel kernel) {
 }
 
 template <class Kernel>
-void launch(void* stream, Grid grid, const Kernel& kernel) {
+int largest_cluster() {
+  return 1;
+}
+
+template <class Kernel>
+void launch(void* stream, Grid grid, const Kernel& kernel, int /*cluster*/ = 1) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   constexpr std::size_t bytes = shared_bytes<Kernel>();
-#ifdef RADIANCE_CUDA
-  if constexpr (bytes > 48 << 10)
-    check(cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
-#else
   static_assert(bytes <= 64 << 10, "AMD GPUs give a block 64 KiB of shared memory");
-#endif
-  entry<<<dim3(grid.x, grid.y, grid.z), Kernel::threads, bytes, static_cast<RADIANCE_GPU_API(Stream_t)>(stream)>>>(
-      kernel);
-  check(RADIANCE_GPU_API(GetLastError)());
+  entry<<<dim3(grid.x, grid.y, grid.z), Kernel::threads, bytes, static_cast<hipStream_t>(stream)>>>(kernel);
+  check(hipGetLastError());
 }
 
 #endif
+#endif
+
+/// Lets the stream's next kernel take its place on the device, where it waits for this one to finish.
+RADIANCE_DEVICE void admit_next_kernel() {
+#ifdef RADIANCE_HOPPER
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// The two halves of a barrier that every thread of a cluster passes. It orders no memory: it only says that the others
+/// have got this far. Where a cluster is always one block, both do nothing, so a sync_block() must precede the arrival.
+RADIANCE_DEVICE void arrive_in_cluster() {
+#ifdef RADIANCE_HOPPER
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+RADIANCE_DEVICE void wait_for_cluster() {
+#ifdef RADIANCE_HOPPER
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+/// Always fused, so that the bits do not depend on what the compiler chooses to contract.
+RADIANCE_DEVICE float multiply_add(float left, float right, float addend) { return fmaf(left, right, addend); }
 
 template <class T>
 RADIANCE_DEVICE T shuffle_xor(T value, int mask, int width = 32) {
@@ -199,12 +296,24 @@ RADIANCE_DEVICE T shuffle_xor(T value, int mask, int width = 32) {
 #endif
 }
 
-/// The sum over each aligned group of `Width` lanes, in every lane. Up to 32, it is the same for both wave sizes.
+/// The sum over each aligned group of `Width` lanes, up to 32, in every lane. It is the same for both wave sizes.
 template <int Width = 32>
 RADIANCE_DEVICE float lane_sum(float value) {
+#ifdef RADIANCE_EMULATOR
+  // The same tree, after one exchange instead of one per level.
+  const std::byte* const lanes = emulator::exchange(&value, sizeof value, 32);
+  const int first = thread_index() % 32 / Width * Width;
+  float values[Width];
+  for (int i = 0; i < Width; ++i) std::memcpy(&values[i], lanes + (first + i) * emulator::exchange_bytes, sizeof value);
+  for (int half = Width / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) values[i] += values[i + half];
+  }
+  return values[0];
+#else
   RADIANCE_UNROLL
   for (int mask = Width / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
   return value;
+#endif
 }
 
 }  // namespace radiance::gpu
