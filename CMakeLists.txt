@@ -25,6 +25,8 @@ add_subdirectory(golden)
 add_subdirectory(check)
 add_subdirectory(tools)
 
+include(cmake/start_fast.cmake)
+radiance_prefer_static_hdf5(radiance-diff)
 include(cmake/install.cmake)
 
 if(RADIANCE_TESTS)

@@ -57,9 +57,14 @@ CellMap empty_map(const Call& call, Operand operand) {
   const Shape& shape = call.output(operand)->shape;
   std::vector<std::string> items;
   for (const Axis axis : call.form(operand).axes) items.push_back(call.op()[axis].item);
-  return {items.front(),  join({items.begin() + 1, items.end()}, " x "),
-          shape[0],       column_extent(shape),
-          side(shape[0]), side(column_extent(shape))};
+  return {items.front(),
+          join({items.begin() + 1, items.end()}, " x "),
+          shape[0],
+          column_extent(shape),
+          side(shape[0]),
+          side(column_extent(shape)),
+          {},
+          shape.size() > 2 ? element_count(Shape(shape.begin() + 2, shape.end())) : 1};
 }
 
 Index cell_of(const Tensor& tensor, const Position& position) {

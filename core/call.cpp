@@ -111,7 +111,11 @@ std::string all_shapes(const Call& call) {
 
 std::string canonical_value(const ParamSpec& param, std::string_view text) {
   std::string value = lower_case(text);
+  if (value == "1.0" || value == "0.0") value.resize(1);
   if (const auto synonym = param.synonyms.find(value); synonym != param.synonyms.end()) value = synonym->second;
+  // A Python caller's None means the default, except where "none" is a value.
+  if (!contains(param.values, value) && (value == "none" || value == "null" || value.empty()))
+    return param.values.front();
   const std::string what = "the parameter " + param.name;
   if (param.type == ParamType::word || contains(param.values, value)) {
     if (contains(param.values, value)) return value;

@@ -19,7 +19,9 @@ function(radiance_tests name)
   target_compile_options(${name} PRIVATE -O0)
   radiance_compile_options(${name})
   add_dependencies(${name} radiance-diff)
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+  # Properties have a fixed seed. RC_PARAMS=seed=N in the environment comes later and wins.
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+                       PROPERTIES ENVIRONMENT_MODIFICATION "RC_PARAMS=string_prepend:seed=1 ")
 endfunction()
 
 # Each folder with a CMakeLists.txt tests one part of the product.

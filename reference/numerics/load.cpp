@@ -9,6 +9,8 @@ namespace {
 
 using namespace numerics;
 
+constexpr Index cache_line = 64;
+
 struct Bf16 {
   using Bits = std::uint16_t;
   static constexpr std::uint32_t magnitude_mask = 0x7FFF;
@@ -51,8 +53,14 @@ bool decode_tile(const Tile& tile, double* destination) {
     }
     lowest = row_lowest;
   };
+  // A tile's rows are short and far apart, which defeats the processor's own prefetching.
+  const Index row_bytes = tile.columns * static_cast<Index>(sizeof(Bits));
+  const Index ahead = tile.rows > 1 && row_bytes >= cache_line ? ceil_div(4096, row_bytes) * tile.row_stride : 0;
   for (Index row = 0; row < tile.rows; ++row, destination += tile.columns) {
     if (tile.column_stride == sizeof(Bits)) {
+      const std::uintptr_t later = reinterpret_cast<std::uintptr_t>(tile.address(row, 0)) + ahead;
+      for (Index i = 0; ahead != 0 && i < row_bytes + cache_line; i += cache_line)
+        __builtin_prefetch(reinterpret_cast<const void*>(later + i));
       decode_row(tile.address(row, 0), std::integral_constant<Index, sizeof(Bits)>(), destination);
     } else {
       decode_row(tile.address(row, 0), tile.column_stride, destination);
@@ -82,7 +90,7 @@ void decode_bytes(const Tile& tile, double* destination) {
 // The largest power of two that divides every value. Ordinary data gives 0 after a glance, since values that span
 // more than 14 bits leave no room for an exact sum of products.
 double common_grain(const Balls& balls) {
-  constexpr Index glance = 128;
+  constexpr Index glance = 64;
   double grain = f32_max;
   double peak = 0;
   for (Index begin = 0; begin < balls.size(); begin += glance) {

@@ -28,7 +28,7 @@ double Steadiness::add_row(const double* probed, double local, double identity) 
   const Index probes = std::ssize(probe_energy_);
   for (Index i = 0; i < probes; ++i) probe_energy_[i] += probed[i] * probed[i];
   const double propagated = total(probes, [=](Index i) { return probed[i] * probed[i]; }) / static_cast<double>(probes);
-  local_by_identity_[std::isnan(identity) ? 0 : identity] += local;
+  locals_.emplace_back(std::isnan(identity) ? 0 : identity, local);
   cross_ += 2 * local * propagated;
   variance_ += local + propagated;
   return local + propagated;
@@ -43,7 +43,7 @@ void Steadiness::weigh(double coefficient_share, double spread) {
 
 void Steadiness::merge(const Steadiness& other) {
   for (std::size_t i = 0; i < probe_energy_.size(); ++i) probe_energy_[i] += other.probe_energy_[i];
-  for (const auto& [identity, local] : other.local_by_identity_) local_by_identity_[identity] += local;
+  locals_.insert(locals_.end(), other.locals_.begin(), other.locals_.end());
   variance_ += other.variance_;
   cross_ += other.cross_;
   weighted_factor_ += other.weighted_factor_;
@@ -56,7 +56,14 @@ Noise Steadiness::noise() const {
   const double mean = total(probes, [=](Index i) { return energy[i]; }) / static_cast<double>(probes);
   double half_variance = cross_ + total(probes, [=](Index i) { return (energy[i] - mean) * (energy[i] - mean); }) /
                                       static_cast<double>(2 * probes - 2);
-  for (const auto& [identity, local] : local_by_identity_) half_variance += local * local;
+  auto rows = locals_;
+  std::ranges::sort(rows, {}, &std::pair<double, double>::first);
+  double alike = 0;
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    alike += rows[i].second;
+    if (i + 1 == rows.size() || rows[i + 1].first != rows[i].first)
+      half_variance += std::pow(std::exchange(alike, 0), 2);
+  }
   const double terms = variance_ * variance_ / (half_variance * (weighted_factor_ / variance_));
   return {variance_, terms > 1 && terms < infinity ? terms : 1};
 }

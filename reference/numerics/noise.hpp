@@ -1,7 +1,7 @@
 // The statistics of rounding noise, for the envelope.
 #pragma once
 
-#include <unordered_map>
+#include <vector>
 
 #include "ball.hpp"
 #include "radiance/core/random.hpp"
@@ -59,7 +59,7 @@ class Steadiness {
 
  private:
   std::vector<double> probe_energy_;
-  std::unordered_map<double, double> local_by_identity_;
+  std::vector<std::pair<double, double>> locals_;  // Each row's identity and local variance.
   double variance_ = 0;
   double cross_ = 0;
   double weighted_factor_ = 0;

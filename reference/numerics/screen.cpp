@@ -1,5 +1,7 @@
 #include "radiance/reference/screen.hpp"
 
+#include <array>
+
 #include "loops.hpp"
 
 namespace radiance {
@@ -8,7 +10,7 @@ namespace {
 using namespace numerics;
 
 // Most outputs are the rounded midpoint, which every ball allows. This pass shows that cheaply.
-Screen glance(const double* observed, Row expected, Index count, const Rounder& round) {
+Screen glance(const double* observed, Row expected, Index count, const Rounder round, double* __restrict nearest) {
   double misrounded = 0;
   double unbounded = 0;
   double telling = 0;
@@ -21,7 +23,8 @@ Screen glance(const double* observed, Row expected, Index count, const Rounder& 
     const bool is_bounded = std::abs(mid) + expected.radius[i] < infinity;
     const double error = observed[i] - mid;
     const bool counts = is_bounded & (std::abs(error) < infinity);
-    misrounded += observed[i] != round(mid) ? 1.0 : 0.0;
+    nearest[i] = round(mid);
+    misrounded += observed[i] != nearest[i] ? 1.0 : 0.0;
     unbounded += is_bounded ? 0.0 : 1.0;
     telling += std::abs(mid) - expected.radius[i] >= round.smallest() ? 1.0 : 0.0;
     inexact += expected.radius[i] != 0 ? 1.0 : 0.0;
@@ -98,16 +101,28 @@ Screen& Screen::operator+=(const Screen& other) {
 }
 
 Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool propagates_nan) {
-  // Short runs, so that one misrounded element sends few others through the closer look.
   constexpr Index run = 512;
+  std::array<double, run> nearest;
   const Rounder round(to);
   const double* const radius = expected.plausible != nullptr ? expected.plausible : expected.radius;
   Screen total;
   for (Index begin = 0; begin < expected.size(); begin += run) {
     const Index count = std::min(run, expected.size() - begin);
     const Row balls{expected.mid + begin, radius != nullptr ? radius + begin : zeros(count)};
-    Screen part = glance(observed.mid + begin, balls, count, round);
-    if (part.misrounded > 0) look_closer(observed.mid + begin, balls, count, round, propagates_nan, part);
+    Screen part = glance(observed.mid + begin, balls, count, round, nearest.data());
+    if (part.misrounded > run / 8.0) {
+      look_closer(observed.mid + begin, balls, count, round, propagates_nan, part);
+    } else if (part.misrounded > 0) {
+      std::array<std::array<double, run / 8>, 3> few;
+      Index found = 0;
+      for (Index i = 0; found < static_cast<Index>(part.misrounded); ++i) {
+        if (observed.mid[begin + i] == nearest[i]) continue;
+        few[0][found] = observed.mid[begin + i];
+        few[1][found] = balls.mid[i];
+        few[2][found++] = balls.radius[i];
+      }
+      look_closer(few[0].data(), {few[1].data(), few[2].data()}, found, round, propagates_nan, part);
+    }
     total += part;
   }
   return total;

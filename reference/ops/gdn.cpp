@@ -52,8 +52,7 @@ Param declare_scale(OpBuilder& op, Axis key_size) {
                    .doc = "Multiplies q. auto is 1 / sqrt(key_size)",
                    .type = ParamType::real,
                    .values = {"auto", "auto", "auto", "1", "0.3719"},
-                   .automatic = [=](const Sizes& s) { return 1 / std::sqrt(static_cast<double>(s[key_size])); },
-                   .synonyms = {{"none", "auto"}, {"null", "auto"}}});
+                   .automatic = [=](const Sizes& s) { return 1 / std::sqrt(static_cast<double>(s[key_size])); }});
 }
 
 Balls l2_normalized(const Balls& rows, double eps) {

@@ -21,6 +21,8 @@ struct Projection {
     op->axes[heads.key_heads.id].infer = [=](const Sizes& s) {
       return (s[channels] - value_channels(s)) / (2 * s[heads.key_size]);
     };
+    op->axes[channels.id].parts = {
+        {heads.key_heads, heads.key_size}, {heads.key_heads, heads.key_size}, {heads.value_heads, heads.value_size}};
     const Conv conv = Conv::declare(op, batch, slot, channels);
     op[conv.x].fill = op[conv.state].fill = fills::moderate();
     op.step({"narrow-conv", "the convolution's output is rounded to the format of x, as between separate launches"});

@@ -57,7 +57,12 @@ Op gdn_cumsum() {
   const PackedBatch batch = declare_chunked_batch(op);
   const Axis heads = declare_value_heads(op);
   gdn_fills::declare_decay(op);
-  const Operand g = op.input("g", "The log decay per token", {batch.tokens, heads}, "f32", gdn_fills::log_decay);
+  // Without decay every sum is zero, which shows nothing; so the first head always has some.
+  const Fill fill = [](Draw& draw, std::span<double> row) {
+    gdn_fills::log_decay(draw, row);
+    if (row[0] == 0) row[0] = static_cast<double>(draw.random.between(-64, -1)) / 256;
+  };
+  const Operand g = op.input("g", "The log decay per token", {batch.tokens, heads}, "f32", fill);
   const Operand out = op.output("out", "The running sums", {batch.tokens, heads}, "f32");
   declare_prefill_preset(op);
   return op.reference([=](Frame& frame) {

@@ -28,6 +28,9 @@ class Command {
   /// A whole number of at least `least`.
   void option(const std::string& name, std::optional<Index>& target, const std::string& help, Index least = 0) const;
   void flag(const std::string& name, bool& target, const std::string& help) const;
+  /// A path that `take` sees while the command line is parsed.
+  void option(const std::string& name, const std::function<void(const std::string&)>& take,
+              const std::string& help) const;
 
   /// What the command does. It returns the exit code.
   void action(std::function<int()> run) const;

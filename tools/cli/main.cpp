@@ -30,6 +30,11 @@ void Command::option(const std::string& name, std::optional<Index>& target, cons
   app_.add_option_function<std::string>(name, parse, help)->type_name("N");
 }
 
+void Command::option(const std::string& name, const std::function<void(const std::string&)>& take,
+                     const std::string& help) const {
+  app_.add_option_function<std::string>(name, take, help)->type_name("FILE");
+}
+
 void Command::flag(const std::string& name, bool& target, const std::string& help) const {
   app_.add_flag(name, target, help);
 }

@@ -40,6 +40,7 @@ struct CellMap {
   Index rows = 0;  ///< In cells.
   Index columns = 0;
   std::vector<double> cells;
+  Index column_group = 1;  ///< Elements across per position of the second axis, such as the size of a head.
 };
 
 /// One way in which one operand is wrong. Shrinking keeps the kind and the operand.

@@ -53,6 +53,8 @@ struct AxisSpec {
   double on_edge = 0.3;      ///< How often it draws an edge itself.
   Formula formula;           ///< Of a derived axis.
   Formula infer;             ///< Recovers an axis that appears in no shape from those that do.
+  /// Of a derived axis that packs others: its pieces end to end, each in C order.
+  std::vector<std::vector<Axis>> parts;
 };
 
 /// Holds when `setting` has one of `values`, or when no setting is named.

@@ -1,0 +1,14 @@
+# Debian's shared HDF5 brings in curl and some thirty other libraries, which take longer to load than a serving-size
+# GEMM takes to judge. Where a static HDF5 lies beside the shared one, radiance-diff takes its symbols from there, and
+# the linker drops the rest.
+
+function(radiance_prefer_static_hdf5 program)
+  find_package(HDF5 REQUIRED COMPONENTS C)
+  list(GET HDF5_C_LIBRARIES 0 shared)
+  string(REGEX REPLACE "\\.so$" ".a" static "${shared}")
+  if(static STREQUAL shared OR NOT EXISTS "${static}" OR NOT EXISTS /etc/debian_version)
+    return()
+  endif()
+  target_link_options(${program} PRIVATE LINKER:--as-needed)
+  target_link_libraries(${program} PRIVATE radiance::golden ${static} sz z ${CMAKE_DL_LIBS})
+endfunction()

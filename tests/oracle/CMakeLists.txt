@@ -1,0 +1,1 @@
+radiance_tests(oracle_tests *.cpp)

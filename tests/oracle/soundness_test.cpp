@@ -1,0 +1,178 @@
+// Seeded properties: right evaluations land inside the bounds, and the chunked reference is the recurrence.
+#include <gtest/gtest.h>
+#include <rapidcheck/gtest.h>
+
+#include "evaluations.hpp"
+#include "radiance/check/judge.hpp"
+#include "radiance/fixtures/fixture.hpp"
+#include "radiance/fixtures/rapidcheck.hpp"
+#include "radiance/reference/catalog.hpp"
+#include "radiance/reference/evaluate.hpp"
+#include "radiance/reference/sums.hpp"
+#include "support.hpp"
+
+namespace radiance {
+namespace {
+
+using test::Evaluation;
+using test::Term;
+
+std::uint64_t any_seed() {
+  return *rc::gen::noShrink(rc::gen::resize(rc::kNominalSize, rc::gen::arbitrary<std::uint64_t>()));
+}
+
+Call gemm_by(const Case& generated, const Evaluation& evaluation, Rounding rounding = Rounding::nearest_even,
+             float (*narrow_partial)(float) = nullptr) {
+  Capture capture = make_fixture(generated).call.capture();
+  const std::vector<double> x = capture.inputs.at("x").values();
+  const std::vector<double> weight = capture.inputs.at("weight").values();
+  const Tensor& out = capture.outputs.at("out");
+  const Index inner = capture.inputs.at("x").shape[1];
+  for (Index m = 0; m < out.shape[0]; ++m) {
+    for (Index n = 0; n < out.shape[1]; ++n) {
+      std::vector<Term> terms(inner);
+      for (Index k = 0; k < inner; ++k)
+        terms[k] = {static_cast<float>(x[m * inner + k]), static_cast<float>(weight[n * inner + k])};
+      float sum = evaluation(terms, narrow_partial);
+      if (capture.inputs.contains("bias")) sum += static_cast<float>(capture.inputs.at("bias").value({n}));
+      out.set({m, n}, round_to(out.format, sum, rounding));
+    }
+  }
+  return test::call_of(capture);
+}
+
+RC_GTEST_PROP(Soundness, EveryF32EvaluationOfAGemmPasses, ()) {
+  const Case generated = *cases_of(find_op("skinny_gemm"), {.budget = 1 << 15});
+  const Verdict verdict = judge(gemm_by(generated, Evaluation::draw(any_seed())));
+  RC_ASSERT_FALSE(verdict.is_wrong());
+}
+
+RC_GTEST_PROP(Soundness, EveryF32EvaluationOfAConvolutionPasses, ()) {
+  const Case generated = *cases_of(find_op("causal_conv1d_prefill"), {.budget = 1 << 12});
+  const Evaluation evaluation = Evaluation::draw(any_seed());
+  const Call right = test::call_of(test::right_capture(generated.text()));
+  const Tensors& inputs = right.capture().inputs;
+  const Tensor& out = right.capture().outputs.at("out");
+  const Index taps = generated.integer("taps");
+  for (Index n = 0; n < std::ssize(right.batch().sequences); ++n) {
+    const Sequence& sequence = right.batch().sequences[n];
+    for (Index i = 0; sequence.live() && i < sequence.tokens.count * out.shape[1]; ++i) {
+      const Index token = i / out.shape[1];
+      const Index channel = i % out.shape[1];
+      std::vector<Term> terms;
+      if (inputs.contains("bias")) terms.push_back({1, static_cast<float>(inputs.at("bias").value({channel}))});
+      for (Index tap = 0; tap < taps; ++tap) {
+        const Index at = token + tap - (taps - 1);
+        const double z =
+            at >= 0 ? inputs.at("x").value({sequence.tokens.begin + at, channel})
+            : sequence.has_initial_state
+                ? inputs.at("conv_state").value({source_slot(inputs.at("slot"), n, 1), channel, token + tap})
+                : 0;
+        terms.push_back({static_cast<float>(z), static_cast<float>(inputs.at("weight").value({channel, tap}))});
+      }
+      const float sum = evaluation(terms);
+      const bool activates = generated.settings.at("activation") == "silu";
+      out.set({sequence.tokens.begin + token, channel},
+              activates ? sum * (1 / (1 + std::exp2(-1.442695F * sum))) : sum);
+    }
+  }
+  RC_ASSERT_FALSE(judge(right, {.recipe = "plain"}).is_wrong());
+}
+
+// Each function, at the limit of its documented error in either direction, on a value anywhere in its argument's ball.
+RC_GTEST_PROP(Soundness, FunctionsHoldTheirWorstFastIntrinsic, ()) {
+  Random random(any_seed());
+  const auto off = [&](double value, double ulps) {
+    return static_cast<float>(value + random.sign() * (ulps - 0.5) * ulp(Format::f32, value));
+  };
+  const auto fast_exp = [&](float x) {
+    return x < -87.3F ? 0 : x > 88.7F ? HUGE_VALF : off(std::exp(double{x}), 2 + std::floor(std::abs(1.173 * x)));
+  };
+  const auto fast_log = [&](float x) {
+    return x <= 2 ? static_cast<float>(std::log(double{x}) + random.sign() * 0x1.7p-22) : off(std::log(double{x}), 3);
+  };
+  const auto fast_divide = [&](float x, float y) { return y > 0x1p126F ? 0 : off(double{x} / y, 2.5); };
+  for (int i = 0; i < 300; ++i) {
+    const auto x = static_cast<float>(random.normal() * random.pick<double>({1e-3, 1, 8, 50}));
+    const Balls ball = Balls::allocate(1, 1);
+    ball.radius[0] = random.pick<double>({0, 1e-6, 1e-3, 0.2});
+    ball.mid[0] = x + random.sign() * ball.radius[0];
+    const auto holds = [](const Balls& result, float value) {
+      return !(std::abs(value - result.mid[0]) > result.radius[0]);
+    };
+    RC_ASSERT(holds(exp(ball), fast_exp(x)));
+    RC_ASSERT(holds(sigmoid(ball), fast_divide(1, 1 + fast_exp(-x))));
+    RC_ASSERT(holds(silu(ball), fast_divide(x, 1 + fast_exp(-x))));
+    RC_ASSERT(holds(softplus(ball), x > 20 ? x : fast_log(1 + fast_exp(x))));
+    RC_ASSERT(holds(softplus(ball), std::max(x, 0.0F) + fast_log(1 + fast_exp(-std::abs(x)))));
+    if (x > 0) RC_ASSERT(holds(rsqrt(ball), fast_divide(1, off(std::sqrt(double{x}), 2))));
+  }
+}
+
+RC_GTEST_PROP(Prefill, TheChunkedReferenceIsTheTokenByTokenRecurrence, ()) {
+  const Case generated = *cases_of(find_op("gdn_prefill"), {.budget = 1 << 15});
+  const Call call = make_fixture(generated).call;
+  const Tensors& inputs = call.capture().inputs;
+  const Tensors reference = evaluate(call, {{"chunked"}}).mid;
+  const Index keys = generated.integer("key_size");
+  const Index values = generated.integer("value_size");
+  const Index heads = inputs.at("v").shape[1];
+  const double scale = parse_real(call.param_or("scale", ""), "scale");
+  const auto [q, k, v, g, beta] = std::tuple(inputs.at("q").values(), inputs.at("k").values(), inputs.at("v").values(),
+                                             inputs.at("g").values(), inputs.at("beta").values());
+  double error = 0;
+  double size = 1;
+  const auto compare = [&](double expected, double got) {
+    error = std::isnan(got) ? HUGE_VAL : std::max(error, std::abs(got - expected));
+    size = std::max(size, std::abs(expected));
+  };
+  for (Index i = 0; i < std::ssize(call.batch().sequences) * heads * values; ++i) {
+    const auto [n, head, row] = std::tuple(i / values / heads, i / values % heads, i % values);
+    std::vector<double> state(keys);
+    if (inputs.contains("initial_state"))
+      state = inputs.at("initial_state").select(0, n).select(0, head).select(0, row).values();
+    const Span tokens = call.batch().sequences[n].tokens;
+    for (Index t = tokens.begin; t < tokens.end(); ++t) {
+      const Index gate = t * heads + head;
+      const Index key = gate / generated.integer("ratio") * keys;
+      for (double& element : state) element *= std::exp(g[gate]);
+      const double update =
+          beta[gate] * (v[gate * values + row] - std::inner_product(state.begin(), state.end(), &k[key], 0.0));
+      for (Index j = 0; j < keys; ++j) state[j] += update * k[key + j];
+      compare(scale * std::inner_product(state.begin(), state.end(), &q[key], 0.0),
+              reference.at("out").value({t, head, row}));
+    }
+    for (Index j = 0; j < keys; ++j) compare(state[j], reference.at("final_state").value({n, head, row, j}));
+  }
+  RC_ASSERT(error <= 1e-10 * size);
+}
+
+// Recorded inputs cannot be chosen, so these must be caught on ordinary values, where the proven bound is far too wide.
+class LongSum : public ::testing::TestWithParam<const char*> {
+ protected:
+  Case generated = parse_case(find_op("skinny_gemm"), GetParam());
+  Evaluation split{test::Summation::sequential, 8};
+};
+
+TEST_P(LongSum, PassesWithF32Partials) { EXPECT_EQ(judge(gemm_by(generated, split)).status, Status::pass); }
+
+TEST_P(LongSum, FailsWithBf16Partials) {
+  const auto narrow = [](float partial) { return static_cast<float>(round_to(Format::bf16, partial)); };
+  const Call call = gemm_by(generated, split, Rounding::nearest_even, narrow);
+  EXPECT_EQ(judge(call).status, Status::fail);
+  // Asking for narrow partials allows those of the inputs' own format, and no coarser ones.
+  EXPECT_EQ(judge(call, {.recipe = "narrow-partials"}).is_wrong(), generated.settings.at("dtype") == "f16");
+}
+
+TEST_P(LongSum, FailsWithATruncatedOutput) {
+  const Call call = gemm_by(generated, split, Rounding::toward_zero);
+  EXPECT_EQ(judge(call).status, Status::fail);
+  EXPECT_EQ(judge(call, {.recipe = "truncate"}).status, Status::pass);
+}
+
+INSTANTIATE_TEST_SUITE_P(Gemm, LongSum,
+                         ::testing::Values("skinny_gemm m=8 n=24 k=5120", "skinny_gemm m=8 n=24 k=16384",
+                                           "skinny_gemm m=8 n=24 k=16384 dtype=f16"));
+
+}  // namespace
+}  // namespace radiance
