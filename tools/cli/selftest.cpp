@@ -1,7 +1,97 @@
-#include "command.hpp"
+#include <fmt/core.h>
+#include <fnmatch.h>
+#include <omp.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "radiance/check/run.hpp"
+#include "radiance/core/error.hpp"
+#include "radiance/device/backend.hpp"
+#include "radiance/reference/catalog.hpp"
+#include "radiance/selftest/score.hpp"
+#include "report_options.hpp"
 
 namespace radiance::cli {
+namespace {
 
-void add_selftest(const Command& /*root*/) {}
+using selftest::Subject;
+using selftest::Subjects;
+
+bool matches(const std::string& pattern, const std::string& name) {
+  return pattern.empty() || fnmatch(pattern.c_str(), name.c_str(), FNM_CASEFOLD) == 0;
+}
+
+std::string kind_of(const Subject& subject) { return std::string(subject.kind ? name(*subject.kind) : "legal"); }
+
+struct SelftestCommand {
+  std::string backend = "emulator";
+  std::string op, kernel, kind, line;
+  std::optional<Index> cases, seed, rounds, jobs;
+  bool lists = false;
+  bool is_verbose = false;
+  bool skips_tolerance = false;
+  ReportOptions reports;
+
+  Subjects selected() const {
+    Subjects subjects = selftest::emulator_subjects();
+    std::erase_if(subjects, [&](const Subject& subject) {
+      return !matches(op, subject.kernel.op) || !matches(kernel, subject.kernel.name) ||
+             !(matches(kind, kind_of(subject)) || (kind == "fault" && subject.is_fault()));
+    });
+    if (subjects.empty()) throw InputError("no kernel matches; `radiance-diff selftest --list` lists them");
+    return subjects;
+  }
+
+  int run_one_case(const Subjects& subjects) const {
+    const Backend opened = open_backend(backend);
+    Report report{opened.device->description()};
+    for (const Subject& subject : subjects)
+      report.results.push_back(run_case(parse_case(find_op(op), line), subject.kernel, *opened.device));
+    return reports.deliver(report);
+  }
+
+  int operator()() {
+    if (!line.empty()) op = find_op(case_op_name(line)).name;
+    const Subjects subjects = selected();
+    if (lists) {
+      for (const Subject& subject : subjects) fmt::print("{:<10}{}\n", kind_of(subject), subject.kernel.name);
+      return 0;
+    }
+    if (!line.empty()) return run_one_case(subjects);
+    const selftest::Score score = selftest::score(subjects, {.backend = backend,
+                                                             .cases = cases,
+                                                             .seed = static_cast<std::uint64_t>(seed.value_or(0)),
+                                                             .rounds = rounds.value_or(1),
+                                                             .jobs = jobs.value_or(omp_get_max_threads()),
+                                                             .with_tolerance = !skips_tolerance});
+    fmt::print(reports.json == "-" ? stderr : stdout, "{}", to_text(score, is_verbose));
+    if (reports.json == "-") fmt::print("{}", to_json(score));
+    if (reports.json.size() > 1) std::ofstream(reports.json) << to_json(score);
+    return score.ok() ? 0 : 1;
+  }
+};
+
+}  // namespace
+
+void add_selftest(const Command& root) {
+  const Command command =
+      root.subcommand("selftest", "Run every planted fault and every legal variant; report the score");
+  const auto selftest = std::make_shared<SelftestCommand>();
+  command.option("--op", selftest->op, "Only kernels of this op; a glob will do");
+  command.option("--kernel", selftest->kernel, "Only kernels whose name matches this glob");
+  command.option("--kind", selftest->kind,
+                 "Only one kind of fault, such as RACE; fault for all of them; legal for the variants");
+  command.flag("--list", selftest->lists, "List the kernels, and run nothing");
+  command.flag("--verbose", selftest->is_verbose, "Say what became of every kernel");
+  command.option("--cases", selftest->cases, "Cases per run (default: as for `run`)", 1);
+  command.option("--seed", selftest->seed, "Selects another series of cases");
+  command.option("--rounds", selftest->rounds, "Run each kernel this often, every time with another seed", 1);
+  command.option("--case", selftest->line, "Run this one case line, and report as `run` does");
+  command.option("--jobs", selftest->jobs, "Kernels to run at once (default: one per core)", 1);
+  command.flag("--no-tolerance", selftest->skips_tolerance, "Leave out the comparison with a fixed tolerance");
+  selftest->reports.declare(command);
+  command.action([selftest] { return (*selftest)(); });
+}
 
 }  // namespace radiance::cli

@@ -1,0 +1,12 @@
+// The usual test, for comparison: dense normal inputs, and rtol = atol = 1e-2 against the reference.
+#pragma once
+
+#include "radiance/core/kernel.hpp"
+
+namespace radiance::selftest {
+
+/// For emulator kernels. It keeps the generator's sizes, formats and options, which few hand-written tests match.
+/// Nothing guards the process against the kernel.
+bool passes_fixed_tolerance(const Kernel& kernel, std::uint64_t seed, Index cases);
+
+}  // namespace radiance::selftest
