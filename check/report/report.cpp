@@ -3,11 +3,23 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <boost/locale/utf.hpp>
 
 namespace radiance {
+namespace {
+
+// The C1 controls, which terminals obey as they do ESC; line breaks and marks that reorder text; and what XML forbids.
+bool is_hidden(std::uint32_t code) {
+  return (code >= 0x80 && code < 0xA0) || (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069) ||
+         code == 0xFFFE || code == 0xFFFF;
+}
+
+}  // namespace
 
 Index Report::count(Status status) const {
-  return std::ranges::count_if(results, [&](const Result& result) { return result.verdict.status == status; });
+  Index total = std::ranges::count_if(results, [&](const Result& result) { return result.verdict.status == status; });
+  for (const auto& [op, passes] : unlisted) total += status == Status::pass ? passes.count : 0;
+  return total;
 }
 
 int Report::exit_code() const {
@@ -18,16 +30,26 @@ int Report::exit_code() const {
   return is_open || count(Status::pass) == 0 ? 3 : 0;
 }
 
+const Result* first_bad_call(const Report& report) {
+  const auto found = std::ranges::find_if(report.results, [](const Result& result) {
+    return result.recorded && (result.verdict.is_wrong() || !result.bad_input.empty());
+  });
+  return found == report.results.end() ? nullptr : &*found;
+}
+
 std::string printable(std::string_view text) {
+  namespace utf = boost::locale::utf;
   std::string result;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const auto byte = static_cast<unsigned char>(text[i]);
-    // C2 80 to C2 9F are the C1 controls, which terminals obey as they do ESC.
-    const bool is_c1 = byte == 0xC2 && i + 1 < text.size() && static_cast<unsigned char>(text[i + 1]) < 0xA0;
-    if (is_c1) {
-      result += fmt::format("\\u{:04x}", static_cast<unsigned char>(text[++i]));
+  for (auto next = text.begin(); next != text.end();) {
+    const auto start = next;
+    const utf::code_point code = utf::utf_traits<char>::decode(next, text.end());
+    if (code == utf::illegal || code == utf::incomplete || code < 0x20 || code == 0x7F) {
+      result += fmt::format("\\x{:02x}", static_cast<unsigned char>(*start));
+      next = start + 1;
+    } else if (is_hidden(code)) {
+      result += fmt::format("\\u{:04x}", code);
     } else {
-      result += byte < 0x20 || byte == 0x7F ? fmt::format("\\x{:02x}", byte) : std::string(1, text[i]);
+      result.append(start, next);
     }
   }
   return result;

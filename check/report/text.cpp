@@ -1,27 +1,20 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <set>
 
-#include "radiance/check/report.hpp"
+#include "digest.hpp"
+#include "radiance/check/moment.hpp"
 
 namespace radiance {
 namespace {
 
-std::string number(double value, Format format) {
-  return fmt::format("{:.{}g}", value, info(format).bytes > 2 ? 9 : 6);
-}
+// How much a terminal gets. The other reports list every result.
+constexpr Index most_files_listed = 64;
+constexpr Index most_gaps_listed = 8;
+constexpr Index most_inconclusive_cases_listed = 5;
 
 std::string element_text(const Element& element) {
-  const auto show = [&](double value) { return number(value, element.format); };
-  const std::string range = element.low == element.high || element.low != element.low
-                                ? show(element.low)
-                                : fmt::format("[{}, {}]", show(element.low), show(element.high));
-  const std::string distance =
-      element.ulps ? fmt::format("{} ULP{} from", *element.ulps, *element.ulps == 1 ? "" : "s") : "against";
-  return fmt::format("    worst: {}\n    value {} (0x{:0{}x}), accepted {}, {} the reference {:.9g}\n", element.place,
-                     show(element.value()), element.bits, 2 * info(element.format).bytes, range, distance,
-                     element.expected);
+  return fmt::format("    worst: {}\n    {}\n", printable(element.place), describe_value(element));
 }
 
 // # is a cell that is mostly wrong, + one that is partly wrong.
@@ -49,10 +42,28 @@ std::string map_text(const CellMap& map) {
   return text;
 }
 
-std::string details(const Verdict& verdict) {
+std::string difference_text(const Difference& difference) {
+  if (difference.differing == 0) return "";
+  std::string text;
+  if (difference.first) text += "    first: " + printable(describe_pair(*difference.first, difference.format)) + "\n";
+  if (difference.worst && (!difference.first || difference.first->index != difference.worst->index))
+    text += "    worst: " + printable(describe_pair(*difference.worst, difference.format)) + "\n";
+  std::vector<std::string> figures;
+  for (const auto& [label, value] : figures_of(difference)) figures.push_back(label + " " + value);
+  std::vector<std::string> buckets;
+  for (std::size_t bucket = 0; bucket < difference.ulp_histogram.size(); ++bucket) {
+    const Index count = difference.ulp_histogram[bucket];
+    if (count > 0) buckets.push_back(fmt::format("{}: {}", ulp_bucket(bucket), count));
+  }
+  if (difference.nan_mismatches > 0) buckets.push_back(fmt::format("NaN: {}", difference.nan_mismatches));
+  return fmt::format("{}    {}\n    ULP histogram  {}\n", text, join(figures, ", "), join(buckets, "  "));
+}
+
+std::string details(const Result& result) {
+  const Verdict& verdict = result.verdict;
   std::string text;
   for (const Finding& finding : verdict.findings) {
-    const std::string operand = finding.operand.empty() ? "" : finding.operand + ": ";
+    const std::string operand = finding.operand.empty() ? "" : printable(finding.operand) + ": ";
     // A traceback keeps its lines.
     std::vector<std::string> lines = split(finding.summary, "\n");
     std::ranges::transform(lines, lines.begin(), printable);
@@ -62,56 +73,164 @@ std::string details(const Verdict& verdict) {
     const auto output = std::ranges::find(verdict.outputs, finding.operand, &OutputSummary::operand);
     if (output != verdict.outputs.end() && output->relative_l2 > 0)
       text += fmt::format("    relative L2 error {:.3g}\n", output->relative_l2);
+    const auto difference = std::ranges::find(result.differences, finding.operand, &Difference::name);
+    if (difference != result.differences.end()) text += difference_text(*difference);
   }
+  for (const Difference& difference : result.differences) {
+    if (!difference.matches() || difference.differing == 0) continue;
+    text += fmt::format("  {}{}{} of {} elements differ, within the limit\n{}", printable(difference.name),
+                        difference.name.empty() ? "" : ": ", difference.differing, difference.compared,
+                        difference_text(difference));
+  }
+  if (!result.bad_input.empty() && result.other.empty())
+    text += fmt::format("  bad input arrived: {}\n", printable(result.bad_input));
   for (const std::string& note : verdict.notes) text += fmt::format("  note: {}\n", printable(note));
   return text;
 }
 
 std::string headline(const Result& result) {
   const Verdict& verdict = result.verdict;
-  std::string status(name(verdict.status));
-  if (verdict.status != Status::pass)
-    std::ranges::transform(status, status.begin(), [](char letter) { return static_cast<char>(letter - 'a' + 'A'); });
-  std::string line = status;
-  if (!result.kernel.empty()) line += " " + printable(result.kernel);
-  if (result.recorded) line += " " + printable(result.subject);
-  if (verdict.recipe.empty()) return line + "\n";
-  const std::string margin =
-      verdict.status == Status::pass ? fmt::format(", margin {:.0f}%", 100 * verdict.margin) : "";
-  return fmt::format("{} ({}, recipe {}{})\n", line, name(verdict.basis), verdict.recipe, margin);
+  std::string line = status_word(result);
+  if (!result.kernel.empty()) line += " " + result.kernel;
+  if (result.recorded) line += " " + result.subject;
+  if (!result.other.empty()) line += " against " + result.other;
+  if (const std::string moment = describe_moment(result.meta); !moment.empty()) line += " [" + moment + "]";
+  if (!verdict.recipe.empty()) {
+    const std::string margin =
+        verdict.status == Status::pass ? fmt::format(", margin {:.0f}%", 100 * verdict.margin) : "";
+    line += fmt::format(" ({}, recipe {}{})", name(verdict.basis), verdict.recipe, margin);
+  }
+  return printable(line) + "\n";
 }
 
-std::string totals(const Report& report) {
-  std::string text = fmt::format("{} passed, {} failed", report.count(Status::pass),
-                                 report.count(Status::fail) + report.count(Status::crashed));
-  for (const Status status : {Status::inconclusive, Status::declined, Status::unreadable}) {
-    if (report.count(status) > 0) text += fmt::format(", {} {}", report.count(status), name(status));
+std::string lead_text(const Lead& lead) {
+  std::string text = printable(lead.title) + "\n";
+  if (!lead.where.empty()) text += "  where: " + printable(lead.where) + "\n";
+  text += "  cause: " + printable(lead.cause) + "\n";
+  if (lead.first_wrong != nullptr)
+    text += "  the first wrong kernel comes later: " + printable(call_name(*lead.first_wrong)) + "\n";
+  return text + "\n";
+}
+
+// Results of one kind: the first in full, the next by their headline, and the rest by their number.
+class Listing {
+ public:
+  Listing(std::string kind, Index full, Index brief) : kind_(std::move(kind)), full_(full), brief_(brief) {}
+
+  void add(const Result& result) {
+    if (count_ < full_) {
+      text_ += to_text(result) + (result.verdict.is_wrong() ? "\n" : "");
+    } else if (count_ < full_ + brief_) {
+      text_ += headline(result);
+    }
+    ++count_;
+  }
+
+  std::string text() const {
+    const Index rest = count_ - full_ - brief_;
+    if (rest > 0) return fmt::format("{}... and {} more {}; --html, --json and --junit list them\n\n", text_, rest, kind_);
+    return text_ + (count_ > full_ ? "\n" : "");
+  }
+
+ private:
+  std::string kind_;
+  Index full_;
+  Index brief_;
+  Index count_ = 0;
+  std::string text_;
+};
+
+// A server repeats its fault at every step, so there the first few failures say it all.
+std::string recorded_text(const Report& report, bool is_long) {
+  const bool is_timeline =
+      std::ranges::any_of(report.results, [](const Result& result) { return result.meta.contains("step"); });
+  const Index shown = is_long ? 5 : most_files_listed;
+  Listing wrong(is_comparison(report) ? "that differ" : "that failed", is_timeline ? 1 : is_long ? 3 : shown,
+                is_long ? 12 : most_files_listed);
+  Listing fed("that were given bad input", shown, 0);
+  Listing unreadable("unreadable", is_long ? 20 : shown, 0);
+  Listing open("that showed nothing", shown, 0);
+  Listing passed("that passed", shown, 0);
+  for (const Result& result : report.results) {
+    if (!result.recorded) continue;
+    if (result.verdict.is_wrong()) {
+      wrong.add(result);
+    } else if (!result.bad_input.empty()) {
+      fed.add(result);
+    } else if (result.verdict.status == Status::unreadable) {
+      unreadable.add(result);
+    } else if (result.verdict.status != Status::pass) {
+      open.add(result);
+    } else if (!is_long) {
+      passed.add(result);
+    }
+  }
+  return wrong.text() + fed.text() + unreadable.text() + open.text() + passed.text();
+}
+
+// A kernel's first failure, and each that was shrunk, is told in full.
+std::string generated_failures(const Group& group) {
+  std::string text;
+  for (const Result* result : group.results) {
+    if (result->recorded || !result->verdict.is_wrong()) continue;
+    text += text.empty() || result->shrunk ? to_text(*result)
+                                           : headline(*result) + "  case: " + printable(result->subject) + "\n";
+    text += "\n";
   }
   return text;
 }
 
-// One line for all generated cases of a kernel, then those that showed nothing.
-std::string kernel_text(const Report& cases) {
-  double margin = 1;
-  std::set<std::string> bases;
-  std::map<std::string, Index> declines;
-  std::string open;
-  for (const Result& result : cases.results) {
-    const Verdict& verdict = result.verdict;
-    if (verdict.status == Status::pass) {
-      margin = std::min(margin, verdict.margin);
-      bases.emplace(name(verdict.basis));
-    }
-    if (verdict.status == Status::declined) ++declines[verdict.notes.empty() ? "" : verdict.notes.front()];
-    if (verdict.status == Status::inconclusive) open += fmt::format("    inconclusive: {}\n", result.subject);
+std::string first_of(std::vector<std::string> items, Index most, std::string_view separator) {
+  const Index rest = std::ssize(items) - most;
+  if (rest > 1) {
+    items.resize(most);
+    items.push_back(fmt::format("and {} more", rest));
   }
-  for (const auto& [reason, count] : declines) open += fmt::format("    declined {}: {}\n", count, printable(reason));
-  const std::string passes = bases.empty() ? ""
-                                           : fmt::format(" ({}; least margin {:.0f}%)",
-                                                         join({bases.begin(), bases.end()}, ", "), 100 * margin);
-  const char* const status = cases.exit_code() == 0 ? "pass" : cases.exit_code() == 1 ? "FAIL" : "NONE";
-  return fmt::format("{} {:<34} {}{}\n{}", status, printable(cases.results.front().kernel), totals(cases), passes,
-                     open);
+  std::ranges::transform(items, items.begin(), printable);
+  return join(items, separator);
+}
+
+// One line for the whole group, then what its generated cases left open.
+std::string group_text(const Report& report, const Group& group, bool comparison) {
+  const std::string passes = group.bases.empty() || comparison
+                                 ? ""
+                                 : fmt::format(" ({}; least margin {:.0f}%)", basis_names(group), 100 * group.margin);
+  const char* const status = group.status() == Status::pass ? "pass" : group.status() == Status::fail ? "FAIL" : "NONE";
+  std::string text =
+      fmt::format("{} {:<34} {}{}\n", status, printable(group.name), totals(group.counts, comparison), passes);
+  std::vector<std::string> open;
+  std::map<std::string, Index> declines;
+  for (const Result* result : group.results) {
+    const Verdict& verdict = result->verdict;
+    if (result->recorded) continue;
+    if (verdict.status == Status::declined) ++declines[verdict.notes.empty() ? "" : verdict.notes.front()];
+    if (verdict.status == Status::inconclusive) open.push_back(result->subject);
+  }
+  if (!open.empty())
+    text += "    inconclusive: " + first_of(open, most_inconclusive_cases_listed, "\n    inconclusive: ") + "\n";
+  for (const auto& [reason, count] : declines) text += fmt::format("    declined {}: {}\n", count, printable(reason));
+  // A failure ends a kernel's run early, so its gaps say nothing.
+  const std::vector<std::string> gaps = coverage_gaps(report, group.name);
+  if (!gaps.empty() && group.status() == Status::pass)
+    text += "    not covered: " + first_of(gaps, most_gaps_listed, "; ") + "\n";
+  return text;
+}
+
+std::string coverage_text(const Report& report) {
+  std::size_t features = 0;
+  std::size_t gaps = 0;
+  for (const auto& [kernel, counts] : report.coverage) {
+    features += counts.size();
+    gaps += coverage_gaps(report, kernel).size();
+  }
+  return features == 0 ? "" : fmt::format("coverage: passing cases had {} of {} features\n", features - gaps, features);
+}
+
+// The ANSI code for the word that a line starts with.
+std::string_view colour_of(std::string_view word) {
+  if (word == "pass" || word == "match") return "32";
+  if (word == "FAIL" || word == "CRASHED" || word == "DIFFER" || word == "First") return "1;31";
+  return word == "NONE" || word == "INCONCLUSIVE" || word == "DECLINED" || word == "UNREADABLE" ? "33" : "";
 }
 
 }  // namespace
@@ -119,10 +238,10 @@ std::string kernel_text(const Report& cases) {
 std::string to_text(const Result& result) {
   const bool shows_shrunk = result.shrunk && result.shrunk->verdict.is_wrong();
   std::string text = headline(result);
-  if (!result.recorded) text += fmt::format("  case: {}\n", result.subject);
-  text += details(result.verdict);
+  if (!result.recorded) text += fmt::format("  case: {}\n", printable(result.subject));
+  text += details(result);
   if (shows_shrunk && result.shrunk->line != result.subject) {
-    text += fmt::format("  shrunk: {}\n", result.shrunk->line);
+    text += fmt::format("  shrunk: {}\n", printable(result.shrunk->line));
     const Finding& finding = result.shrunk->verdict.findings.front();
     if (finding.worst) text += element_text(*finding.worst);
   }
@@ -131,26 +250,36 @@ std::string to_text(const Result& result) {
 }
 
 std::string to_text(const Report& report) {
-  std::string failures;
-  std::string lines;
-  std::vector<Report> by_kernel;
-  for (const Result& result : report.results) {
-    const bool is_repeat = !result.recorded && !result.shrunk && !by_kernel.empty() &&
-                           by_kernel.back().exit_code() == 1 &&
-                           by_kernel.back().results.front().kernel == result.kernel;
-    if (result.verdict.is_wrong()) {
-      failures +=
-          is_repeat ? fmt::format("{}  case: {}\n\n", headline(result), result.subject) : to_text(result) + "\n";
-    } else if (result.recorded) {
-      lines += to_text(result);
-    }
-    if (result.recorded) continue;
-    if (by_kernel.empty() || by_kernel.back().results.front().kernel != result.kernel) by_kernel.emplace_back();
-    by_kernel.back().results.push_back(result);
+  const bool comparison = is_comparison(report);
+  const bool is_long =
+      !report.unlisted.empty() || std::ranges::count(report.results, true, &Result::recorded) > most_files_listed;
+  const std::optional<Lead> lead = lead_of(report);
+  const std::vector<Group> groups = groups_of(report);
+  std::string text = lead ? lead_text(*lead) : "";
+  for (const Group& group : groups) text += generated_failures(group);
+  text += recorded_text(report, is_long);
+  for (const Group& group : groups) {
+    if (is_long || !group.results.front()->recorded) text += group_text(report, group, comparison);
   }
-  for (const Report& cases : by_kernel) lines += kernel_text(cases);
-  return fmt::format("{}{}{}{}\n", failures, lines, totals(report),
+  text += coverage_text(report);
+  // The end is what stays on the screen.
+  if (lead && std::ranges::count(text, '\n') > 30) text += printable(lead->title) + "\n";
+  return fmt::format("{}{}{}\n", text, totals(counts_of(report), comparison),
                      report.device.empty() ? "" : " on " + printable(report.device));
+}
+
+std::string coloured(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const std::string_view line = text.substr(0, text.find('\n'));
+    const std::string_view word = line.substr(0, line.find(' '));
+    const std::string_view colour = colour_of(word);
+    const std::size_t length = word == "First" ? line.size() : word.size();
+    if (!colour.empty()) result += fmt::format("\x1b[{}m{}\x1b[0m", colour, line.substr(0, length));
+    result += text.substr(0, line.size() + 1).substr(colour.empty() ? 0 : length);
+    text.remove_prefix(std::min(text.size(), line.size() + 1));
+  }
+  return result;
 }
 
 }  // namespace radiance

@@ -6,13 +6,20 @@
 namespace radiance::cli {
 
 struct ReportOptions {
-  std::string json;
+  /// Each a path, "-" for standard output, or empty.
+  std::string json, junit, html;
 
+  /// A path that cannot be written is refused as the command line is read.
   void declare(const Command& command);
   /// Whether a report was asked for that shows heat maps.
-  bool wants_detail() const { return false; }
+  bool wants_detail() const { return !html.empty(); }
+  /// Whether a report was asked for that names every passing call.
+  bool wants_every_result() const { return !json.empty() || !junit.empty() || !html.empty(); }
   /// Prints the report, writes the files asked for, and returns the exit code.
   int deliver(const Report& report) const;
 };
+
+/// Keeps one line of standard error up to date, if it is a terminal, and clears it at the end.
+void show_progress(Index done, Index total);
 
 }  // namespace radiance::cli

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "radiance/check/difference.hpp"
 #include "radiance/check/verdict.hpp"
 #include "radiance/core/settings.hpp"
 
@@ -21,6 +22,16 @@ struct Result {
   std::optional<Shrunk> shrunk;
   std::string rerun;  ///< A command.
   Settings meta;
+  std::string bad_input;  ///< What was wrong with a recorded call's inputs before the kernel ran, if anything.
+  std::string other;      ///< Of a comparison: the path that `subject` was compared with.
+  std::vector<Difference> differences;
+};
+
+/// Passing calls that were counted and then forgotten, so that a long folder takes no more memory than a short one.
+struct Passes {
+  Index count = 0;
+  double margin = 1;
+  Basis basis = Basis::exact;  ///< The weakest.
 };
 
 /// Part `index` of `count` of a run, from 1. It takes every count-th case of each kernel.
@@ -36,6 +47,7 @@ struct Report {
   Shard shard;
   /// By kernel, then by feature such as "x unaligned": how many cases had it and passed. 0 marks a gap.
   std::map<std::string, std::map<std::string, Index>> coverage;
+  std::map<std::string, Passes> unlisted;  ///< By op.
 
   Index count(Status status) const;
   /// 0: something passed and nothing failed. 1: a wrong result. 2: unreadable input. 3: nothing was shown.
@@ -43,7 +55,10 @@ struct Report {
   bool ok() const { return exit_code() == 0; }
 };
 
-/// Text from files or kernels, made safe for a terminal.
+/// The first recorded call that is wrong or was given bad input. Null if there is none.
+const Result* first_bad_call(const Report& report);
+
+/// Text from files or kernels, made safe for a terminal: valid UTF-8, with control characters spelt out.
 std::string printable(std::string_view text);
 /// One word of a POSIX shell command.
 std::string shell_word(std::string_view text);
@@ -51,6 +66,11 @@ std::string shell_word(std::string_view text);
 std::string to_text(const Result& result);
 /// Failures in full, then one line per kernel or file, then the totals.
 std::string to_text(const Report& report);
+/// Colours the status words of such a text.
+std::string coloured(std::string_view text);
 std::string to_json(const Report& report);
+std::string to_junit(const Report& report);
+/// One page that needs no other file and runs no script.
+std::string to_html(const Report& report);
 
 }  // namespace radiance
