@@ -1,7 +1,8 @@
+#include <fmt/core.h>
+
 #include "judge_flags.hpp"
-#include "radiance/core/error.hpp"
+#include "radiance/check/recorded.hpp"
 #include "radiance/golden/files.hpp"
-#include "radiance/reference/catalog.hpp"
 #include "report_options.hpp"
 
 namespace radiance::cli {
@@ -12,23 +13,14 @@ struct CheckCommand {
   JudgeFlags flags;
   ReportOptions reports;
 
-  Result check_file(const std::filesystem::path& path) const {
-    Result result{.subject = path.string(), .recorded = true};
-    try {
-      Capture capture = read_capture(path);
-      result.op = capture.op;
-      result.meta = capture.meta;
-      result.verdict = judge(Call(find_op(result.op), std::move(capture)), flags.options());
-    } catch (const InputError& error) {
-      result.verdict = {.status = Status::unreadable, .notes = {error.what()}};
-    }
-    return result;
-  }
-
   int operator()() const {
-    Report report;
-    for (const std::filesystem::path& path : find_captures(paths)) report.results.push_back(check_file(path));
-    return reports.deliver(report);
+    const Paths files = find_captures(paths);
+    if (files.empty()) fmt::print(stderr, "radiance-diff: there are no captures in {}\n", printable(join(paths, ", ")));
+    JudgeOptions options = flags.options();
+    options.detail = reports.wants_detail();
+    const Recordings recordings{[](const std::filesystem::path& file) { return read_capture(file); }, show_progress,
+                                reports.wants_every_result()};
+    return reports.deliver(check_captures(files, recordings, options));
   }
 };
 

@@ -1,0 +1,200 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "bad_input.hpp"
+#include "radiance/check/recorded.hpp"
+#include "radiance/core/error.hpp"
+#include "radiance/reference/catalog.hpp"
+
+namespace radiance {
+namespace {
+
+template <class Map>
+std::set<std::string> keys_of(const Map& left, const Map& right) {
+  std::set<std::string> keys;
+  for (const Map* map : {&left, &right}) {
+    for (const auto& entry : *map) keys.insert(entry.first);
+  }
+  return keys;
+}
+
+const Tensor* find(const Tensors& tensors, const std::string& name) {
+  const auto found = tensors.find(name);
+  return found == tensors.end() ? nullptr : &found->second;
+}
+
+// Kernels take their scalars as f32.
+bool is_same_scalar(const std::string& left, const std::string& right) {
+  char* left_end = nullptr;
+  char* right_end = nullptr;
+  const bool are_equal = std::strtof(left.c_str(), &left_end) == std::strtof(right.c_str(), &right_end);
+  return left == right || (are_equal && *left_end == '\0' && *right_end == '\0');
+}
+
+// Whether a position of the first axis still has its earlier contents, as far as the capture shows.
+bool is_kept(const Call& call, Operand operand, Index position) {
+  const Tensor* const before = call.input(operand);
+  return before == nullptr || same_bits(before->slice(0, position, 1), call.output(operand)->slice(0, position, 1));
+}
+
+// Slots that the call neither reads nor changes hold whatever earlier requests left there.
+std::vector<bool> idle_slots(const Call& call, Operand operand, bool is_input) {
+  std::vector<bool> idle(call.input(operand)->shape[0], true);
+  const Tensor& table = *call.input(call.op()[operand].slots);
+  for (Index n = 0; n < std::ssize(call.batch().sequences); ++n) {
+    const Sequence& sequence = call.batch().sequences[n];
+    if (!sequence.live()) continue;
+    if (sequence.has_initial_state) idle[source_slot(table, n, sequence.accepted)] = false;
+    for (Index token = 0; !is_input && token < (table.rank() == 1 ? 1 : sequence.tokens.count); ++token) {
+      if (const Index slot = source_slot(table, n, token + 1); slot >= 0 && slot < std::ssize(idle)) idle[slot] = false;
+    }
+  }
+  for (Index slot = 0; !is_input && slot < std::ssize(idle); ++slot) idle[slot] = idle[slot] && is_kept(call, operand, slot);
+  return idle;
+}
+
+// Positions of an operand's first axis that may hold anything.
+std::vector<bool> free_positions(const Call& call, Operand operand, bool is_input) {
+  if (call.op()[operand].direction == Direction::state) return idle_slots(call, operand, is_input);
+  std::vector<bool> rows = pad_row_mask(call, operand);
+  const std::string policy = is_input ? "free" : call.param_or("pad_rows", "free");
+  for (Index row = 0; policy != "free" && row < std::ssize(rows); ++row)
+    rows[row] = rows[row] && policy == "untouched" && is_kept(call, operand, row);
+  return rows;
+}
+
+std::string summary_of(const Difference& difference, const CompareOptions& options) {
+  if (!difference.mismatch.empty()) return difference.mismatch;
+  const bool has_limit = options.max_ulp && is_float(difference.format);
+  return fmt::format("{} of {} elements differ{}{}", difference.beyond_limit, difference.compared,
+                     has_limit ? fmt::format(" by more than {} ULPs", *options.max_ulp) : "",
+                     difference.nan_mismatches > 0
+                         ? fmt::format(", {} of them as NaN against a number", difference.nan_mismatches)
+                         : "");
+}
+
+class CapturePair {
+ public:
+  CapturePair(const Capture& left, const Capture& right, const CompareOptions& options)
+      : left_(&left), right_(&right), options_(options), result_{.op = left.op, .recorded = true, .meta = left.meta} {
+    if (left.op != right.op) differ("op", fmt::format("A is a call of '{}', B of '{}'", left.op, right.op));
+    if (left.op != right.op || left.op.empty()) return;
+    try {
+      calls_.reserve(2);
+      for (const Capture* capture : {&left, &right}) calls_.emplace_back(find_op(left.op), *capture);
+      left_ = &calls_[0].capture();
+      right_ = &calls_[1].capture();
+    } catch (const InputError& error) {
+      result_.verdict.notes.push_back(fmt::format("compared as plain tensors, pad rows included, since {} cannot be "
+                                                  "judged: {}", calls_.empty() ? "A" : "B", error.what()));
+      calls_.clear();
+    }
+  }
+
+  Result compare() && {
+    for (const std::string& key : keys_of(left_->outputs, right_->outputs)) compare_operand(key, false);
+    compare_pool_rests();
+    const std::size_t output_findings = result_.verdict.findings.size();
+    for (const std::string& key : keys_of(left_->inputs, right_->inputs)) compare_operand(key, true);
+    compare_params();
+    std::vector<std::string> inputs;
+    for (const Finding& finding : std::span(result_.verdict.findings).subspan(output_findings))
+      inputs.push_back(finding.operand);
+    result_.bad_input = join(inputs, ", ");
+    if (!result_.verdict.is_wrong() && std::ranges::none_of(result_.differences, &Difference::compared)) {
+      result_.verdict.status = Status::inconclusive;
+      result_.verdict.notes.emplace_back("there is no element to compare");
+    }
+    return std::move(result_);
+  }
+
+ private:
+  void differ(const std::string& operand, const std::string& summary, Index count = 0) {
+    result_.verdict.add({"differs", operand, summary, Basis::exact, count});
+  }
+
+  void compare_operand(const std::string& key, bool is_input) {
+    const Tensor* const left = find(is_input ? left_->inputs : left_->outputs, key);
+    const Tensor* const right = find(is_input ? right_->inputs : right_->outputs, key);
+    const std::optional<Operand> operand = calls_.empty() ? std::nullopt : calls_[0].op().find_operand(key);
+    // An output's earlier contents are usually uninitialised memory.
+    if (is_input && operand && calls_[0].op()[*operand].direction == Direction::output) return;
+    Difference difference;
+    if (left == nullptr || right == nullptr) {
+      difference.mismatch = fmt::format("it is missing from {}", left == nullptr ? "A" : "B");
+    } else if (operand && left->shape == right->shape) {
+      difference = compare_tensors(*left, *right, options_, free_on_both_sides(*operand, is_input));
+      name_axes(difference, *operand, *left);
+    } else {
+      difference = compare_tensors(*left, *right, options_);
+    }
+    difference.name = left_->op.empty() ? key : (is_input ? "inputs/" : "outputs/") + key;
+    if (difference.mismatch.empty() && left->format != right->format) {
+      result_.verdict.notes.push_back(fmt::format("{} is {} in A and {} in B, so values were compared",
+                                                  difference.name.empty() ? "the tensor" : difference.name,
+                                                  name(left->format), name(right->format)));
+    }
+    if (!difference.matches()) differ(difference.name, summary_of(difference, options_), difference.beyond_limit);
+    result_.differences.push_back(std::move(difference));
+  }
+
+  std::vector<bool> free_on_both_sides(Operand operand, bool is_input) const {
+    std::vector<bool> free = free_positions(calls_[0], operand, is_input);
+    const std::vector<bool> other = free_positions(calls_[1], operand, is_input);
+    for (std::size_t i = 0; i < free.size(); ++i) free[i] = free[i] && other[i];
+    return free;
+  }
+
+  void name_axes(Difference& difference, Operand operand, const Tensor& tensor) const {
+    const Call& call = calls_[0];
+    for (std::optional<ElementPair>* pair : {&difference.first, &difference.worst}) {
+      if (*pair) (*pair)->place = describe_place(call, operand, (*pair)->index);
+    }
+    if (difference.heat.cells.empty() || tensor.format == Format::e2m1x2) return;
+    std::vector<std::string> items;
+    for (const Axis axis : call.form(operand).axes) items.push_back(call.op()[axis].item);
+    difference.heat.row_label = items.front();
+    difference.heat.column_label = join({items.begin() + 1, items.end()}, " x ");
+  }
+
+  void compare_pool_rests() {
+    for (const std::string& pool : keys_of(left_->pool_rests, right_->pool_rests)) {
+      const auto changed = [&](const Capture& capture) {
+        const auto rest = capture.pool_rests.find(pool);
+        return rest != capture.pool_rests.end() && rest->second.checksum_before != rest->second.checksum_after;
+      };
+      if (changed(*left_) == changed(*right_)) continue;
+      differ("the rest of " + pool, fmt::format("only {} wrote to a slot that is not in use", changed(*left_) ? "A" : "B"));
+    }
+  }
+
+  void compare_params() {
+    for (const std::string& key : keys_of(left_->params, right_->params)) {
+      const auto value = [&](const Capture& capture) {
+        return capture.params.contains(key) ? capture.params.at(key) : "absent";
+      };
+      if (!is_same_scalar(value(*left_), value(*right_)))
+        differ("params/" + key, fmt::format("it is {} in A and {} in B", value(*left_), value(*right_)));
+    }
+  }
+
+  const Capture* left_;
+  const Capture* right_;
+  const CompareOptions& options_;
+  std::vector<Call> calls_;  // Both sides, or neither.
+  Result result_;
+};
+
+}  // namespace
+
+Result compare_captures(const Capture& left, const Capture& right, const CompareOptions& options) {
+  const bool are_lone_tensors = left.op.empty() && right.op.empty() && left.outputs.size() == 1 && right.outputs.size() == 1;
+  if (!are_lone_tensors) return CapturePair(left, right, options).compare();
+  // Their keys need not agree.
+  const auto unnamed = [](const Capture& capture) { return Capture{.outputs = {{"", capture.outputs.begin()->second}}}; };
+  return CapturePair(unnamed(left), unnamed(right), options).compare();
+}
+
+}  // namespace radiance
