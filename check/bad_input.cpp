@@ -64,7 +64,8 @@ std::vector<bool> pad_row_mask(const Call& call, Operand operand) {
   const Axis leading = call.form(operand).axes.front();
   if (!call.op().batch || call.op()[leading].kind != AxisKind::tokens) return {};
   std::vector<bool> mask(call.sizes()[leading]);
-  for (const Span span : call.batch().pad_rows(std::ssize(mask))) std::fill_n(mask.begin() + span.begin, span.count, true);
+  for (const Span span : call.batch().pad_rows(std::ssize(mask)))
+    std::fill_n(mask.begin() + span.begin, span.count, true);
   return mask;
 }
 
@@ -88,7 +89,8 @@ std::vector<Trace> traces_of(const Call& call, const Verdict& verdict) {
     // A finding without a worst element is about the whole output.
     const Index offset = finding.worst ? tensor.address(finding.worst->index) - tensor.data : 0;
     const Index begin = offset / trace_bytes * trace_bytes;
-    std::string bytes(reinterpret_cast<const char*>(tensor.data) + begin, std::min(trace_bytes, tensor.bytes() - begin));
+    std::string bytes(reinterpret_cast<const char*>(tensor.data) + begin,
+                      std::min(trace_bytes, tensor.bytes() - begin));
     if (std::set<char>(bytes.begin(), bytes.end()).size() >= least_distinct_bytes)
       traces.push_back({finding.operand, std::move(bytes)});
   }

@@ -16,7 +16,10 @@ constexpr Index most_calls_followed = 2048;
 class Checker {
  public:
   Checker(const Paths& files, const Recordings& recordings, const JudgeOptions& options)
-      : files_(files), recordings_(recordings), options_(options), ledger_(std::ssize(files), recordings.lists_passes) {}
+      : files_(files),
+        recordings_(recordings),
+        options_(options),
+        ledger_(std::ssize(files), recordings.lists_passes) {}
 
   Report run() && {
     for_each_file(
@@ -86,7 +89,8 @@ class Checker {
     if (files_.size() < 2) return;
     for (const Index failed : ledger_.first_wrong(most_failures_followed)) {
       revisit({failed}, [&](Index, const Call& call) {
-        for (Trace& trace : traces_of(call, ledger_.find(failed)->verdict)) sources.push_back({failed, std::move(trace)});
+        for (Trace& trace : traces_of(call, ledger_.find(failed)->verdict))
+          sources.push_back({failed, std::move(trace)});
       });
     }
     std::vector<Index> later = ledger_.order();

@@ -51,7 +51,8 @@ std::vector<bool> idle_slots(const Call& call, Operand operand, bool is_input) {
       if (const Index slot = source_slot(table, n, token + 1); slot >= 0 && slot < std::ssize(idle)) idle[slot] = false;
     }
   }
-  for (Index slot = 0; !is_input && slot < std::ssize(idle); ++slot) idle[slot] = idle[slot] && is_kept(call, operand, slot);
+  for (Index slot = 0; !is_input && slot < std::ssize(idle); ++slot)
+    idle[slot] = idle[slot] && is_kept(call, operand, slot);
   return idle;
 }
 
@@ -87,8 +88,10 @@ class CapturePair {
       left_ = &calls_[0].capture();
       right_ = &calls_[1].capture();
     } catch (const InputError& error) {
-      result_.verdict.notes.push_back(fmt::format("compared as plain tensors, pad rows included, since {} cannot be "
-                                                  "judged: {}", calls_.empty() ? "A" : "B", error.what()));
+      result_.verdict.notes.push_back(
+          fmt::format("compared as plain tensors, pad rows included, since {} cannot be "
+                      "judged: {}",
+                      calls_.empty() ? "A" : "B", error.what()));
       calls_.clear();
     }
   }
@@ -157,6 +160,7 @@ class CapturePair {
     for (const Axis axis : call.form(operand).axes) items.push_back(call.op()[axis].item);
     difference.heat.row_label = items.front();
     difference.heat.column_label = join({items.begin() + 1, items.end()}, " x ");
+    if (tensor.rank() > 2) difference.heat.column_group = difference.heat.column_extent / tensor.shape[1];
   }
 
   void compare_pool_rests() {
@@ -166,7 +170,8 @@ class CapturePair {
         return rest != capture.pool_rests.end() && rest->second.checksum_before != rest->second.checksum_after;
       };
       if (changed(*left_) == changed(*right_)) continue;
-      differ("the rest of " + pool, fmt::format("only {} wrote to a slot that is not in use", changed(*left_) ? "A" : "B"));
+      differ("the rest of " + pool,
+             fmt::format("only {} wrote to a slot that is not in use", changed(*left_) ? "A" : "B"));
     }
   }
 
@@ -190,10 +195,13 @@ class CapturePair {
 }  // namespace
 
 Result compare_captures(const Capture& left, const Capture& right, const CompareOptions& options) {
-  const bool are_lone_tensors = left.op.empty() && right.op.empty() && left.outputs.size() == 1 && right.outputs.size() == 1;
+  const bool are_lone_tensors =
+      left.op.empty() && right.op.empty() && left.outputs.size() == 1 && right.outputs.size() == 1;
   if (!are_lone_tensors) return CapturePair(left, right, options).compare();
   // Their keys need not agree.
-  const auto unnamed = [](const Capture& capture) { return Capture{.outputs = {{"", capture.outputs.begin()->second}}}; };
+  const auto unnamed = [](const Capture& capture) {
+    return Capture{.outputs = {{"", capture.outputs.begin()->second}}};
+  };
   return CapturePair(unnamed(left), unnamed(right), options).compare();
 }
 

@@ -67,7 +67,8 @@ std::vector<Pair> line_up(std::vector<Entry> left, std::vector<Entry> right) {
     }
   };
   const auto moment_and_op = [](const Entry& entry) {
-    return fmt::format("{} {} {} {}", std::max<Index>(entry.moment.rank, 0), entry.moment.step, entry.moment.layer, entry.op);
+    return fmt::format("{} {} {} {}", std::max<Index>(entry.moment.rank, 0), entry.moment.step, entry.moment.layer,
+                       entry.op);
   };
   std::set<std::string> broken;
   for (const std::vector<Entry>* entries : {&left, &right}) {
@@ -80,7 +81,8 @@ std::vector<Pair> line_up(std::vector<Entry> left, std::vector<Entry> right) {
   const std::size_t before_names = pairs.size();
   pair_by([&](const Entry& entry) { return entry.moment.step < 0 ? entry.name : ""; });
   // Folders that share no name can only be lined up by their order.
-  if (pairs.size() == before_names) pair_by([&](const Entry& entry) { return entry.op.empty() ? "" : moment_and_op(entry); });
+  if (pairs.size() == before_names)
+    pair_by([&](const Entry& entry) { return entry.op.empty() ? "" : moment_and_op(entry); });
 
   for (Index index = 0; index < std::ssize(left); ++index) {
     if (!left[index].is_paired) pairs.push_back({.left = index});
@@ -103,7 +105,9 @@ std::vector<std::string> nearness(const Capture& left, const Capture& right) {
   }
   const auto score = [&](int side) { return std::pair(verdicts[side].is_wrong(), errors[side]); };
   std::vector<std::string> notes{fmt::format("{} is nearer the reference. Verdicts: A {}, B {}",
-                                             score(0) == score(1) ? "neither" : score(0) < score(1) ? "A" : "B",
+                                             score(0) == score(1)  ? "neither"
+                                             : score(0) < score(1) ? "A"
+                                                                   : "B",
                                              name(verdicts[0].status), name(verdicts[1].status))};
   for (std::size_t i = 0; i < verdicts[0].outputs.size(); ++i) {
     const OutputSummary& first = verdicts[0].outputs[i];
@@ -120,7 +124,8 @@ class Comparer {
   Comparer(const Side& left, const Side& right, const Recordings& recordings, const CompareOptions& options)
       : left_(left), right_(right), recordings_(recordings), options_(options) {
     const bool are_files = left.folder.empty() && right.folder.empty();
-    pairs_ = are_files ? std::vector<Pair>{{0, 0}} : line_up(entries_of(left, recordings), entries_of(right, recordings));
+    pairs_ =
+        are_files ? std::vector<Pair>{{0, 0}} : line_up(entries_of(left, recordings), entries_of(right, recordings));
   }
 
   Report run() const {
@@ -131,7 +136,9 @@ class Comparer {
         std::ssize(pairs_), [&](Index index) { return first_file(index); },
         [&](Index index) { ledger.enter(index, compare(index, first_pass, is_alone)); }, recordings_.progress);
     // Only the first differences are worth a reference each: the later ones follow from them.
-    const std::vector<Index> first = ledger.first_wrong(is_alone ? 0 : options_.detail || !ledger.is_long() ? most_failures_drawn : 3);
+    const std::vector<Index> first = ledger.first_wrong(is_alone                               ? 0
+                                                        : options_.detail || !ledger.is_long() ? most_failures_drawn
+                                                                                               : 3);
     for_each_file(
         std::ssize(first), [&](Index i) { return first_file(first[i]); },
         [&](Index i) { *ledger.find(first[i]) = compare(first[i], options_, true); });

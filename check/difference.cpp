@@ -128,7 +128,8 @@ class Comparison {
   std::vector<Span> blocks_outside(const std::vector<bool>& ignored) const {
     std::vector<Span> blocks;
     for (Index top = 0; top < rows_;) {
-      const Index bottom = ignored.empty() ? rows_ : std::find(ignored.begin() + top, ignored.end(), true) - ignored.begin();
+      const Index bottom =
+          ignored.empty() ? rows_ : std::find(ignored.begin() + top, ignored.end(), true) - ignored.begin();
       for (Index begin = top * row_; begin < bottom * row_; begin += block_elements)
         blocks.push_back({begin, std::min(block_elements, bottom * row_ - begin)});
       top = bottom + 1;
@@ -144,7 +145,11 @@ class Comparison {
 
   CellMap empty_heat() const {
     if (!detail_) return {};
-    CellMap heat{"first axis", "other axes", rows_, row_, std::min(rows_, CellMap::largest_side),
+    CellMap heat{"first axis",
+                 "other axes",
+                 rows_,
+                 row_,
+                 std::min(rows_, CellMap::largest_side),
                  std::min(row_, CellMap::largest_side)};
     heat.cells.resize(heat.rows * heat.columns);
     return heat;
@@ -240,7 +245,8 @@ class Comparison {
 Difference compare_tensors(const Tensor& left, const Tensor& right, const CompareOptions& options,
                            const std::vector<bool>& ignored) {
   if (left.shape != right.shape)
-    return {.mismatch = fmt::format("the shapes differ: A is {}, B is {}", to_string(left.shape), to_string(right.shape))};
+    return {.mismatch =
+                fmt::format("the shapes differ: A is {}, B is {}", to_string(left.shape), to_string(right.shape))};
   const bool is_packed = left.format == Format::e2m1x2 || right.format == Format::e2m1x2;
   if (left.format != right.format && (is_packed || is_float(left.format) != is_float(right.format)))
     return {.mismatch = fmt::format("the dtypes differ: A is {}, B is {}", name(left.format), name(right.format))};

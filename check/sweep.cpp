@@ -36,9 +36,10 @@ void for_each_file(Index count, const std::function<std::filesystem::path(Index)
 
 Result unreadable(const std::filesystem::path& file, const std::exception& error) {
   const bool is_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
-  return {.subject = file.string(),
-          .recorded = true,
-          .verdict = {.status = Status::unreadable, .notes = {is_memory ? "there is too little memory" : error.what()}}};
+  return {
+      .subject = file.string(),
+      .recorded = true,
+      .verdict = {.status = Status::unreadable, .notes = {is_memory ? "there is too little memory" : error.what()}}};
 }
 
 Ledger::Ledger(Index count, bool lists_passes) : lists_passes_(lists_passes), moments_(count), results_(count) {}

@@ -85,7 +85,8 @@ std::string map_chart(const CellMap& map, std::string_view title) {
   Plot plot(400, std::clamp(22.0 * static_cast<double>(map.rows), 110.0, 192.0));
   std::array<std::string, heat_colours.size()> paths;
   for (Index i = 0; i < std::ssize(map.cells); ++i) {
-    if (shade(map.cells[i]) > 0) paths[shade(map.cells[i])] += fmt::format("M{} {}h1v1h-1z", i % map.columns, i / map.columns);
+    if (shade(map.cells[i]) > 0)
+      paths[shade(map.cells[i])] += fmt::format("M{} {}h1v1h-1z", i % map.columns, i / map.columns);
   }
   plot.add(box(0, 0, plot.width, plot.height, heat_colours[0]));
   plot.add(fmt::format(R"svg(<g shape-rendering="crispEdges" transform="scale({:.4f} {:.4f})">)svg",
@@ -95,7 +96,7 @@ std::string map_chart(const CellMap& map, std::string_view title) {
   }
   plot.add("</g>");
   plot.axis(true, map.row_label, map.row_extent, 8, decimal);
-  const Index group = std::max<Index>(1, 1 /*GROUP*/);
+  const Index group = std::max<Index>(1, map.column_group);
   const Index across = map.column_extent / group;
   plot.axis(false, group > 1 ? map.column_label.substr(0, map.column_label.find(" x ")) : map.column_label, across,
             across > 1000 ? 8 : 16, decimal);

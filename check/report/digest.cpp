@@ -42,9 +42,9 @@ std::string cause_of(const Result& result) {
     return has_values ? "the inputs still agreed, so the two kernels differ" : result.verdict.findings.front().summary;
   }
   if (result.bad_input.empty()) return "this kernel broke it: its outputs do not follow from its inputs";
-  return fmt::format("bad input arrived: {}. {}", result.bad_input,
-                     result.verdict.is_wrong() ? "The kernel is wrong on that input too"
-                                               : "Look at what ran before this call");
+  return fmt::format(
+      "bad input arrived: {}. {}", result.bad_input,
+      result.verdict.is_wrong() ? "The kernel is wrong on that input too" : "Look at what ran before this call");
 }
 
 }  // namespace

@@ -69,13 +69,14 @@ std::string panel(std::string_view title, const std::string& figures, const std:
                      markup(figures), charts);
 }
 
-std::string title_of(const Result& result) {
-  return result.kernel.empty() ? call_name(result) : result.kernel;
-}
+std::string title_of(const Result& result) { return result.kernel.empty() ? call_name(result) : result.kernel; }
 
 std::string facts(const Result& result) {
   const Verdict& verdict = result.verdict;
-  std::string html = entry(!result.other.empty() ? "A" : result.recorded ? "file" : "case", code(result.subject)) +
+  std::string html = entry(!result.other.empty() ? "A"
+                           : result.recorded     ? "file"
+                                                 : "case",
+                           code(result.subject)) +
                      entry("B", code(result.other));
   for (const Finding& finding : verdict.findings) {
     std::string text = markup_lines(finding.summary);
@@ -123,10 +124,10 @@ std::string card(const Result& result, bool is_open) {
 std::string header(const Report& report) {
   constexpr std::array<std::string_view, 4> words{"pass", "fail", "unreadable input", "nothing was shown"};
   constexpr std::array statuses{Status::pass, Status::fail, Status::unreadable, Status::inconclusive};
-  std::string html = fmt::format(
-      "<header><h1>radiance-diff</h1>{}<span>{}</span><span class=\"quiet\">{}</span></header>\n",
-      badge(statuses[report.exit_code()], words[report.exit_code()]), totals(counts_of(report), is_comparison(report)),
-      markup(report.device));
+  std::string html =
+      fmt::format("<header><h1>radiance-diff</h1>{}<span>{}</span><span class=\"quiet\">{}</span></header>\n",
+                  badge(statuses[report.exit_code()], words[report.exit_code()]),
+                  totals(counts_of(report), is_comparison(report)), markup(report.device));
   if (const std::optional<Lead> lead = lead_of(report)) {
     html += fmt::format("<section class=\"lead\"><h2>{}</h2><dl>{}{}{}</dl></section>\n", markup(lead->title),
                         entry("where", markup(lead->where)), entry("cause", markup(lead->cause)),
@@ -182,8 +183,8 @@ std::string listing(std::string_view title, const std::vector<const Result*>& re
     remarks.insert(remarks.end(), verdict.notes.begin(), verdict.notes.end());
     rows += row({badge(*result), markup(title_of(*result)), code(result->subject), markup(join(remarks, "; "))});
   }
-  return fmt::format("<details{}><summary>{} ({})</summary><table>{}</table></details>\n", is_open ? " open" : "", title,
-                     results.size(), rows);
+  return fmt::format("<details{}><summary>{} ({})</summary><table>{}</table></details>\n", is_open ? " open" : "",
+                     title, results.size(), rows);
 }
 
 }  // namespace

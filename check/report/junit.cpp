@@ -20,7 +20,8 @@ std::string message_of(const Verdict& verdict) {
 }
 
 std::string test_case(const std::string& suite, const Result& result) {
-  const std::string start = fmt::format(R"(    <testcase classname="{}" name="{}")", markup(suite), markup(result.subject));
+  const std::string start =
+      fmt::format(R"(    <testcase classname="{}" name="{}")", markup(suite), markup(result.subject));
   const std::string_view element = element_of(result);
   if (element.empty()) return start + "/>\n";
   const std::string type = element == "skipped" ? "" : fmt::format(R"( type="{}")", name(result.verdict.status));

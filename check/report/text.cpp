@@ -128,7 +128,8 @@ class Listing {
 
   std::string text() const {
     const Index rest = count_ - full_ - brief_;
-    if (rest > 0) return fmt::format("{}... and {} more {}; --html, --json and --junit list them\n\n", text_, rest, kind_);
+    if (rest > 0)
+      return fmt::format("{}... and {} more {}; --html, --json and --junit list them\n\n", text_, rest, kind_);
     return text_ + (count_ > full_ ? "\n" : "");
   }
 
@@ -145,7 +146,10 @@ std::string recorded_text(const Report& report, bool is_long) {
   const bool is_timeline =
       std::ranges::any_of(report.results, [](const Result& result) { return result.meta.contains("step"); });
   const Index shown = is_long ? 5 : most_files_listed;
-  Listing wrong(is_comparison(report) ? "that differ" : "that failed", is_timeline ? 1 : is_long ? 3 : shown,
+  Listing wrong(is_comparison(report) ? "that differ" : "that failed",
+                is_timeline ? 1
+                : is_long   ? 3
+                            : shown,
                 is_long ? 12 : most_files_listed);
   Listing fed("that were given bad input", shown, 0);
   Listing unreadable("unreadable", is_long ? 20 : shown, 0);

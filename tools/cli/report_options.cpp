@@ -6,9 +6,9 @@
 
 #include <cstring>
 #include <filesystem>
-#include <fstream>
 
 #include "radiance/core/error.hpp"
+#include "text_files.hpp"
 
 namespace radiance::cli {
 namespace {
@@ -25,7 +25,9 @@ bool takes_colour(std::FILE* stream) {
   return is_terminal(stream) && (refusal == nullptr || *refusal == '\0');
 }
 
-std::string write_failure(const std::string& path) { return fmt::format("cannot write {}: {}", path, std::strerror(errno)); }
+std::string write_failure(const std::string& path) {
+  return fmt::format("cannot write {}: {}", path, std::strerror(errno));
+}
 
 // Leaves the path as it was.
 void check_writable(const std::string& flag, const std::string& path) {
@@ -43,11 +45,6 @@ void check_writable(const std::string& flag, const std::string& path) {
     throw InputError(fmt::format("{} would overwrite {}; it takes the report's file name, or -", flag, path));
   }
   if (access(path.c_str(), W_OK) != 0 && errno != ENOENT) throw InputError(write_failure(path));
-}
-
-bool write_text(const std::string& path, const std::string& text) {
-  if (path == "-") return std::fputs(text.c_str(), stdout) >= 0 && std::fflush(stdout) == 0;
-  return static_cast<bool>(std::ofstream(path) << text << std::flush);
 }
 
 }  // namespace
@@ -68,6 +65,10 @@ void ReportOptions::declare(const Command& command) {
 }
 
 int ReportOptions::deliver(const Report& report) const {
+  return deliver(report, to_text(report), json.empty() ? "" : to_json(report));
+}
+
+int ReportOptions::deliver(const Report& report, const std::string& text, const std::string& json_text) const {
   std::FILE* const stream = contains({json, junit, html}, "-") ? stderr : stdout;
   // Where the text goes elsewhere, unreadable input is still an error to be seen.
   if (stream == stdout && !(is_terminal(stdout) && is_terminal(stderr))) {
@@ -76,17 +77,22 @@ int ReportOptions::deliver(const Report& report) const {
       fmt::print(stderr, "radiance-diff: {}\n", printable(result.subject + ": " + join(result.verdict.notes, "; ")));
     }
   }
-  const std::string text = to_text(report);
   fmt::print(stream, "{}", takes_colour(stream) ? coloured(text) : text);
   std::fflush(stream);
 
   int exit_code = report.exit_code();
-  using Writer = std::string (*)(const Report&);
-  for (const auto& [path, write] : {std::pair<std::string, Writer>{json, to_json}, {junit, to_junit}, {html, to_html}}) {
-    if (path.empty() || write_text(path, write(report))) continue;
-    fmt::print(stderr, "radiance-diff: {}\n", printable(write_failure(path)));
-    if (exit_code != 1) exit_code = 2;
-  }
+  // One report that cannot be written costs neither the others nor the news of a wrong result.
+  const auto write = [&](const std::string& path, const std::string& content) {
+    try {
+      write_text(path, content);
+    } catch (const InputError& error) {
+      fmt::print(stderr, "radiance-diff: {}\n", printable(error.what()));
+      if (exit_code != 1) exit_code = 2;
+    }
+  };
+  if (!json.empty()) write(json, json_text);
+  if (!junit.empty()) write(junit, to_junit(report));
+  if (!html.empty()) write(html, to_html(report));
   return exit_code;
 }
 

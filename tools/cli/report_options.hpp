@@ -17,6 +17,8 @@ struct ReportOptions {
   bool wants_every_result() const { return !json.empty() || !junit.empty() || !html.empty(); }
   /// Prints the report, writes the files asked for, and returns the exit code.
   int deliver(const Report& report) const;
+  /// The same, for a command that has a text and a JSON form of its own.
+  int deliver(const Report& report, const std::string& text, const std::string& json_text) const;
 };
 
 /// Keeps one line of standard error up to date, if it is a terminal, and clears it at the end.

@@ -12,7 +12,8 @@ struct ElementPair {
   double right = 0;
 };
 
-/// How one tensor differs from another. Errors are left minus right, relative to right, over pairs that are both finite.
+/// How one tensor differs from another. Errors are left minus right, relative to right, over pairs that are both
+/// finite.
 struct Difference {
   std::string name;
   std::string mismatch;         ///< Why the two could not be lined up. Nothing else is then filled in.
@@ -41,7 +42,8 @@ struct CompareOptions {
   bool detail = false;
 };
 
-/// Positions of the first axis that are marked in `ignored` are left out. The result does not depend on the thread count.
+/// Positions of the first axis that are marked in `ignored` are left out. The result does not depend on the thread
+/// count.
 Difference compare_tensors(const Tensor& left, const Tensor& right, const CompareOptions& options = {},
                            const std::vector<bool>& ignored = {});
 
