@@ -86,7 +86,7 @@ RC_GTEST_PROP(Soundness, FunctionsHoldTheirWorstFastIntrinsic, ()) {
     return static_cast<float>(value + random.sign() * (ulps - 0.5) * ulp(Format::f32, value));
   };
   const auto fast_exp = [&](float x) {
-    return x < -87.3F ? 0 : x > 88.7F ? HUGE_VALF : off(std::exp(double{x}), 2 + std::floor(std::abs(1.173 * x)));
+    return x < -87.3F ? 0 : x > 88.723F ? HUGE_VALF : off(std::exp(double{x}), 2 + std::floor(std::abs(1.173 * x)));
   };
   const auto fast_log = [&](float x) {
     return x <= 2 ? static_cast<float>(std::log(double{x}) + random.sign() * 0x1.7p-22) : off(std::log(double{x}), 3);

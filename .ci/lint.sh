@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Formatting and static checks of all code. Needs the default build configured, and $RADIANCE_VENV.
+set -euo pipefail
+
+git ls-files -z '*.cpp' '*.hpp' '*.c' '*.h' '*.cu' '*.hip' | xargs -0 clang-format-19 --dry-run --Werror
+"$RADIANCE_VENV/bin/ruff" check .
+"$RADIANCE_VENV/bin/ruff" format --check .
+"$RADIANCE_VENV/bin/mypy"
+
+# Some sources are built several ways and some only by other projects, so each is checked once, with one set of flags.
+includes=(-Itests)
+for folder in $(git ls-files '*/include/*' | sed 's#/include/.*#/include#' | sort -u); do includes+=("-I$folder"); done
+python=("$RADIANCE_VENV/bin/python" -c)
+for folder in /usr/include/eigen3 /usr/include/hdf5/serial \
+  "$("${python[@]}" 'import nanobind; print(nanobind.include_dir())')" \
+  "$("${python[@]}" 'import sysconfig; print(sysconfig.get_path("include"))')"; do
+  includes+=(-isystem "$folder")
+done
+definitions=(-DRADIANCE_VERSION='""' -DRADIANCE_DIFF='""' -DRADIANCE_SOURCE_DIR='""')
+git ls-files -z '*.cpp' ':!device/gpu' |
+  xargs -0 -P "$(nproc)" -I {} clang-tidy-19 --quiet {} -- -std=c++20 -fopenmp "${includes[@]}" "${definitions[@]}"
