@@ -29,7 +29,8 @@ std::optional<Index> new_position(const std::vector<Index>& kept, Index old) {
   return found != kept.end() && *found == old ? std::optional(found - kept.begin()) : std::nullopt;
 }
 
-void copy_runs(const Tensor& source, const Tensor& destination, const std::vector<std::vector<Span>>& runs, Index axis) {
+void copy_runs(const Tensor& source, const Tensor& destination, const std::vector<std::vector<Span>>& runs,
+               Index axis) {
   if (axis == source.rank()) return copy_elements(source, destination);
   Index position = 0;
   for (const Span run : runs[axis]) {
@@ -78,7 +79,8 @@ void cut_pool(const Call& call, Operand pool, Span sequences, const std::optiona
   std::vector<double> renumbered;
   for (Index n = sequences.begin; n < sequences.end(); ++n) {
     for (Index column = 0; column < columns; ++column) {
-      renumbered.push_back(static_cast<double>(new_position(kept, source_slot(slots, n, column + 1)).value_or(new_null)));
+      renumbered.push_back(
+          static_cast<double>(new_position(kept, source_slot(slots, n, column + 1)).value_or(new_null)));
     }
   }
   cut.indices[call.op()[selector].name] = Tensor::from_values(slots.format, selected.shape, renumbered);

@@ -114,7 +114,7 @@ Tensor converted(const StoredTensor& stored, const std::string& key, Format form
     const std::uint64_t bits = element_bits(stored, i);
     const std::optional<std::uint64_t> code = keeps_bits ? bits : exact_code(stored.type, bits, format);
     if (!code) {
-      throw InputError(fmt::format("{0} has the dtype {1}, but element {2} of the stored {3} is not exactly a {1}", key,
+      throw InputError(fmt::format("{0} has the dtype {1}, but element {2} of the stored {3} is not exact in {1}", key,
                                    name(format), i, describe(stored.type)));
     }
     store_bits(tensor.data + i * width, width, *code);

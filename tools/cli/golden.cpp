@@ -48,7 +48,9 @@ Call read_call(const fs::path& path) {
 struct Folder {
   std::string path = "golden/data";
 
-  void declare(const Command& command) { command.option("--dir", path, "The folder of fixtures (default golden/data)"); }
+  void declare(const Command& command) {
+    command.option("--dir", path, "The folder of fixtures (default golden/data)");
+  }
 
   fs::path file(const std::string& name) const { return fs::path(path) / (name + ".h5"); }
 
@@ -59,7 +61,8 @@ struct Folder {
   }
 
   std::vector<fs::path> files(std::vector<std::string> names = {}) const {
-    if (names.empty() && !fs::is_directory(path)) throw InputError(fmt::format("there is no folder {}; see --dir", path));
+    if (names.empty() && !fs::is_directory(path))
+      throw InputError(fmt::format("there is no folder {}; see --dir", path));
     for (std::string& name : names) name = resolve(name);
     return find_captures(names.empty() ? std::vector{path} : names);
   }
@@ -77,7 +80,8 @@ struct AddCommand {
     };
     if (name.empty() || name.size() > 120 || name[0] == '.' || name[0] == '-' || !std::ranges::all_of(name, is_plain)) {
       throw InputError(fmt::format(
-          "--name takes up to 120 letters, digits, '_', '-' and '.', with neither of the last two first; not '{}'", name));
+          "--name takes up to 120 letters, digits, '_', '-' and '.', with neither of the last two first; not '{}'",
+          name));
     }
     // The write refuses too, but only after all the work.
     if (!force && fs::exists(folder.file(name))) {
@@ -165,12 +169,14 @@ int show(const std::string& path) {
   const auto line = [](const std::string& key, const std::string& value) {
     fmt::print("  {:<26} {}\n", printable(key), printable(value));
   };
-  fmt::print("{}: {}, {}, {}\n", printable(path), printable(capture.op), kilobytes(path), printable(expectation(capture)));
+  fmt::print("{}: {}, {}, {}\n", printable(path), printable(capture.op), kilobytes(path),
+             printable(expectation(capture)));
   for (const auto& [group, tensors] : {std::pair{"inputs/", &capture.inputs}, {"outputs/", &capture.outputs}}) {
     for (const auto& [operand, tensor] : *tensors) {
       const auto strides = capture.strides.find(operand);
-      line(group + operand, fmt::format("{} {}{}", name(tensor.format), to_string(tensor.shape),
-                                        strides == capture.strides.end() ? "" : ", strides " + to_string(strides->second)));
+      line(group + operand,
+           fmt::format("{} {}{}", name(tensor.format), to_string(tensor.shape),
+                       strides == capture.strides.end() ? "" : ", strides " + to_string(strides->second)));
     }
   }
   for (const auto& [pool, rest] : capture.pool_rests) line("kept slots of " + pool, to_string(rest.kept_slots));
@@ -188,7 +194,8 @@ Verdict verify(const Call& call, bool detail) {
   Verdict verdict = judge(call, options);
   if (fault.empty()) return verdict;
   if (const Finding* found = find_signature(verdict, fault)) {
-    return {.basis = found->basis, .notes = {fmt::format("known bad, and still detected: {}: {}", found->operand, found->summary)}};
+    return {.basis = found->basis,
+            .notes = {fmt::format("known bad, and still detected: {}: {}", found->operand, found->summary)}};
   }
   verdict.add({.kind = "undetected", .summary = fmt::format("the known fault ({}) is no longer detected", fault)});
   return verdict;

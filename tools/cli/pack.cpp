@@ -23,9 +23,8 @@ Tensors read_operands(const std::vector<std::string>& assignments, const std::st
   Tensors tensors;
   for (const auto& entry : by_name(assignments, "--" + side)) {
     const std::string& name = entry.first;
-    tensors[name] = naming(fmt::format("--{} {}={}", side, name, entry.second), [&] {
-      return read_tensor(entry.second, {fmt::format("{}s/{}", side, name), name});
-    });
+    tensors[name] = naming(fmt::format("--{} {}={}", side, name, entry.second),
+                           [&] { return read_tensor(entry.second, {fmt::format("{}s/{}", side, name), name}); });
   }
   return tensors;
 }
@@ -40,7 +39,8 @@ struct PackCommand {
     if (!group.contains(name)) throw InputError(fmt::format("--strides {} names no --input or --output", name));
     Shape values = parse_integers(text, "each of --strides " + name);
     if (std::ssize(values) != group.at(name).rank()) {
-      throw InputError(fmt::format("--strides {} needs one stride for each axis of {}", name, to_string(group.at(name).shape)));
+      throw InputError(
+          fmt::format("--strides {} needs one stride for each axis of {}", name, to_string(group.at(name).shape)));
     }
     return values;
   }

@@ -1,5 +1,5 @@
-// No kernel runs here: a part of the recorded outputs has to be the answer to a part of the inputs. So a cut counts only
-// if the reference gives the same values on the part as it did on the whole, which no cut through a sum can do.
+// No kernel runs here: a part of the recorded outputs has to be the answer to a part of the inputs. So a cut counts
+// only if the reference gives the same values on the part as it did on the whole, which no cut through a sum can do.
 #include "shrink_call.hpp"
 
 #include <fmt/core.h>
@@ -38,7 +38,8 @@ std::array<Span, 2> halves(Index size) {
 bool same_values(const Tensor& left, const Tensor& right) {
   const std::vector<double> first = left.values();
   double typical = 0;
-  for (const double value : first) typical += std::isfinite(value) ? std::abs(value) / static_cast<double>(first.size()) : 0;
+  for (const double value : first)
+    typical += std::isfinite(value) ? std::abs(value) / static_cast<double>(first.size()) : 0;
   return std::ranges::equal(first, right.values(), [&](double a, double b) {
     return a == b || (std::isnan(a) && std::isnan(b)) || std::abs(a - b) <= 1e-5 * (std::abs(a) + typical);
   });
@@ -145,7 +146,8 @@ class Shrinker {
     // The kernel's own rounding in the early tokens is no part of the late call's allowance. So that it is not mistaken
     // for the fault, the late half must hold the worst element.
     const std::optional<Place> place = worst();
-    if (place && op_.leading_kind(op_[place->operand]) == AxisKind::tokens && place->index[0] < late.begin) return false;
+    if (place && op_.leading_kind(op_[place->operand]) == AxisKind::tokens && place->index[0] < late.begin)
+      return false;
     std::vector<Carry> innocent = carries;
     std::erase_if(innocent, [&](const Carry& carry) { return goal_.ends_with(" " + op_[carry.after].name); });
     return attempt(cut_batch(call_, {0, 1}, late, stray()), innocent, carries.empty() ? nullptr : &head);
@@ -200,7 +202,8 @@ class Shrinker {
   bool meets_goal(const Verdict& verdict) const {
     if (goal_.empty()) return verdict.status == Status::pass;
     return find_signature(verdict, goal_) != nullptr &&
-           std::ranges::all_of(verdict.findings, [&](const Finding& found) { return known_.contains(signature(found)); });
+           std::ranges::all_of(verdict.findings,
+                               [&](const Finding& found) { return known_.contains(signature(found)); });
   }
 
   void note_origins(const Cut& cut) {
@@ -222,7 +225,8 @@ class Shrinker {
       }
       parts.push_back(fmt::format("{} {}", op_.axes[axis].name, runs.empty() ? "none" : join(runs, ",")));
     }
-    if (!computed_.empty()) parts.push_back(join({computed_.begin(), computed_.end()}, " and ") + " from the reference");
+    if (!computed_.empty())
+      parts.push_back(join({computed_.begin(), computed_.end()}, " and ") + " from the reference");
     return join(parts, "; ");
   }
 

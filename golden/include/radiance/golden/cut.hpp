@@ -24,8 +24,9 @@ struct Place {
   Shape index;
 };
 
-/// Keeps some sequences with the slots that they use, the null slot, and one trailing pad row. If `stray` lies in another
-/// slot or trailing row, that stays too. `tokens` counts from the start of each sequence, and must begin on a chunk's edge.
+/// Keeps some sequences with the slots that they use, the null slot, and one trailing pad row. If `stray` lies in
+/// another slot or trailing row, that stays too. `tokens` counts from the start of each sequence, and must begin on a
+/// chunk's edge.
 Cut cut_batch(const Call& call, Span sequences, Span tokens = all, const std::optional<Place>& stray = {});
 
 /// Cuts tensors that are named and shaped like the call's operands.

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Runs libFuzzer, with ASan and UBSan, on the readers that this project wrote. FUZZ_RUNS sets the inputs per reader.
+set -euo pipefail
+source tools/packages.sh
+install_packages clang-19 libclang-rt-19-dev pkg-config
+
+out=build/fuzz
+rm -rf "$out"
+mkdir -p "$out"/{objects,targets}
+"$RADIANCE_VENV/bin/python" tests/fuzz/seeds.py "$out/corpus"
+
+read -ra hdf5_flags <<<"$(pkg-config --cflags hdf5)"
+read -ra libraries <<<"$(pkg-config --libs hdf5 zlib fmt)"
+flags=(-std=c++20 -O1 -gline-tables-only "-fsanitize=address,undefined,fuzzer-no-link" -fno-sanitize-recover=all)
+includes=(-I"$PWD/core/include" -I"$PWD/golden" -I"$PWD/golden/include" "${hdf5_flags[@]}")
+compile() { (cd "$1" && xargs -n 1 -P "$(nproc)" clang++-19 "${flags[@]}" "${includes[@]}" -c); }
+realpath core/{format,settings,tensor}.cpp golden/{bytes,container,hdf5,hdf5_read,numpy,safetensors,spellings}.cpp |
+  compile "$out/objects"
+realpath tests/fuzz/*.cpp | compile "$out/targets"
+
+for target in npy npz safetensors; do
+  clang++-19 "${flags[@]}" -fsanitize=fuzzer "$out/targets/$target.o" "$out"/objects/*.o "${libraries[@]}" -o "$out/$target"
+  "$out/$target" -seed=1 -runs="${FUZZ_RUNS:-100000}" -max_len=2048 -timeout=20 -verbosity=0 -print_final_stats=1 \
+    -artifact_prefix="$out/" "$out/corpus/$target"
+done

@@ -1,0 +1,6 @@
+radiance_tests(golden_tests *.cpp)
+
+# The folder is listed when the tests run, so a new fixture needs neither an edit nor a build.
+add_test(NAME golden.verify COMMAND radiance-diff golden verify --dir ${PROJECT_SOURCE_DIR}/golden/data)
+add_test(NAME golden.replay COMMAND radiance-diff replay --backend emulator ${PROJECT_SOURCE_DIR}/golden/data)
+set_tests_properties(golden.verify golden.replay PROPERTIES LABELS golden)
