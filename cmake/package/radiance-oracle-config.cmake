@@ -1,0 +1,41 @@
+# find_package(radiance-oracle) always gives radiance::plugin, radiance::diff and radiance_add_kernel_tests. It gives the
+# C++ libraries too if their dependencies are found; COMPONENTS libraries insists on them.
+
+include(${CMAKE_CURRENT_LIST_DIR}/radiance-tools.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/kernel-tests.cmake)
+
+set(_radiance_missing "")
+get_property(_radiance_languages GLOBAL PROPERTY ENABLED_LANGUAGES)
+if(CXX IN_LIST _radiance_languages)
+  # FindHDF5 compiles a C program.
+  enable_language(C)
+  find_package(fmt QUIET)
+  find_package(OpenMP QUIET COMPONENTS CXX)
+  find_package(HDF5 QUIET COMPONENTS C)
+  find_package(ZLIB QUIET)
+  find_package(Boost QUIET CONFIG COMPONENTS context)
+  foreach(_radiance_target fmt::fmt OpenMP::OpenMP_CXX hdf5::hdf5 ZLIB::ZLIB Boost::context)
+    if(NOT TARGET ${_radiance_target})
+      list(APPEND _radiance_missing ${_radiance_target})
+    endif()
+  endforeach()
+else()
+  set(_radiance_missing "the language CXX")
+endif()
+
+if(NOT _radiance_missing)
+  include(${CMAKE_CURRENT_LIST_DIR}/radiance-libraries.cmake)
+  set(radiance-oracle_libraries_FOUND TRUE)
+endif()
+
+foreach(_radiance_component IN LISTS radiance-oracle_FIND_COMPONENTS)
+  if(radiance-oracle_FIND_REQUIRED_${_radiance_component} AND NOT radiance-oracle_${_radiance_component}_FOUND)
+    set(radiance-oracle_FOUND FALSE)
+    list(JOIN _radiance_missing ", " _radiance_missing)
+    if(_radiance_component STREQUAL "libraries")
+      set(radiance-oracle_NOT_FOUND_MESSAGE "its libraries need ${_radiance_missing}")
+    else()
+      set(radiance-oracle_NOT_FOUND_MESSAGE "its one component is libraries, not ${_radiance_component}")
+    endif()
+  endif()
+endforeach()

@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.25)
+project(my-kernels LANGUAGES C CXX)
+
+set(ORACLE_REPOSITORY "" CACHE STRING "A git URL of radiance-oracle, to build it instead of using an install")
+set(ORACLE_COMMIT main CACHE STRING "The commit to build")
+set(GPU "" CACHE STRING "cuda or hip, to build the GPU plug-ins too")
+
+if(ORACLE_REPOSITORY)
+  include(FetchContent)
+  FetchContent_Declare(radiance-oracle GIT_REPOSITORY ${ORACLE_REPOSITORY} GIT_TAG ${ORACLE_COMMIT})
+  FetchContent_MakeAvailable(radiance-oracle)
+else()
+  find_package(radiance-oracle 0.1 REQUIRED COMPONENTS libraries)
+endif()
+enable_testing()
+
+add_library(conv MODULE ../plugins/conv.cpp)
+target_link_libraries(conv PRIVATE radiance::plugin)
+radiance_add_kernel_tests(conv PLUGIN conv BACKEND host CASES 40 SHARDS 2 SCENARIO)
+
+add_library(l2norm MODULE ../plugins/l2norm.c)
+target_link_libraries(l2norm PRIVATE radiance::plugin m)
+radiance_add_kernel_tests(l2norm PLUGIN l2norm BACKEND host FIXTURES fixtures)
+
+if(GPU)
+  string(TOUPPER ${GPU} language)
+  enable_language(${language})
+  foreach(name l2norm split_k)
+    add_library(gpu_${name} MODULE ../plugins/${name}.cu)
+    set_source_files_properties(../plugins/${name}.cu PROPERTIES LANGUAGE ${language})
+    set_target_properties(gpu_${name} PROPERTIES ${language}_STANDARD 17)
+    target_link_libraries(gpu_${name} PRIVATE radiance::plugin)
+    radiance_add_kernel_tests(gpu_${name} PLUGIN gpu_${name} BACKEND ${GPU})
+  endforeach()
+endif()
+
+# An op of this project's own: for radiance-diff, and in a test program.
+add_library(swiglu MODULE swiglu_plugin.cpp)
+target_link_libraries(swiglu PRIVATE radiance::plugin radiance::reference)
+radiance_add_kernel_tests(swiglu PLUGIN swiglu BACKEND host)
+
+find_package(GTest REQUIRED)
+find_package(rapidcheck CONFIG REQUIRED)
+add_executable(swiglu_test swiglu_test.cpp)
+target_link_libraries(swiglu_test PRIVATE radiance::testing GTest::gtest_main rapidcheck rapidcheck_gtest)
+add_test(NAME swiglu_test COMMAND swiglu_test)
