@@ -18,6 +18,9 @@ constexpr std::array<std::string_view, 5> margin_colours{"#d6efe6", "#a5dbca", "
 constexpr std::string_view wrong_colour = "#d62839";
 constexpr std::string_view bad_input_colour = "#f5a623";
 constexpr std::string_view open_colour = "#aab2bf";
+// Three fit side by side.
+constexpr double chart_width = 256;
+constexpr double chart_height = 128;
 
 std::string label(double x, double y, std::string_view anchor, std::string_view text) {
   return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor, markup(text));
@@ -51,7 +54,7 @@ class Plot {
 
   void legend(std::string_view colour, std::string_view text) {
     add(box(legend_end_, height + 42, 10, 10, colour) + label(legend_end_ + 14, height + 51, "start", text));
-    legend_end_ += 24 + 6.2 * static_cast<double>(text.size());
+    legend_end_ += 21 + 7.2 * static_cast<double>(text.size());
   }
 
   std::string svg(std::string_view title) const {
@@ -65,24 +68,29 @@ class Plot {
 
  private:
   std::string body_;
-  double legend_end_ = -30;
+  double legend_end_ = -40;
 };
 
 std::string decimal(Index value) { return std::to_string(value); }
 
-// Colours double from 1, or grow faster if they must to reach the largest cell.
-std::string map_chart(const CellMap& map, std::string_view title) {
+std::string power_of_two(Index exponent) {
+  if (exponent < 10) return decimal(1 << exponent);
+  return exponent < 20 ? decimal(1 << (exponent - 10)) + "k" : "2^" + decimal(exponent);
+}
+
+// From `first`, each colour stands for twice the last, or for more if it must to reach the largest cell.
+std::string map_chart(const CellMap& map, std::string_view title, int first) {
   if (map.cells.empty() || std::ssize(map.cells) != map.rows * map.columns) return "";
   double largest = 1;
   for (const double cell : map.cells) largest = std::isfinite(cell) ? std::max(largest, cell) : largest;
   constexpr int last = heat_colours.size() - 1;
-  const double bits = std::max(1.0, std::ceil(std::log2(largest + 1) / last));
+  const double bits = std::max(1.0, std::ceil(std::log2(largest + 1) / (last - first + 1)));
   const auto shade = [&](double cell) {
     if (!std::isfinite(cell)) return last;
-    return cell <= 0 ? 0 : std::clamp(1 + static_cast<int>(std::log2(cell) / bits), 1, last);
+    return cell <= 0 ? 0 : std::clamp(first + static_cast<int>(std::log2(cell) / bits), first, last);
   };
 
-  Plot plot(400, std::clamp(22.0 * static_cast<double>(map.rows), 110.0, 192.0));
+  Plot plot(chart_width, chart_height);
   std::array<std::string, heat_colours.size()> paths;
   for (Index i = 0; i < std::ssize(map.cells); ++i) {
     if (shade(map.cells[i]) > 0)
@@ -99,12 +107,9 @@ std::string map_chart(const CellMap& map, std::string_view title) {
   const Index group = std::max<Index>(1, map.column_group);
   const Index across = map.column_extent / group;
   plot.axis(false, group > 1 ? map.column_label.substr(0, map.column_label.find(" x ")) : map.column_label, across,
-            across > 1000 ? 8 : 16, decimal);
-  plot.legend(heat_colours[0], "0");
+            across > 100 ? 5 : 12, decimal);
   for (int i = 1; i <= last; ++i) {
-    const double power = (i - 1) * bits;
-    if (paths[i].empty()) continue;
-    plot.legend(heat_colours[i], power > 13 ? fmt::format("2^{}+", power) : fmt::format("{}+", std::exp2(power)));
+    if (!paths[i].empty()) plot.legend(heat_colours[i], power_of_two((i - first) * static_cast<Index>(bits)) + "+");
   }
   return plot.svg(title);
 }
@@ -138,14 +143,14 @@ std::string_view colour_of(double severity) {
 
 }  // namespace
 
-std::string ulp_map_chart(const CellMap& map) { return map_chart(map, "Largest error, in ULPs"); }
-std::string fault_map_chart(const CellMap& map) { return map_chart(map, "Wrong elements"); }
+std::string ulp_map_chart(const CellMap& map) { return map_chart(map, "Largest error, in ULPs", 1); }
+std::string fault_map_chart(const CellMap& map) { return map_chart(map, "Wrong elements", 5); }
 
 std::string ulp_histogram_chart(const std::vector<Index>& histogram) {
   if (histogram.empty() || std::ranges::max(histogram) == 0) return "";
   Index bars = std::ssize(histogram);
   while (histogram[bars - 1] == 0) --bars;
-  Plot plot(400, 110);
+  Plot plot(chart_width, chart_height);
   const Index places = std::max<Index>(bars, 6);
   const double pitch = plot.width / static_cast<double>(places);
   const double top = std::log1p(static_cast<double>(std::ranges::max(histogram)));
@@ -155,10 +160,10 @@ std::string ulp_histogram_chart(const std::vector<Index>& histogram) {
     const double middle = (static_cast<double>(bar) + 0.5) * pitch;
     plot.add(box(middle - 0.42 * pitch, plot.height - height, 0.84 * pitch, height, bar == 0 ? "#6dc0ad" : "#5b7fb5",
                  fmt::format("{} ULPs: {} elements", ulp_bucket(bar), histogram[bar])));
-    if (places <= 12) plot.add(label(middle, plot.height - height - 3, "middle", decimal(histogram[bar])));
+    if (places <= 6) plot.add(label(middle, plot.height - height - 3, "middle", decimal(histogram[bar])));
   }
   plot.add(box(0, plot.height, plot.width, 1, open_colour));
-  plot.axis(false, "ULPs", places, 8, ulp_bucket);
+  plot.axis(false, "ULPs, from", places, 9, [](Index bar) { return bar == 0 ? "0" : power_of_two(bar - 1); });
   plot.axis(true, "elements, log scale", 0, 1, decimal);
   return plot.svg("ULP histogram");
 }
@@ -183,7 +188,7 @@ std::string timeline_chart(const Report& report) {
     if (kept == nullptr || severity(result) > severity(*kept)) kept = &result;
   }
 
-  const double across = std::min(56.0, 900.0 / static_cast<double>(steps.count()));
+  const double across = std::min(150.0, 900.0 / static_cast<double>(steps.count()));
   const double down = std::clamp(320.0 / static_cast<double>(layers.count()), 7.0, 15.0);
   Plot plot(across * static_cast<double>(steps.count()), down * static_cast<double>(layers.count()));
   const bool comparison = is_comparison(report);

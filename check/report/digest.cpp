@@ -77,6 +77,7 @@ std::vector<Group> groups_of(const Report& report) {
     }
   }
   for (const auto& [op, passes] : report.unlisted) add(group_named(op), passes);
+  if (std::ranges::all_of(report.results, &Result::recorded)) std::ranges::sort(groups, {}, &Group::name);
   return groups;
 }
 
@@ -145,7 +146,7 @@ std::vector<std::string> coverage_gaps(const Report& report, const std::string& 
 
 std::string ulp_bucket(std::size_t bucket) {
   if (bucket < 2) return std::to_string(bucket);
-  return bucket <= 10 ? fmt::format("{}-{}", 1 << (bucket - 1), (1 << bucket) - 1) : fmt::format("2^{}+", bucket - 1);
+  return bucket < 20 ? fmt::format("{}-{}", 1 << (bucket - 1), (1 << bucket) - 1) : fmt::format("2^{}+", bucket - 1);
 }
 
 std::string describe_value(const Element& element) {

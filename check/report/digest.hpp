@@ -28,7 +28,7 @@ struct Group {
   Status status() const;
 };
 
-/// In order of first appearance.
+/// Kernels in the order run; the ops of recorded calls by name.
 std::vector<Group> groups_of(const Report& report);
 Counts counts_of(const Report& report);
 bool is_comparison(const Report& report);

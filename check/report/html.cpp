@@ -35,7 +35,7 @@ summary { cursor: pointer }
 code, pre { font: 12.5px/1.5 ui-monospace, monospace; white-space: pre-wrap; margin: 0 }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 14px; margin: 6px 0 }
 dd { margin: 0; white-space: pre-wrap }
-.charts { display: flex; flex-wrap: wrap; gap: 0 28px }
+.charts { display: flex; flex-wrap: wrap; gap: 0 16px }
 figure { margin: 6px 0 0; max-width: 100% }
 svg { max-width: 100%; display: block }
 svg text { font-size: 11px; fill: #5a6577 }
@@ -43,6 +43,7 @@ table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; padding: 5px 14px 5px 0; vertical-align: top }
 td { border-top: 1px solid #e9edf2; overflow-wrap: break-word }
 td code { overflow-wrap: anywhere }
+td:first-child { width: 1% }
 meter { width: 70px; margin-right: 6px }
 </style></head><body>
 )";
@@ -94,10 +95,11 @@ std::string pictures(const Result& result) {
   const Verdict& verdict = result.verdict;
   std::string html;
   for (const OutputSummary& output : verdict.outputs) {
-    std::string charts = ulp_map_chart(output.heat) + ulp_histogram_chart(output.ulp_histogram);
+    std::string charts;
     for (const Finding& finding : verdict.findings) {
       if (finding.operand == output.operand) charts += fault_map_chart(finding.map);
     }
+    charts += ulp_map_chart(output.heat) + ulp_histogram_chart(output.ulp_histogram);
     html += panel(output.operand,
                   fmt::format("{} elements, relative L2 error {:.3g}", output.checked, output.relative_l2), charts);
   }

@@ -112,6 +112,12 @@ std::string lead_text(const Lead& lead) {
   return text + "\n";
 }
 
+std::string brief_line(const Result& result) {
+  if (result.other.empty() || describe_moment(result.meta).empty()) return headline(result);
+  const std::string cause = result.bad_input.empty() ? "" : ": the inputs already differed";
+  return printable(status_word(result) + " " + call_name(result) + cause) + "\n";
+}
+
 // Results of one kind: the first in full, the next by their headline, and the rest by their number.
 class Listing {
  public:
@@ -121,7 +127,7 @@ class Listing {
     if (count_ < full_) {
       text_ += to_text(result) + (result.verdict.is_wrong() ? "\n" : "");
     } else if (count_ < full_ + brief_) {
-      text_ += headline(result);
+      text_ += brief_line(result);
     }
     ++count_;
   }
@@ -150,7 +156,7 @@ std::string recorded_text(const Report& report, bool is_long) {
                 is_timeline ? 1
                 : is_long   ? 3
                             : shown,
-                is_long ? 12 : most_files_listed);
+                is_long ? 8 : most_files_listed);
   Listing fed("that were given bad input", shown, 0);
   Listing unreadable("unreadable", is_long ? 20 : shown, 0);
   Listing open("that showed nothing", shown, 0);
@@ -169,7 +175,8 @@ std::string recorded_text(const Report& report, bool is_long) {
       passed.add(result);
     }
   }
-  return wrong.text() + fed.text() + unreadable.text() + open.text() + passed.text();
+  const std::string text = wrong.text() + fed.text() + unreadable.text() + open.text() + passed.text();
+  return is_long && !text.empty() && !text.ends_with("\n\n") ? text + "\n" : text;
 }
 
 // A kernel's first failure, and each that was shrunk, is told in full.

@@ -120,13 +120,8 @@ def _gate(activation: Any) -> str:
 
 
 def _conv(op: str, inputs: dict[str, Any], rows: Callable[[Tensor], Tensor], activation: Any, null_slot: int) -> Plan:
-    x, state = inputs["x"], inputs["conv_state"]
-    # The kernels work in the state's format, whatever that of x is.
-    dtype = state.dtype if state.element_size() <= x.element_size() else x.dtype
-    _require(dtype == x.dtype or x.element_size() == 4, "x and the state have different 16-bit formats")
     params = {"activation": _gate(activation), "null_slot": null_slot}
-    inputs["x"] = rows(x).to(dtype)
-    return Plan(op, inputs, lambda out: {"out": rows(out).to(dtype)}, params, {"conv_state": "slot"})
+    return Plan(op, {**inputs, "x": rows(inputs["x"])}, lambda out: {"out": rows(out)}, params, {"conv_state": "slot"})
 
 
 @_adapts("vllm.*.ops.causal_conv1d:causal_conv1d_fn")
@@ -240,7 +235,9 @@ def _scan(
 
     inputs: dict[str, Tensor | None] = {name: tensor.flatten(0, 1) for name, tensor in tokens.items()}
     inputs |= {"initial_state": ours(state), "cu_seqlens": _boundaries(tokens["q"], cu_seqlens)}
-    return Plan("gdn_prefill", inputs, lambda r: {"out": r[0].flatten(0, 1), "final_state": ours(r[1])}, {"scale": scale})
+    return Plan(
+        "gdn_prefill", inputs, lambda r: {"out": r[0].flatten(0, 1), "final_state": ours(r[1])}, {"scale": scale}
+    )
 
 
 def _lone(result: Any) -> Tensor:
@@ -428,7 +425,9 @@ def _checksum(pool: Tensor, kept: Sequence[int]) -> str:
     # An odd weight has an inverse modulo 2^64, so no change of a single element goes unseen.
     weights = ((scattered ^ (scattered >> 29)) | 1).view(bits.shape[1:])
     piece = max(1, CHECKSUM_ELEMENTS // weights.numel())
-    sums = torch.cat([(bits[first : first + piece] * weights).flatten(1).sum(1) for first in range(0, len(bits), piece)])
+    sums = torch.cat(
+        [(bits[first : first + piece] * weights).flatten(1).sum(1) for first in range(0, len(bits), piece)]
+    )
     sums[list(kept)] = 0
     return hashlib.blake2b(repr(sums.tolist()).encode(), digest_size=16).hexdigest()
 
@@ -817,10 +816,14 @@ def _parse(argv: Sequence[str] | None) -> tuple[Settings, list[str]]:
     parser = argparse.ArgumentParser(prog="capture", description="Runs a command and records its kernel calls.")
     add = parser.add_argument
     add("-o", "--output", required=True, metavar="DIR", help="a folder that has no captures yet")
-    add("--op", action="append", default=[], metavar="GLOB", help="record only these ops (default: all but skinny_gemm)")
+    add(
+        "--op", action="append", default=[], metavar="GLOB", help="record only these ops (default: all but skinny_gemm)"
+    )
     add("--steps", type=_step_range, default=(0, None), metavar="A:B", help="record steps A to B - 1; the first is 0")
     add("--max-bytes", type=_byte_count, default=DEFAULT_MAX_BYTES, metavar="N", help="end there (default: 20G)")
-    add("--module", action="append", default=[], metavar="GLOB", help="also hook vLLM's function names in these modules")
+    add(
+        "--module", action="append", default=[], metavar="GLOB", help="also hook vLLM's function names in these modules"
+    )
     add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     options = parser.parse_args(argv)
     command = options.command[1:] if options.command[:1] == ["--"] else options.command

@@ -37,7 +37,9 @@ def convert(source: Path, destination: Path) -> list[str]:
     if isinstance(content, Mapping) and isinstance(content.get("op"), str):
         metadata["op"] = content["op"]
         for field in ("params", "meta"):
-            metadata[field] = json.dumps(content.get(field, {}), default=lambda x: x.tolist() if torch.is_tensor(x) else str(x))
+            metadata[field] = json.dumps(
+                content.get(field, {}), default=lambda x: x.tolist() if torch.is_tensor(x) else str(x)
+            )
         content = {group: content.get(group) for group in ("inputs", "outputs")}
     found = [(key, leaf) for key, leaf in _leaves(content) if isinstance(leaf, torch.Tensor)]
     if not found:

@@ -1,0 +1,1 @@
+radiance_tests(reports_tests *.cpp)
