@@ -93,6 +93,32 @@ void fields(auto& io, Is<Shrunk> auto& shrunk) {
   io("verdict", shrunk.verdict);
 }
 
+void fields(auto& io, Is<ElementPair> auto& pair) {
+  io("index", pair.index);
+  io("place", pair.place);
+  io("left", pair.left);
+  io("right", pair.right);
+}
+
+void fields(auto& io, Is<Difference> auto& difference) {
+  io("name", difference.name);
+  io("mismatch", difference.mismatch);
+  io("dtype", difference.format);
+  io("compared", difference.compared);
+  io("differing", difference.differing);
+  io("beyond_limit", difference.beyond_limit);
+  io("nan_mismatches", difference.nan_mismatches);
+  io("ulps", difference.ulps);
+  io("absolute", difference.absolute);
+  io("relative", difference.relative);
+  io("relative_l2", difference.relative_l2);
+  io("bias", difference.bias);
+  io("first", difference.first);
+  io("worst", difference.worst);
+  io("ulp_histogram", difference.ulp_histogram);
+  io.optional("heat", difference.heat, !difference.heat.cells.empty());
+}
+
 void fields(auto& io, Is<Result> auto& result) {
   io("op", result.op);
   io("kernel", result.kernel);
@@ -102,6 +128,9 @@ void fields(auto& io, Is<Result> auto& result) {
   io.optional("shrunk", result.shrunk, result.shrunk.has_value());
   io.optional("rerun", result.rerun, !result.rerun.empty());
   io.optional("meta", result.meta, !result.meta.empty());
+  io.optional("bad_input", result.bad_input, !result.bad_input.empty());
+  io.optional("other", result.other, !result.other.empty());
+  io.optional("differences", result.differences, !result.differences.empty());
 }
 
 void fields(auto& io, Is<Shard> auto& shard) {
@@ -111,6 +140,7 @@ void fields(auto& io, Is<Shard> auto& shard) {
   io.require(shard.index >= 1 && shard.index <= shard.count, "the shard's index is not from 1 to its count");
 }
 
+// All but the results, which are many and so are written one at a time.
 void fields(auto& io, Is<Report> auto& report) {
   io.derived("report_version", report_version);
   io.derived("ok", report.ok());
@@ -119,9 +149,9 @@ void fields(auto& io, Is<Report> auto& report) {
   Json counts;
   for (const Status status : statuses) counts[std::string(name(status))] = report.count(status);
   io.derived("counts", counts);
+  if (const Result* bad = first_bad_call(report)) io.derived("first_bad_call", bad->subject);
   io("shard", report.shard);
   io("coverage", report.coverage);
-  io("results", report.results);
 }
 
 template <class T>
@@ -220,16 +250,10 @@ struct Reader {
 
 std::string compact(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
-template <class T>
-T parse(std::string_view text) {
+void parse(std::string_view text, const std::function<void(Reader)>& read) {
   try {
-    const Parsed json = Parsed::parse(text);
-    if (const Index version = json.value("report_version", report_version); version != report_version)
-      throw InputError(fmt::format("its report_version is {}, but this program reads {}", version, report_version));
-    T value;
-    Reader::read(json, value);
-    return value;
-  } catch (const Json::exception& error) {
+    read({Parsed::parse(text)});
+  } catch (const Parsed::exception& error) {
     throw InputError(error.what());
   }
 }
@@ -238,19 +262,33 @@ T parse(std::string_view text) {
 
 // One line per field and per result: small, yet fit for grep and diff.
 std::string to_json(const Report& report) {
-  const Json json = Writer::write(report);
-  std::vector<std::string> members;
-  for (const auto& [key, value] : json.items()) {
-    std::vector<std::string> lines;
-    if (value.is_array()) std::ranges::transform(value, std::back_inserter(lines), compact);
-    members.push_back(fmt::format("  \"{}\": {}", key,
-                                  lines.empty() ? compact(value) : "[\n    " + join(lines, ",\n    ") + "\n  ]"));
-  }
-  return "{\n" + join(members, ",\n") + "\n}\n";
+  std::string text = "{\n";
+  const Json head = Writer::write(report);
+  for (const auto& [key, value] : head.items()) text += fmt::format("  \"{}\": {},\n", key, compact(value));
+  text += "  \"results\": [";
+  for (const Result& result : report.results)
+    text += (&result == report.results.data() ? "\n    " : ",\n    ") + to_json(result);
+  text += "\n  ]\n}\n";
+  return text;
 }
 
 std::string to_json(const Result& result) { return compact(Writer::write(result)); }
-Report report_from_json(std::string_view text) { return parse<Report>(text); }
-Result result_from_json(std::string_view text) { return parse<Result>(text); }
+
+Report report_from_json(std::string_view text) {
+  Report report;
+  parse(text, [&](Reader reader) {
+    if (const Index version = reader.json.value("report_version", report_version); version != report_version)
+      throw InputError(fmt::format("its report_version is {}, but this program reads {}", version, report_version));
+    fields(reader, report);
+    reader("results", report.results);
+  });
+  return report;
+}
+
+Result result_from_json(std::string_view text) {
+  Result result;
+  parse(text, [&](Reader reader) { fields(reader, result); });
+  return result;
+}
 
 }  // namespace radiance
