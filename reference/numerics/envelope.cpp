@@ -99,8 +99,10 @@ class DeltaScan::Head {
         out_rounding_(RoundingNoise::nearest(formats.out)),
         state_rounding_(RoundingNoise::nearest(formats.state)),
         state_(Balls::filled(state.rows, values_ + probes, 0)),
-        outputs_(probes) {
+        outputs_(probes),
+        directions_(Balls::filled(probes, values_ + probes, 0)) {
     paste(state, state_, 0, 0);
+    for (Index i = 0; i < probes * values_; ++i) row(directions_, i / values_)[i % values_] = *normals(random_, 1);
   }
 
   NoisyTile advance(const DeltaKeys& keys, const Balls& v, const Balls& g, const Balls& beta) {
@@ -108,7 +110,7 @@ class DeltaScan::Head {
     shares_ = {};
     const Balls recalled = recall(keys);
     const Balls updates = solve(chunk, keys, v, recalled.slice({0, chunk.tokens}));
-    NoisyTile out = attend(chunk, v, updates, recalled.slice({chunk.tokens, chunk.tokens}));
+    NoisyTile out = attend(chunk, keys, v, updates, recalled.slice({chunk.tokens, chunk.tokens}));
     carry(chunk, keys, updates);
     return out;
   }
@@ -202,15 +204,39 @@ class DeltaScan::Head {
       const double of_u = total(i + 1, [&](Index j) { return inverse[j] * inverse[j] * operand_noise[j]; });
       const double of_w = total(i + 1, [&](Index j) { return inverse[j] * inverse[j] * key_noise[j]; });
       const double of_inverse = total(i, [&](Index j) { return narrowing_(inverse[j]) * residual_energy[j]; });
-      inject(row(updates, i), of_u + of_w + of_inverse);
+      inject(row(updates, i), of_u + of_w);
       shares_.elements += of_u;
       shares_.coefficients += of_w + of_inverse;
     }
+    narrow_inverse(chunk, residuals, updates);
     return updates;
   }
 
+  // The inverse's errors are not independent. With repeated keys and beta constant, or on the format's own grid, its
+  // rows round alike, and their errors add up over the chunk instead of averaging out. So the probes get its real
+  // rounding errors, applied to a combination of the real residuals. A kernel's inverse differs from ours by a
+  // fraction of a ULP, so each group of probes rounds at another phase.
+  void narrow_inverse(const Chunk& chunk, const Balls& residuals, const Balls& updates) const {
+    const Balls combined = product(directions_, residuals, Transpose::right);
+    const auto phases = static_cast<Index>(std::sqrt(probes_));
+    Vector errors(chunk.tokens);
+    for (Index phase = 0; phase < phases; ++phase) {
+      const double shift = static_cast<double>(phase) / static_cast<double>(phases);
+      for (Index i = 1; i < chunk.tokens; ++i) {
+        const double* const inverse = row(chunk.inverse, i);
+        const Index count = std::min(round_up(i, 8), chunk.tokens);
+        for (Index j = 0; j < count; ++j) errors[j] = j < i ? narrowing_.error(inverse[j], shift) : 0;
+        for (Index probe = phase; probe < probes_; probe += phases) {
+          row(updates, i)[values_ + probe] +=
+              total(count, [&, mixed = row(combined, probe)](Index j) { return errors[j] * mixed[j]; });
+        }
+      }
+    }
+  }
+
   // out = scale (decay * recalled + P d), with P and d narrowed.
-  NoisyTile attend(const Chunk& chunk, const Balls& v, const Balls& updates, const Balls& recalled) {
+  NoisyTile attend(const Chunk& chunk, const DeltaKeys& keys, const Balls& v, const Balls& updates,
+                   const Balls& recalled) {
     const Balls unnarrowed = block(updates, all, {values_, probes_});
     for (Index i = 0; i < chunk.tokens; ++i) {
       const double noise = rounding(narrowing_, row(updates, i));
@@ -224,6 +250,10 @@ class DeltaScan::Head {
     most_coefficient_share_ = std::max(most_coefficient_share_, propagated_share);
     Random fixed(0);
     const double* const weights = normals(fixed, 1024);
+    const Index key_size = state_.rows;
+    const double state_energy = total(key_size, [&](Index k) { return state_energy_[k]; });
+    Vector write_energy(chunk.tokens);
+    for (Index i = 0; i < chunk.tokens; ++i) write_energy[i] = row(keys.gram, i)[i] * update_energy_[i];
     NoisyTile tile;
     Steadiness steadiness(probes_);
     Shares shares;
@@ -239,10 +269,16 @@ class DeltaScan::Head {
       const double of_decay = chunk.decay_noise[i] * (gate * gate * squares(inter, values_) + total(i, [&](Index j) {
                                                         return scores[j] * scores[j] * update_energy_[j];
                                                       }));
+      // f32 errs against the terms of q . state, however they cancel: by a few u, and by the drift of K truncations.
+      const double* const decay = row(chunk.decay, i);
+      const double held =
+          gate * gate * state_energy + total(i + 1, [&](Index j) { return decay[j] * decay[j] * write_energy[j]; });
+      const double of_f32 = std::pow(u * (4 + static_cast<double>(key_size) / 4), 2) *
+                            squares(row(keys.stacked, chunk.tokens + i), key_size) * held;
       for (Index j = 0; j < out.columns; ++j) result[j] = scale_ * (result[j] + gate * inter[j]);
       // One more narrowing of the whole row stands for a scaled query, and for errors that repeated tokens share.
       const double coefficients =
-          scale_ * scale_ * (of_scores + of_decay) + narrowing_.relative() * squares(result, values_);
+          scale_ * scale_ * (of_scores + of_decay + of_f32) + narrowing_.relative() * squares(result, values_);
       const double elements = rounding(out_rounding_, result) + floor();
       const double identity =
           total(values_, [value = row(v, i), weights](Index j) { return value[j] * weights[j & 1023]; });
@@ -261,13 +297,16 @@ class DeltaScan::Head {
   // state = decay * state + transpose(keys) * (decay * d), with the last factor narrowed.
   void carry(const Chunk& chunk, const DeltaKeys& keys, const Balls& updates) {
     const Index last = chunk.tokens - 1;
+    Vector key_noise(state_.rows);
     for (Index i = 0; i <= last; ++i) {
       double* const update = row(updates, i);
       const double gate = chunk.until_end(i);
       for (Index j = 0; j < updates.columns; ++j) update[j] *= gate;
+      inject(update, rounding(narrowing_, update) + chunk.decay_noise[last] * gate * gate * update_energy_[i]);
       // A kernel may narrow the decayed key instead, or as well.
-      const double of_key = (narrowing_.relative() + chunk.decay_noise[last]) * gate * gate * update_energy_[i];
-      inject(update, rounding(narrowing_, update) + of_key);
+      const double* const key = row(keys.stacked, i);
+      const double energy = update_energy_[i];
+      for (Index k = 0; k < state_.rows; ++k) key_noise[k] += narrowing_(gate * key[k]) * energy;
     }
     const double gate = chunk.since_start(last);
     const double* const common = normals(random_, probes_);
@@ -276,6 +315,7 @@ class DeltaScan::Head {
       const double deviation = std::sqrt(chunk.decay_noise[last] * state_energy_[k]);
       for (Index i = 0; i < probes_; ++i) values[values_ + i] += deviation * common[i];
       for (Index j = 0; j < state_.columns; ++j) values[j] *= gate;
+      inject(values, key_noise[k]);
     }
     add_product(state_, keys.stacked.slice({0, chunk.tokens}), updates, Transpose::left);
   }
@@ -288,6 +328,7 @@ class DeltaScan::Head {
   RoundingNoise state_rounding_;
   Balls state_;  // [K, V + probes]
   Steadiness outputs_;
+  Balls directions_;  // For each probe, a random combination of the value columns.
   Random random_{1};
   Vector state_energy_;   // Per row of the state, at the chunk's start.
   Vector update_energy_;  // Per token of the chunk.

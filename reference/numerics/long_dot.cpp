@@ -51,45 +51,54 @@ void LongDot::add_term(const Balls& term) {
   add_summed({full.mid, cells}, {sizes.mid, cells}, 1, term.grain);
 }
 
-// The proven radius lets every partial sum be as large as S, the sum of magnitudes. The plausible one takes them as
-// they are. With n terms, and R the range of the prefix sums, which bounds the sum of any contiguous split:
+// The proven radius lets every partial sum be as large as S, the sum of magnitudes. The other two take them as they
+// are. Of n terms, the prefix sums are known at the end of each stretch. Within one they may rise and fall unseen, by
+// a quarter of its magnitudes on average, so the accumulators hide up to H = min(n, stretch) S / 4 in all.
+//
+// The plausible radius, with R the range of the prefix sums, which bounds the sum of any contiguous split:
 //  - Drift. An addition that truncates or absorbs loses on average under half a ULP of its accumulator, which is
-//    u times its size. So n u R covers n such losses, all in one direction.
+//    u times its size. So u (n R + 2 H) covers n such losses, all in one direction, with room for H's own scatter.
 //  - Noise. An order that splits by lane can meet partial sums up to S. Rounding those to nearest gives n errors with
-//    a deviation of 0.24 sqrt(n) u S at worst. 2 sqrt(n) u S is eight deviations. It is also at least the drift
-//    within one stretch, where R does not see, and the drift of lanes whose signs are random.
+//    a deviation of 0.24 sqrt(n) u S at worst, and 2 sqrt(n) u S is eight deviations. It also covers the drift of
+//    lanes whose signs are random. An order has this or the hidden drift, not both.
+//
 // The typical radius serves a test over the whole tensor, so it may be passed now and then. Truncation loses at most
 // 0.75 u of the accumulator per term, averaged over its growth; 0.8 leaves a little room. In natural order the
 // accumulators are the prefix sums. In any other they follow a bridge from 0 to the sum, whose mean is half the sum
 // give or take 0.29 times the terms' 2-norm, and two such deviations are allowed. The stretches' sums estimate that
 // norm, and for normal factors it is 1.57 S / sqrt(n).
-// A 16-bit partial or accumulator has the same noise with its own roundoff, over 64 splits or all n terms, and with
-// partial sums of the size that random signs give.
+//
+// 16-bit partials, rounded once or twice, add their proven error. A 16-bit accumulator adds n roundings of
+// accumulators as large as R, the norm, or what one stretch hides.
 Balls LongDot::total() const {
   const auto n = static_cast<double>(terms_);
+  const double in_stretch = std::min(n, double{stretch});
   const std::optional<Format> narrowed = accumulation_.accumulator ? accumulation_.accumulator : accumulation_.partials;
   const double roundoff = narrowed ? ulp(*narrowed, 1) / 2 : 0;
-  const double narrowings = accumulation_.accumulator ? n : 2;
+  const double narrowing_error = std::expm1((accumulation_.accumulator ? n : 2) * roundoff);
+  const double largest = largest_finite(narrowed.value_or(Format::f32));
   const double floor = 2 * flushed * n + (narrowed ? n * ulp(*narrowed, 0) : 0);
-  const double proven_error = sum_error(terms_) + std::expm1(narrowings * roundoff);
+  const double proven_error = sum_error(terms_) + narrowing_error;
   const double grain = narrowed ? 0 : grain_;
 
   Balls result = Balls::allocate(sum_.rows, sum_.columns, 4);
   for (Index i = 0; i < result.size(); ++i) {
     const double magnitude = magnitude_.mid[i];
     const double range = highest_.mid[i] - lowest_.mid[i];
-    const double drift = n * u * range;
-    const double noise = 2 * std::sqrt(n) * u * magnitude;
-    const double narrowing = 2 * std::sqrt(narrowings) * roundoff * (range + 2 * magnitude / std::sqrt(n));
-    const bool is_exact = sums_exactly(magnitude, grain);
-    const double proven = is_exact ? 0 : inherited_.mid[i] + proven_error * magnitude + floor;
+    const double hidden = in_stretch * magnitude / 4;
     const double norm = larger(std::sqrt(squares_.mid[i]), 1.57 * magnitude / std::sqrt(n));
-    const double accumulators = larger(area_.mid[i], n * (std::abs(sum_.mid[i]) / 2 + 0.58 * norm));
-    result.typical[i] = inherited_.mid[i] + u * (0.8 * accumulators + 3 * magnitude) + narrowing + floor;
+    const double peak = smaller(magnitude, range + norm + 2 * hidden / n);
+    const double narrowing =
+        accumulation_.accumulator ? 2 * std::sqrt(n) * roundoff * peak : narrowing_error * magnitude;
+    const double common = inherited_.mid[i] + narrowing + floor;
+    const double plausible = common + u * (n * range + larger(2 * hidden, 2 * std::sqrt(n) * magnitude));
+    const double accumulators = larger(area_.mid[i] + hidden, n * (std::abs(sum_.mid[i]) / 2 + 0.58 * norm));
+    const double proven = sums_exactly(magnitude, grain) ? 0 : inherited_.mid[i] + proven_error * magnitude + floor;
+    const double reach = accumulation_.accumulator ? 2 * peak : magnitude;
     result.mid[i] = sum_.mid[i];
-    result.radius[i] = unless_overflow(proven, magnitude);
-    result.plausible[i] =
-        unless_overflow(smaller(proven, inherited_.mid[i] + drift + noise + narrowing + floor), magnitude);
+    result.radius[i] = magnitude <= largest ? proven : infinity;
+    result.plausible[i] = reach <= largest ? smaller(proven, plausible) : infinity;
+    result.typical[i] = common + u * (0.8 * accumulators + 3 * magnitude);
   }
   return result;
 }

@@ -21,6 +21,14 @@ class RoundingNoise {
     const double step = rounder_.ulp(value);
     return smaller(value * value, share_ * step * step);
   }
+  /// The error of narrowing a value that was first moved by `phase` ULPs. Over all phases it has the mean square above,
+  /// and values that would round alike get the same error.
+  double error(double value, double phase) const {
+    const double step = rounder_.ulp(value);
+    const double steps = value / step + phase;
+    const double lost = (((steps + 0x1.8p52) - 0x1.8p52) - steps) * step * std::sqrt(12 * share_);
+    return larger(smaller(lost, std::abs(value)), -std::abs(value));
+  }
   /// Relative to the value's square. Over a binade, (ULP / value)^2 averages 0.54 of its largest.
   double relative() const { return 0.54 * share_ * rounder_.ulp(1) * rounder_.ulp(1); }
 

@@ -60,7 +60,9 @@ Balls sum_of_products(std::span<const Product> terms, const Balls* addend, std::
         });
       } else if (products) {
         accumulate<false>(columns, sum, inherited, magnitude,
-                          [=](Index i) { return Ball{round(a.mid[i] * b.mid[i]), 0}; });
+                          [=](Index i) {  // A kernel has the product in f32 first, which rounds if a factor is f32.
+                            return Ball{round(double{static_cast<float>(a.mid[i] * b.mid[i])}), 0};
+                          });
       } else {
         accumulate<false>(columns, sum, inherited, magnitude, [=](Index i) { return Ball{a.mid[i] * b.mid[i], 0}; });
       }

@@ -46,7 +46,9 @@ StatefulBatch declare_decode_batch(OpBuilder& op, bool slot_table) {
 }
 
 void declare_accumulation(OpBuilder& op) {
-  op.step({"narrow-partials", "split-K partial sums are rounded to 16 bits"});
+  op.step({"narrow-partials",
+           "split-K partial sums are rounded to 16 bits (PyTorch's allow_bf16_reduced_precision_reduction and its f16 "
+           "twin, on by default, let cuBLAS do so)"});
   op.step({"narrow-accumulator", "the running sum is kept in 16 bits"});
 }
 
