@@ -1,4 +1,4 @@
-"""Times a peer the way `radiance-diff bench` times our kernels: under graph replay, on buffers that are not in cache."""
+"""Times a peer as `radiance-diff bench` times our kernels: under graph replay, on buffers that are not in cache."""
 
 import math
 import statistics

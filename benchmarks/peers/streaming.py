@@ -32,8 +32,8 @@ class Layer:
 
     def head_settings(self) -> str:
         sizes = f"key_size={HEAD_SIZE} value_size={HEAD_SIZE} key_heads={self.key_heads}"
-        gates = f"pitch:{2 * self.value_heads}"
-        return f"{sizes} ratio={self.value_heads // self.key_heads} a.layout={gates},offset:{self.value_heads} b.layout={gates}"
+        gates = f"a.layout=pitch:{2 * self.value_heads},offset:{self.value_heads} b.layout=pitch:{2 * self.value_heads}"
+        return f"{sizes} ratio={self.value_heads // self.key_heads} {gates}"
 
 
 DENSE = Layer("27B TP2", 8, 24, 8192)

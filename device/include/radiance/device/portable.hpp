@@ -6,6 +6,7 @@
 //     static constexpr int resident_blocks = 4;    // optional: CUDA leaves registers for this many per multiprocessor
 //     struct Shared { float tile[128]; };          // optional
 //     RADIANCE_DEVICE void operator()(Shared&) const;  // without the parameter if there is no Shared
+//     RADIANCE_DEVICE void warm_cache() const;     // optional: on Hopper, runs while the kernel before still does
 //   };
 //   gpu::launch(stream, {blocks}, Scale{...});
 #pragma once
@@ -37,7 +38,7 @@
 #else
 #define RADIANCE_DEVICE __device__ __forceinline__
 #define RADIANCE_UNROLL _Pragma("unroll")
-#define RADIANCE_NO_UNROLL _Pragma("nounroll")
+#define RADIANCE_NO_UNROLL _Pragma("unroll 1")
 #endif
 
 #if defined(RADIANCE_CUDA) && __CUDA_ARCH__ >= 900
@@ -199,7 +200,8 @@ __global__ void __launch_bounds__(Kernel::threads, resident_blocks<Kernel>())
     entry(const __grid_constant__ Kernel kernel) {
   extern __shared__ __attribute__((aligned(128))) unsigned char shared[];
 #ifdef RADIANCE_HOPPER
-  // The launch overlaps the kernel before it. No memory is touched until that one has finished.
+  // The launch overlaps the kernel before it. Until that one has finished, only the cache may be warmed.
+  if constexpr (requires { kernel.warm_cache(); }) kernel.warm_cache();
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
   run_thread(kernel, shared);
@@ -268,6 +270,13 @@ void launch(void* stream, Grid grid, const Kernel& kernel, int /*cluster*/ = 1) 
 RADIANCE_DEVICE void admit_next_kernel() {
 #ifdef RADIANCE_HOPPER
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Asks for a line to be brought into the last-level cache.
+RADIANCE_DEVICE void prefetch([[maybe_unused]] const void* address) {
+#ifdef RADIANCE_CUDA
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
 }
 
