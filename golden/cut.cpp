@@ -12,12 +12,37 @@ void append(std::vector<Index>& positions, Index begin, Index end) {
   for (Index position = begin; position < end; ++position) positions.push_back(position);
 }
 
+std::vector<Span> runs_kept(const Kept& kept, Axis axis, Index size) {
+  return kept.contains(axis.id) ? runs_of(kept.at(axis.id)) : std::vector<Span>{{0, size}};
+}
+
 Sizes with_size(const Op& op, Sizes sizes, Axis changed, Index size) {
   sizes.values[changed.id] = size;
   for (std::size_t id = 0; id < op.axes.size(); ++id) {
     if (op.axes[id].formula) sizes.values[id] = op.axes[id].formula(sizes);
   }
   return sizes;
+}
+
+// The positions of a packed axis whose every coordinate stays.
+std::vector<Index> kept_of_parts(const AxisSpec& packed, const Sizes& sizes, const Kept& kept) {
+  std::vector<Index> positions;
+  Index offset = 0;
+  for (const std::vector<Axis>& part : packed.parts) {
+    std::vector<Index> within{0};
+    for (const Axis axis : part) {
+      std::vector<Index> finer;
+      for (const Index outer : within) {
+        for (const Span run : runs_kept(kept, axis, sizes[axis])) {
+          append(finer, outer * sizes[axis] + run.begin, outer * sizes[axis] + run.end());
+        }
+      }
+      within = std::move(finer);
+    }
+    for (const Index position : within) positions.push_back(offset + position);
+    offset += element_count(shape_of({part}, sizes));
+  }
+  return positions;
 }
 
 int axis_of_kind(const Op& op, AxisKind kind) {
@@ -43,13 +68,11 @@ Tensor gather(const Tensor& tensor, const Form& form, const Kept& kept) {
   Shape shape = tensor.shape;
   std::vector<std::vector<Span>> runs;
   for (Index axis = 0; axis < tensor.rank(); ++axis) {
-    const auto found = kept.find(form.axes[axis].id);
-    runs.push_back(found != kept.end() ? runs_of(found->second) : std::vector<Span>{{0, shape[axis]}});
-    if (found == kept.end()) continue;
-    if (!found->second.empty() && (found->second.front() < 0 || found->second.back() >= shape[axis])) {
-      throw InputError("the cut leaves its operand");
+    shape[axis] = 0;
+    for (const Span run : runs.emplace_back(runs_kept(kept, form.axes[axis], tensor.shape[axis]))) {
+      if (run.begin < 0 || run.end() > tensor.shape[axis]) throw InputError("the cut leaves its operand");
+      shape[axis] += run.count;
     }
-    shape[axis] = std::ssize(found->second);
   }
   Tensor result = Tensor::allocate(tensor.format, shape);
   copy_runs(tensor, result, runs, 0);
@@ -99,13 +122,17 @@ std::vector<Span> runs_of(const std::vector<Index>& positions) {
 
 Cut cut_axis(const Call& call, Axis axis, Span window) {
   const Op& op = call.op();
-  // A derived axis grows with the free one, so its formula gives the offset at which each position's share begins.
+  // Unless a derived axis lists its parts, its formula is taken as the offset at which each position's share begins.
   const Sizes head = with_size(op, call.sizes(), axis, 0);
   const Sizes begin = with_size(op, call.sizes(), axis, window.begin);
   const Sizes end = with_size(op, call.sizes(), axis, window.end());
   Cut cut;
   for (int id = 0; id < std::ssize(op.axes); ++id) {
     if (head.values[id] == call.sizes().values[id]) continue;
+    if (!op.axes[id].parts.empty()) {
+      cut.kept[id] = kept_of_parts(op.axes[id], call.sizes(), cut.kept);
+      continue;
+    }
     append(cut.kept[id], 0, head.values[id]);
     append(cut.kept[id], begin.values[id], end.values[id]);
   }

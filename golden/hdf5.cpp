@@ -31,11 +31,13 @@ std::uint64_t address_space_in_use() {
 void die_quietly() {
   sigset_t fatal;
   sigemptyset(&fatal);
-  for (const int number : {SIGPROF, SIGSEGV, SIGBUS, SIGFPE, SIGABRT}) {
+  for (const int number : {SIGPROF, SIGALRM, SIGSEGV, SIGBUS, SIGFPE, SIGABRT}) {
     std::signal(number, SIG_DFL);
     sigaddset(&fatal, number);
   }
   sigprocmask(SIG_UNBLOCK, &fatal, nullptr);
+  // A write past `ulimit -f` then fails with a message.
+  std::signal(SIGXFSZ, SIG_IGN);
   const rlimit no_core{};
   setrlimit(RLIMIT_CORE, &no_core);
   dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDERR_FILENO);
@@ -69,9 +71,9 @@ hid_t checked(hid_t status, std::string_view doing) {
     return 0;
   };
   H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, keep_innermost, &cause);
-  // A failed system call comes with a dump of the driver's state; only its message matters.
+  // A failed system call comes with a dump of the driver's state; only its ends matter.
   if (const std::size_t quoted = cause.find("error message = '"); quoted != std::string::npos) {
-    cause = split(cause.substr(quoted), "'").at(1);
+    cause = split(cause, ":,").front() + ": " + split(cause.substr(quoted), "'").at(1);
   }
   if (cause.find("version") != std::string::npos) {
     cause += fmt::format(". It is damaged, or too new for HDF5 {}.{}: write it without libver='latest'", H5_VERS_MAJOR,
@@ -81,9 +83,11 @@ hid_t checked(hid_t status, std::string_view doing) {
 }
 
 void allow_work_on(std::uint64_t bytes) {
-  // Processor time, so that a slow disk or a busy machine does not count.
-  const itimerval time{.it_value = {.tv_sec = static_cast<time_t>(base_seconds + bytes / bytes_per_second)}};
+  // Processor time, so that a slow disk or a busy machine does not count. The alarm is for a child that only waits.
+  const auto seconds = static_cast<unsigned>(base_seconds + bytes / bytes_per_second);
+  const itimerval time{.it_value = {.tv_sec = seconds}};
   setitimer(ITIMER_PROF, &time, nullptr);
+  alarm(100 * seconds);
   // A chunk can be as large as its tensor, and is held compressed, inflated with room to spare, and unshuffled.
   rlimit memory{};
   getrlimit(RLIMIT_AS, &memory);
@@ -104,13 +108,13 @@ Reply run_in_child(const std::function<std::string(int)>& work) {
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
   }
+  const int ended_by = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
   Bytes reply = map_whole(message);
-  if (WIFSIGNALED(status) && WTERMSIG(status) == SIGPROF) {
+  if (ended_by == SIGPROF || ended_by == SIGALRM) {
     throw InputError("it is damaged: the HDF5 library did not finish with it in the time allowed");
   }
-  if (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL)
-    throw InputError("it does not fit in the memory that is free");
-  if (WIFSIGNALED(status) || reply.size == 0) throw InputError("it is damaged: the HDF5 library crashed on it");
+  if (ended_by == SIGKILL) throw InputError("it does not fit in the memory that is free");
+  if (ended_by != 0 || reply.size == 0) throw InputError("it is damaged: the HDF5 library crashed on it");
   const char ending = reply.text().back();
   --reply.size;
   if (ending != done) throw InputError(std::string(reply.text()));

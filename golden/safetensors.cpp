@@ -191,7 +191,11 @@ void unpack_json_attributes(Container& container) {
   }
   for (const auto& names : {std::pair{"strides", "strides"}, {"dtypes", "dtype"}}) {
     for_each_entry(names.first, [&](const std::string& key, const json& value) {
-      if (is_operand_key(key)) attributes[key][names.second] = setting_text(value);
+      if (is_operand_key(key)) {
+        attributes[key][names.second] = setting_text(value);
+        return;
+      }
+      // A bare name stands for both sides, unless one has an entry of its own.
       for (const char* group : {"inputs/", "outputs/"})
         attributes[group + key].emplace(names.second, setting_text(value));
     });

@@ -114,6 +114,12 @@ TEST_F(Golden, ShrinkingKeepsTheFaultTheStridesAndNothingElse) {
   EXPECT_EQ(radiance_diff({"replay", small(), "--backend", "emulator"}).exit_code, 0);
 }
 
+TEST_F(Golden, ShrinksAHeadOutOfPackedChannels) {
+  const Capture call = right_capture("gdn_fused_update key_size=128 value_size=128 key_heads=4 ratio=2 lengths=1,1");
+  EXPECT_TRUE(mentions(shrunk(with_error(call, "out", {1, 5, 70}, 1)), "channels 256-383,768-895,1728-1759"));
+  EXPECT_TRUE(mentions(radiance_diff({"check", small()}).output, " 1 element outside"));
+}
+
 // Any part of a sum is wrong against the whole sum's output, so a cut there would "keep" any failure.
 TEST_F(Golden, ShrinkingNeverCutsThroughASum) {
   const Capture call = with_error(right_capture("skinny_gemm m=2 n=3 k=30000"), "out", {1, 2}, 100);

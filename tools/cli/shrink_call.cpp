@@ -17,8 +17,8 @@ namespace radiance::cli {
 namespace {
 
 constexpr Index small_enough = 100'000;
-// Two chunks, so that something is still carried from one to the next.
-constexpr Index few_tokens = 128;
+// Over two chunks, so that something is still carried from one to the next.
+constexpr Index few_tokens = 160;
 
 Index bytes_of(const Capture& capture) {
   Index bytes = 0;
