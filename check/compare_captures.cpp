@@ -158,7 +158,7 @@ class CapturePair {
     if (difference.heat.cells.empty() || tensor.format == Format::e2m1x2) return;
     std::vector<std::string> items;
     for (const Axis axis : call.form(operand).axes) items.push_back(call.op()[axis].item);
-    difference.heat.row_label = items.front();
+    difference.heat.row_label = (left_->pool_rests.contains(call.op()[operand].name) ? "kept " : "") + items.front();
     difference.heat.column_label = join({items.begin() + 1, items.end()}, " x ");
     if (tensor.rank() > 2) difference.heat.column_group = difference.heat.column_extent / tensor.shape[1];
   }

@@ -3,12 +3,12 @@
 
 #include "radiance/check/moment.hpp"
 #include "radiance/check/recorded.hpp"
+#include "report/digest.hpp"
 
 namespace radiance {
 
 /// Up to this many results are kept whole. Of more, only those that a report draws have their maps.
 inline constexpr Index most_kept_whole = 64;
-inline constexpr Index most_failures_drawn = 24;
 
 /// Calls `task` with each index below `count`. Small files run side by side; a large one runs alone, so that it has all
 /// cores and all memory. `task` must not throw.

@@ -8,6 +8,8 @@
 
 namespace radiance {
 
+inline constexpr Index most_failures_drawn = 24;
+
 /// Counts by status.
 struct Counts {
   std::array<Index, 6> values{};

@@ -8,8 +8,6 @@
 namespace radiance {
 namespace {
 
-constexpr std::size_t most_failures_drawn = 24;
-
 constexpr std::string_view page_start = R"(<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -195,7 +193,7 @@ std::string to_html(const Report& report) {
   std::string html = std::string(page_start) + header(report);
   if (const std::string timeline = timeline_chart(report); !timeline.empty())
     html += "<section>" + timeline + "</section>\n";
-  std::size_t drawn = 0;
+  Index drawn = 0;
   std::vector<const Result*> undrawn, fed, open, passed;
   for (const Result& result : report.results) {
     if (result.verdict.is_wrong() && drawn < most_failures_drawn) {

@@ -107,6 +107,7 @@ std::string lead_text(const Lead& lead) {
   std::string text = printable(lead.title) + "\n";
   if (!lead.where.empty()) text += "  where: " + printable(lead.where) + "\n";
   text += "  cause: " + printable(lead.cause) + "\n";
+  if (!lead.result->verdict.is_wrong()) text += "  file: " + printable(lead.result->subject) + "\n";
   if (lead.first_wrong != nullptr)
     text += "  the first wrong kernel comes later: " + printable(call_name(*lead.first_wrong)) + "\n";
   return text + "\n";
