@@ -34,10 +34,24 @@ std::unique_ptr<Tally> attempt(const Call& call, const Recipe& recipe, Index pat
   return screened->is_statistical_close_call() ? run(true) : std::move(screened);
 }
 
-std::vector<Recipe> known_recipes(const Op& op, std::string_view profile) {
+std::vector<StepSpec> steps_that_matter(const Call& call) {
+  std::vector<StepSpec> steps = common_steps();
+  steps.insert(steps.end(), call.op().steps.begin(), call.op().steps.end());
+  std::erase_if(steps, [&](const StepSpec& step) { return step.matters && !step.matters(call); });
+  return steps;
+}
+
+// All with ties to even, then all with ties away from zero.
+std::vector<Recipe> known_recipes(const Call& call, std::string_view profile) {
+  const std::vector<StepSpec> steps = steps_that_matter(call);
   std::vector<Recipe> recipes;
   for (const std::string_view ties : {std::string_view(), step::ties_away}) {
-    for (const std::string& text : op.recipes) recipes.push_back(parse_recipe(op, text).with(ties).with(profile));
+    for (const std::string& text : call.op().recipes) {
+      Recipe recipe = parse_recipe(call.op(), text).with(ties).with(profile);
+      std::erase_if(recipe.steps,
+                    [&](const std::string& name) { return std::ranges::count(steps, name, &StepSpec::name) == 0; });
+      if (std::ranges::count(recipes, recipe.steps, &Recipe::steps) == 0) recipes.push_back(recipe);
+    }
   }
   return recipes;
 }
@@ -47,22 +61,28 @@ struct Fit {
   std::unique_ptr<Tally> tally;
 };
 
-// The first recipe that every element fits; failing that, the one that fewest miss.
+// The first recipe that every element fits; failing that, the first of those that fewest miss.
 Fit best_fit(const Call& call, std::vector<Recipe> recipes) {
+  std::vector<Index> reached;
   for (std::size_t i = 0; i < recipes.size(); ++i) {
     auto tally = attempt(call, recipes[i], 0);
     if (tally->wrong() == 0) return {recipes[i], std::move(tally)};
+    reached.push_back(tally->covered());
     // The tie rule makes no difference to noise.
-    if (tally->is_statistical_close_call() && recipes.size() > 1)
+    if (tally->is_statistical_close_call() && !recipes[i].has(step::ties_away)) {
       std::erase_if(recipes, [](const Recipe& other) { return other.has(step::ties_away); });
+    }
   }
-  Fit best{recipes.front(), attempt(call, recipes.front(), endless, recipes.size() == 1)};
-  if (recipes.size() == 1) return best;
-  for (const Recipe& recipe : std::span(recipes).subspan(1)) {
-    auto tally = attempt(call, recipe, best.tally->wrong());
-    if (tally->wrong() < best.tally->wrong()) best = {recipe, std::move(tally)};
+  // The recipe that got furthest is likely the best, and its count lets the others give up early.
+  const auto likely = static_cast<std::size_t>(std::ranges::max_element(reached) - reached.begin());
+  auto located = attempt(call, recipes[likely], endless, true);
+  std::pair best{located->wrong(), likely};
+  for (std::size_t i = 0; i < recipes.size(); ++i) {
+    const Index patience = best.first - (i > best.second ? 1 : 0);
+    if (i != likely && patience > 0) best = std::min(best, {attempt(call, recipes[i], patience)->wrong(), i});
   }
-  return {best.recipe, attempt(call, best.recipe, endless, true)};
+  return {recipes[best.second],
+          best.second == likely ? std::move(located) : attempt(call, recipes[best.second], endless, true)};
 }
 
 // What no reference mentions: pad rows follow their policy, and unselected slots keep their bits.
@@ -148,20 +168,19 @@ void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOption
   const Op& op = call.op();
   const auto fits = [&](const Recipe& recipe) { return attempt(call, recipe, 0)->wrong() == 0; };
   if (!options.recipe.empty()) {
-    for (const Recipe& recipe : known_recipes(op, options.profile)) {
+    for (const Recipe& recipe : known_recipes(call, options.profile)) {
       if (fits(recipe))
         return verdict.notes.push_back(
             fmt::format("it fits the recipe {}, but {} was asked for", recipe.text(), failed.text()));
     }
   }
-  std::vector<StepSpec> steps = common_steps();
-  steps.insert(steps.end(), op.steps.begin(), op.steps.end());
-  for (const StepSpec& step : steps) {
+  for (const StepSpec& step : steps_that_matter(call)) {
+    if (step.name == step::ties_away && options.recipe.empty()) continue;
     // The best fit under the wrong rounding need not be the kernel's recipe, so truncation is tried on each.
     std::vector<Recipe> bases{failed};
     if (step.name == step::truncate && options.recipe.empty()) {
-      bases = known_recipes(op, options.profile);
-      bases.resize(op.recipes.size());
+      bases = known_recipes(call, options.profile);
+      bases.resize(bases.size() / 2);
     }
     for (const Recipe& base : bases) {
       if (base.has(step.name)) continue;
@@ -174,9 +193,9 @@ void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOption
         return call.output(operand)->format == Format::f32 ||
                10 * screen.misrounded <= static_cast<double>((*tally)[operand].covered);
       });
-      return verdict.notes.push_back(fmt::format("{} if {}, which is a fault unless the recipe {} is asked for",
-                                                 matches ? "it matches" : "errors up to this size are what one gets",
-                                                 step.doc, recipe.text()));
+      const char* const lead = matches ? "it matches if" : "one possible cause of errors this small is that";
+      return verdict.notes.push_back(
+          fmt::format("{} {}. That is a fault unless the recipe {} is asked for", lead, step.doc, recipe.text()));
     }
   }
 }
@@ -210,7 +229,7 @@ void note_widened_tensors(const Call& call, Verdict& verdict) {
 Verdict judge(const Call& call, const JudgeOptions& options) {
   const Op& op = call.op();
   const Fit fit =
-      best_fit(call, options.recipe.empty() ? known_recipes(op, options.profile)
+      best_fit(call, options.recipe.empty() ? known_recipes(call, options.profile)
                                             : std::vector{parse_recipe(op, options.recipe).with(options.profile)});
   Tally& tally = *fit.tally;
   const bool values_fit = tally.wrong() == 0;

@@ -57,6 +57,7 @@ CellMap empty_map(const Call& call, Operand operand) {
   const Shape& shape = call.output(operand)->shape;
   std::vector<std::string> items;
   for (const Axis axis : call.form(operand).axes) items.push_back(call.op()[axis].item);
+  if (call.capture().pool_rests.contains(call.op()[operand].name)) items.front() = "kept " + items.front();
   return {items.front(),
           join({items.begin() + 1, items.end()}, " x "),
           shape[0],
@@ -103,6 +104,12 @@ void Tally::join(Sink& forked) {
     into.claimed_slots.merge(from.claimed_slots);
     for (const auto& [kind, faults] : from.faults) merge(into.faults[kind], faults);
   }
+}
+
+Index Tally::covered() const {
+  Index total = 0;
+  for (const OutputTally& output : outputs_) total += output.covered;
+  return total;
 }
 
 bool Tally::is_statistical_close_call() const {

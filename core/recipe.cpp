@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
+#include "radiance/core/call.hpp"
 #include "radiance/core/error.hpp"
 
 namespace radiance {
@@ -23,7 +26,11 @@ const std::vector<StepSpec>& common_steps() {
   static const std::vector<StepSpec> steps{
       {std::string(step::ties_away), "ties are rounded away from zero"},
       {std::string(step::truncate), "the output is truncated, not rounded"},
-      {std::string(step::flush_f16), "subnormal f16 inputs may be read as zero, as on CDNA2 matrix units"},
+      {std::string(step::flush_f16), "subnormal f16 inputs may be read as zero, as on CDNA2 matrix units",
+       [](const Call& call) {
+         return std::ranges::any_of(call.capture().inputs,
+                                    [](const auto& input) { return input.second.format == Format::f16; });
+       }},
       {std::string(step::rdna3), "dot products are inexact even on integers, as on RDNA3 matrix units"},
   };
   return steps;

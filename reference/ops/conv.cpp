@@ -86,7 +86,8 @@ Conv Conv::declare(OpBuilder& op, const StatefulBatch& batch, Operand slot, Axis
                         fills::activation());
   op[conv.weight].strides = op[conv.state].strides = Strides::transposed;
   op.step({"round-products", "each product is rounded to 16 bits before it is added, as in vLLM"});
-  op.step({"cast-to-state", "x and the result pass through the format of conv_state, as in vLLM"});
+  op.step({"cast-to-state", "x and the result pass through the format of conv_state, as in vLLM",
+           [conv](const Call& call) { return call.input(conv.x)->format != call.input(conv.state)->format; }});
   return conv;
 }
 

@@ -12,6 +12,7 @@
 
 namespace radiance {
 
+class Call;
 class Frame;
 
 /// Handles into an Op. They are small values, so a misspelt name is a compile error.
@@ -134,6 +135,8 @@ struct ParamSpec {
 struct StepSpec {
   std::string name;
   std::string doc;
+  /// If set: whether the step can change anything in a call. It saves trying recipes that cannot differ.
+  std::function<bool(const Call&)> matters;
 };
 
 /// How the generator draws sequence lengths.
