@@ -8,6 +8,7 @@
 
 #include "container.hpp"
 #include "radiance/core/error.hpp"
+#include "radiance/golden/naming.hpp"
 
 namespace radiance {
 
@@ -150,8 +151,10 @@ Tensor read_tensor(std::string_view spec, const std::vector<std::string>& likely
 
 void write_capture(const Capture& capture, const fs::path& path, Existing existing, Purpose purpose) {
   const auto write = [&](const fs::path& temporary) {
-    if (path.extension() == ".safetensors") return write_safetensors(capture, temporary);
-    write_hdf5(capture, temporary, purpose);
+    naming(path.string(), [&] {
+      if (path.extension() == ".safetensors") return write_safetensors(capture, temporary);
+      write_hdf5(capture, temporary, purpose);
+    });
   };
   write_atomically(path, existing, write, purpose);
 }

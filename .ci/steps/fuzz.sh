@@ -20,6 +20,10 @@ realpath tests/fuzz/*.cpp | compile "$out/targets"
 
 for target in npy npz safetensors; do
   clang++-19 "${flags[@]}" -fsanitize=fuzzer "$out/targets/$target.o" "$out"/objects/*.o "${libraries[@]}" -o "$out/$target"
-  "$out/$target" -seed=1 -runs="${FUZZ_RUNS:-100000}" -max_len=2048 -timeout=20 -verbosity=0 -print_final_stats=1 \
-    -artifact_prefix="$out/" "$out/corpus/$target"
+  if ! "$out/$target" -seed=1 -runs="${FUZZ_RUNS:-200000}" -max_len=2048 -timeout=20 -artifact_prefix="$out/" \
+    "$out/corpus/$target" 2>"$out/$target.log"; then
+    tail -n 80 "$out/$target.log"
+    exit 1
+  fi
+  echo "$target: $(grep DONE "$out/$target.log")"
 done

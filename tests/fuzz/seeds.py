@@ -25,7 +25,11 @@ def main(folder: Path) -> None:
         "dtypes": {"x": "bf16"},
         "pools": {"state": {"slots": [0, 7], "before": "a", "after": "b"}},
     }
-    tensors = {"inputs/x": matrix.astype("f4"), "inputs/state": matrix.astype("f2"), "outputs/state": matrix.astype("u1")}
+    tensors = {
+        "inputs/x": matrix.astype("f4"),
+        "inputs/state": matrix.astype("f2"),
+        "outputs/state": matrix.astype("u1"),
+    }
     metadata = {"op": "l2norm"} | {name: json.dumps(value) for name, value in fields.items()}
     save_file(tensors, folder / "safetensors/call.safetensors", metadata)
 

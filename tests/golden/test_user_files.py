@@ -108,7 +108,13 @@ def test_codes_as_bare_bytes(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("activation", True), ("null_slot", 0.0), ("null_slot", "0"), ("null_slot", h5py.Empty("f")), ("pad_rows", "None")],
+    [
+        ("activation", True),
+        ("null_slot", 0.0),
+        ("null_slot", "0"),
+        ("null_slot", h5py.Empty("f")),
+        ("pad_rows", "None"),
+    ],
 )
 def test_parameter_spelling(tmp_path, name, value):
     with h5py.File(respell(tmp_path / "call.h5"), "a") as file:
@@ -125,7 +131,12 @@ def test_a_parameter_saved_as_a_dataset_counts(tmp_path):
 
 
 def torch_tensors(tensors):
-    views = {"bf16": torch.bfloat16, "bool": torch.bool, "e4m3fn": torch.float8_e4m3fn, "e2m1x2": torch.float4_e2m1fn_x2}
+    views = {
+        "bf16": torch.bfloat16,
+        "bool": torch.bool,
+        "e4m3fn": torch.float8_e4m3fn,
+        "e2m1x2": torch.float4_e2m1fn_x2,
+    }
     plain = {key: (torch.from_numpy(array), dtype) for key, (array, dtype) in tensors.items()}
     return {key: tensor.view(views.get(dtype, tensor.dtype)) for key, (tensor, dtype) in plain.items()}
 

@@ -5,8 +5,8 @@
 #include <ctime>
 
 #include "judge_flags.hpp"
-#include "named_errors.hpp"
 #include "radiance/golden/files.hpp"
+#include "radiance/golden/naming.hpp"
 #include "radiance/reference/catalog.hpp"
 #include "report_options.hpp"
 #include "shrink_call.hpp"

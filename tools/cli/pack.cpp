@@ -1,10 +1,10 @@
 #include <fmt/core.h>
 
 #include "command.hpp"
-#include "named_errors.hpp"
 #include "radiance/check/report.hpp"
 #include "radiance/core/call.hpp"
 #include "radiance/golden/files.hpp"
+#include "radiance/golden/naming.hpp"
 #include "radiance/reference/catalog.hpp"
 
 namespace radiance::cli {

@@ -4,7 +4,7 @@
 
 #include "radiance/core/error.hpp"
 
-namespace radiance::cli {
+namespace radiance {
 
 /// Runs `work`, and puts `subject` in front of the message of an InputError.
 template <class Work>
@@ -16,4 +16,4 @@ auto naming(const std::string& subject, const Work& work) {
   }
 }
 
-}  // namespace radiance::cli
+}  // namespace radiance
