@@ -3,7 +3,7 @@
 
 #include <cstdlib>
 
-#include "container.hpp"
+#include "../../golden/container.hpp"
 #include "radiance/core/error.hpp"
 
 namespace radiance::golden {

@@ -1,3 +1,6 @@
+#include "radiance/check/execute.hpp"
+#include "radiance/device/backend.hpp"
+#include "radiance/reference/catalog.hpp"
 #include "samples.hpp"
 
 namespace radiance::test {
@@ -104,6 +107,15 @@ TEST_F(Golden, ShrinksPrefillToALateChunk) {
   EXPECT_TRUE(mentions(kept, "inputs/initial_state"));
   shrunk(with_scaled(call, "final_state", {1, 1}, 2, 1.1));
   shrunk(call, false);
+}
+
+// Without decay, a real kernel's rounding in the dropped tokens is still in the state when the kept ones begin.
+TEST_F(Golden, ShrinksPrefillDespiteAKernelsOwnRounding) {
+  const Backend emulator = open_backend("emulator");
+  const Kernel& kernel = *std::ranges::find(emulator.kernels, "gdn_prefill", &Kernel::name);
+  const Case lasting = parse_case(find_op(kernel.op), "gdn_prefill key_size=128 value_size=16 lengths=1100 decay=none");
+  const Capture call = execute(make_fixture(lasting), kernel, *emulator.device).call.capture();
+  EXPECT_TRUE(mentions(shrunk(with_scaled(call, "final_state", {0, 1}, 0, 1.05)), "tokens 1024-1099;"));
 }
 
 TEST_F(Golden, ShrinkingKeepsTheFaultTheStridesAndNothingElse) {
