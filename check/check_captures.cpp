@@ -89,8 +89,11 @@ class Checker {
     if (files_.size() < 2) return;
     for (const Index failed : ledger_.first_wrong(most_failures_followed)) {
       revisit({failed}, [&](Index, const Call& call) {
-        for (Trace& trace : traces_of(call, ledger_.find(failed)->verdict))
-          sources.push_back({failed, std::move(trace)});
+        for (Trace& trace : traces_of(call, ledger_.find(failed)->verdict)) {
+          // Files from no server may be one call on several kernels, and share the inputs that this one left in place.
+          if (ledger_.moment(failed).step >= 0 || !input_holding(call, trace))
+            sources.push_back({failed, std::move(trace)});
+        }
       });
     }
     std::vector<Index> later = ledger_.order();

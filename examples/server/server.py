@@ -71,13 +71,13 @@ class DeltaNetLayer(nn.Module):
         parts = self.kernels.fused_post_conv_prep(
             mixed, a, b, self.A_log, self.dt_bias, self.key_heads, HEAD_SIZE, HEAD_SIZE
         )
-        out: Tensor
-        out, self.state[batch.slots] = self.kernels.chunk_gated_delta_rule(
+        result: tuple[Tensor, Tensor] = self.kernels.chunk_gated_delta_rule(
             *(part[None] for part in parts),
             initial_state=torch.zeros_like(self.state[batch.slots]),
             output_final_state=True,
             cu_seqlens=batch.cu_seqlens,
         )
+        out, self.state[batch.slots] = result
         return out
 
     def decode(self, x: Tensor, a: Tensor, b: Tensor, batch: Batch) -> Tensor:

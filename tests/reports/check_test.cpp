@@ -104,6 +104,18 @@ TEST(Check, FollowsAWrongOutputIntoTheCallThatItFeeds) {
   EXPECT_EQ(after.count(Status::pass), 91);
 }
 
+TEST(Check, OneCallOnTwoKernelsIsNoChain) {
+  Shelf shelf;
+  Capture right = conv_call(0, 0);
+  right.meta.clear();
+  Capture& stale = shelf.add("stale", right);
+  stale.outputs.at("conv_state") = right.inputs.at("conv_state");
+  shelf.add("right", right);
+  const Report report = check_captures(shelf.files, shelf.recordings());
+  EXPECT_TRUE(report.results[0].verdict.is_wrong());
+  EXPECT_EQ(report.results[1].bad_input, "");
+}
+
 TEST(CheckCommand, NamesAnUnreadableFileAndJudgesTheRest) {
   const TemporaryFolder folder;
   EXPECT_EQ(radiance_diff({"check", folder.path()}).exit_code, 3);
