@@ -1,6 +1,7 @@
 // What the chunked delta-rule kernels share: finding a block's chunk, and the triangular algebra within it.
 #pragma once
 
+#include "batch.hpp"
 #include "radiance/device/matrix_memory.hpp"
 
 namespace radiance::kernels::chunked {
@@ -14,8 +15,6 @@ inline constexpr int chunk_tiles = chunk_tokens / side;
 inline constexpr int chunk_threads = chunk_tiles * team_lanes;
 /// Of the kernels that hold a state on the chip.
 inline constexpr int most_keys = 256;
-
-RADIANCE_DEVICE int least(int a, int b) { return a < b ? a : b; }
 
 /// The work of one block.
 struct Chunk {
@@ -37,7 +36,7 @@ struct Chunk {
   }
   /// An f32 or 16-bit number per token. Places past the end repeat the last, which keeps decays between them finite.
   RADIANCE_DEVICE float gate(const View& operand, int place) const {
-    return operand(first + least(place, count - 1), head);
+    return operand(first + smaller(place, count - 1), head);
   }
 };
 
@@ -47,20 +46,11 @@ class Batch {
  public:
   /// Both operands start with [tokens, heads].
   Batch(const Launch& call, std::string_view per_value_head, std::string_view per_key_head)
-      : Batch(call["cu_seqlens"], call[per_value_head].shape[0], call[per_value_head].shape[1],
-              call[per_key_head].shape[1]) {}
-  Batch(const Tensor& bounds, Index tokens, Index heads, Index key_heads)
-      : bounds_(reinterpret_cast<const std::int32_t*>(bounds.data)),
-        sequences_(static_cast<int>(bounds.shape[0] - 1)),
-        slots_(static_cast<int>(most_slots(tokens, sequences_))),
-        heads_(static_cast<int>(heads)),
-        ratio_(static_cast<int>(heads / key_heads)) {
-    if (bounds.format != Format::i32 || !bounds.is_dense()) throw Decline("cu_seqlens must be dense i32");
-  }
-
-  static Index most_slots(Index tokens, Index sequences) {
-    return sequences > 0 ? tokens / chunk_tokens + sequences : 0;
-  }
+      : bounds_(&call["cu_seqlens"]),
+        sequences_(extent(call, "cu_seqlens", 0) - 1),
+        slots_(sequences_ > 0 ? extent(call, per_value_head, 0) / chunk_tokens + sequences_ : 0),
+        heads_(extent(call, per_value_head, 1)),
+        ratio_(heads_ / extent(call, per_key_head, 1)) {}
 
   /// A block for each head of each slot, or of each sequence; `parts` of each.
   Grid chunk_grid(Index parts = 1) const { return {slots_ * heads_, static_cast<int>(parts)}; }
@@ -90,7 +80,7 @@ class Batch {
   static RADIANCE_DEVICE Chunk part(Chunk sequence, int index) {
     sequence.index = index;
     sequence.first += index * chunk_tokens;
-    sequence.count = least(sequence.count - index * chunk_tokens, chunk_tokens);
+    sequence.count = smaller(sequence.count - index * chunk_tokens, chunk_tokens);
     return sequence;
   }
 
@@ -99,19 +89,19 @@ class Batch {
     if (chunk.sequence == 0) return chunk.index;
     int before = 0;
     for (int n = lane(); n < chunk.sequence; n += team_lanes)
-      before += (bounds_[n + 1] - bounds_[n] + chunk_tokens - 1) / chunk_tokens;
+      before += (bounds_(n + 1) - bounds_(n) + chunk_tokens - 1) / chunk_tokens;
     for (int mask = 1; mask < team_lanes; mask *= 2) before += shuffle_xor(before, mask);
     return before + chunk.index;
   }
 
  private:
-  RADIANCE_DEVICE int first_slot(int sequence) const { return bounds_[sequence] / chunk_tokens + sequence; }
+  RADIANCE_DEVICE int first_slot(int sequence) const { return bounds_(sequence) / chunk_tokens + sequence; }
   RADIANCE_DEVICE Chunk whole_sequence(int n) const {
     const int head = block_index().x % heads_;
-    return {n, 0, bounds_[n], bounds_[n + 1] - bounds_[n], head, head / ratio_};
+    return {n, 0, bounds_(n), bounds_(n + 1) - bounds_(n), head, head / ratio_};
   }
 
-  const std::int32_t* bounds_;
+  Integers<int> bounds_;
   int sequences_;
   int slots_;
   int heads_;
@@ -150,89 +140,49 @@ struct DecaySums {
   }
 };
 
-/// One row of tiles of a chunk's lower triangular matrix.
+/// This team's row of tiles of a chunk's lower triangular matrix.
 struct TriangleRow {
-  int down;
   Accumulator tiles[chunk_tiles];
 
-  /// Adds left * transpose(right), over the first `depth` columns of both.
-  template <class T, int Columns>
-  RADIANCE_DEVICE void add_products(const Panel<T, chunk_tokens, Columns>& left,
-                                    const Panel<T, chunk_tokens, Columns>& right, int depth) {
-    for (int k = 0; k * side < least(depth, Columns); ++k) {
-      const Fragment<T> rows = left.tile(down, k);
-      RADIANCE_UNROLL
-      for (int across = 0; across < chunk_tiles; ++across) {
-        if (across <= down) multiply(tiles[across], rows, right.tile(across, k));
-      }
+  /// Adds the products of the team's rows, over one tile of the inner axis, with each tile of rows that `others` gives.
+  template <class T, class Others>
+  RADIANCE_DEVICE void add(const Fragment<T>& rows, Others others) {
+    RADIANCE_UNROLL
+    for (int across = 0; across < chunk_tiles; ++across) {
+      if (across <= team()) multiply(tiles[across], rows, others(across));
     }
-  }
-
-  /// A tile times the decay from its columns to its rows; zero above the diagonal, where that decay may overflow.
-  RADIANCE_DEVICE Accumulator decayed(int across, const float* decay_sums) const {
-    return map(tiles[across], [&](float product, int row, int column) {
-      const int i = side * down + row;
-      const int j = side * across + column;
-      const float value = product * fast_exp(decay_sums[i] - decay_sums[j]);
-      return j <= i ? value : 0.0F;
-    });
-  }
-
-  /// A tile of A, from the products of the keys.
-  RADIANCE_DEVICE Accumulator mixing(int across, const float* decay_sums, const float* beta) const {
-    return map(decayed(across, decay_sums), [&](float value, int row, int column) {
-      return across < down || column < row ? value * beta[side * down + row] : 0.0F;
-    });
   }
 };
 
-/// A chunk's square matrix in shared memory.
-struct alignas(16) Square {
-  static constexpr int pitch = chunk_tokens + 4;
+/// A tile of products times the decay from its columns to its rows. It is zero above the diagonal, where that decay may
+/// overflow.
+RADIANCE_DEVICE Accumulator decayed(const Accumulator& products, int down, int across, const float* decay_sums) {
+  return map(products, [&](float product, int row, int column) {
+    const float value = product * fast_exp(decay_sums[side * down + row] - decay_sums[side * across + column]);
+    return across < down || column <= row ? value : 0.0F;
+  });
+}
 
-  float cells[chunk_tokens][pitch];
+/// A tile of the strictly lower triangular A, from the products of the keys.
+RADIANCE_DEVICE Accumulator mixing(const Accumulator& products, int down, int across, const float* decay_sums,
+                                   const float* beta) {
+  return map(decayed(products, down, across, decay_sums), [&](float value, int row, int column) {
+    return across < down || column < row ? value * beta[side * down + row] : 0.0F;
+  });
+}
 
-  RADIANCE_DEVICE Window<float> window() { return {&cells[0][0], pitch, 1, chunk_tokens, chunk_tokens, true}; }
-  /// An element of a matrix that has only a lower triangle, of `count` rows.
-  RADIANCE_DEVICE float lower(int row, int column, int count) const {
-    return column <= row && row < count ? cells[row][column] : 0;
-  }
-};
-
-/// One column of the lower triangle of inverse(I + mixing), by forward substitution in f32, 16 rows at a time. The
-/// lanes of a team take neighbouring columns, so they all read the same elements of `mixing`.
-RADIANCE_DEVICE void invert_column(const Square& mixing, Square& inverse, int column, int count) {
-  struct alignas(16) Four {
-    float values[4];
-  };
-  const int start = column / team_lanes * team_lanes;
-  for (int top = start; top < count; top += side) {
-    float rows[side];
+/// Forward substitution with a diagonal tile of A: replaces `column` by inverse(I + A) * column.
+RADIANCE_DEVICE void substitute(const float* corner, int pitch, float (&column)[side]) {
+  RADIANCE_UNROLL
+  for (int j = 0; j < side; j += 4) {
     RADIANCE_UNROLL
-    for (int i = 0; i < side; ++i) rows[i] = top + i == column ? 1 : 0;
-    for (int j = start; j < top; j += 4) {
-      const Four known{{inverse.cells[j][column], inverse.cells[j + 1][column], inverse.cells[j + 2][column],
-                        inverse.cells[j + 3][column]}};
+    for (int i = j + 1; i < side; ++i) {
+      const auto factors = *reinterpret_cast<const Floats<4>*>(corner + i * pitch + j);
       RADIANCE_UNROLL
-      for (int i = 0; i < side; ++i) {
-        const Four factors = *reinterpret_cast<const Four*>(&mixing.cells[top + i][j]);
-        RADIANCE_UNROLL
-        for (int m = 0; m < 4; ++m) rows[i] -= factors.values[m] * known.values[m];
+      for (int m = 0; m < 4; ++m) {
+        if (j + m < i) column[i] -= factors[m] * column[j + m];
       }
     }
-    RADIANCE_UNROLL
-    for (int i = 0; i < side; ++i) {
-      RADIANCE_UNROLL
-      for (int j = 0; j < i; j += 4) {
-        const Four factors = *reinterpret_cast<const Four*>(&mixing.cells[top + i][top + j]);
-        RADIANCE_UNROLL
-        for (int m = 0; m < 4; ++m) {
-          if (j + m < i) rows[i] -= factors.values[m] * rows[j + m];
-        }
-      }
-    }
-    RADIANCE_UNROLL
-    for (int i = 0; i < side; ++i) inverse.cells[top + i][column] = rows[i];
   }
 }
 

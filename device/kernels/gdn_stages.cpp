@@ -1,5 +1,6 @@
 // The stages of the chunked delta rule, one launch each.
-#include "gdn_chunks.hpp"
+#include "gdn_stages_output.hpp"
+#include "gdn_stages_state.hpp"
 #include "kernels.hpp"
 
 namespace radiance::kernels {
@@ -48,28 +49,33 @@ struct Kkt {
       shared.beta[place] = chunk.gate(beta, place);
     }
     const bool has_rows = side * team() < chunk.count;
-    TriangleRow products{team()};
+    TriangleRow products;
     for (int key = 0; key < k.columns; key += depth) {
       if (key > 0) sync_block();
       shared.keys.template fetch<threads>(chunk.of_keys(k).from(0, key));
       await_copies();
-      if (has_rows) products.add_products(shared.keys, shared.keys, k.columns - key);
+      for (int j = 0; has_rows && side * j < smaller(k.columns - key, depth); ++j)
+        products.add(shared.keys.tile(as_left, team(), j), [&](int i) { return shared.keys.tile(as_right, i, j); });
     }
     if (!has_rows) return;
     RADIANCE_UNROLL
     for (int across = 0; across < chunk_tiles; ++across) {
-      const Accumulator tile =
-          across <= team() ? products.mixing(across, shared.decay_sums, shared.beta) : Accumulator{};
+      const Accumulator tile = across <= team()
+                                   ? mixing(products.tiles[across], team(), across, shared.decay_sums, shared.beta)
+                                   : Accumulator{};
       chunk.of_values(out).from(side * team(), side * across).write(tile);
     }
   }
 };
 
+// A thread solves for one column by forward substitution in f32, 16 rows at a time. The lanes of a team all read the
+// same elements of A.
 struct SolveTril {
   static constexpr int threads = chunk_tokens;
 
-  struct Shared {
-    Square mixing, inverse;
+  struct alignas(16) Shared {
+    float mixing[chunk_tokens][chunk_tokens];
+    float inverse[chunk_tokens][chunk_tokens];
   };
 
   Batch batch;
@@ -87,12 +93,29 @@ struct SolveTril {
       for (int i = 0; i < side; ++i)
         rows[i] = column < top + i && top + i < chunk.count ? *source.at(top + i, column) : 0;
       RADIANCE_UNROLL
-      for (int i = 0; i < side; ++i) shared.mixing.cells[top + i][column] = rows[i];
+      for (int i = 0; i < side; ++i) shared.mixing[top + i][column] = rows[i];
     }
     sync_block();
-    invert_column(shared.mixing, shared.inverse, column, chunk.count);
+
+    const int start = team() * team_lanes;
+    for (int top = start; top < chunk.count; top += side) {
+      float rows[side];
+      RADIANCE_UNROLL
+      for (int i = 0; i < side; ++i) rows[i] = top + i == column ? 1 : 0;
+      for (int j = start; j < top; j += 4) {
+        RADIANCE_UNROLL
+        for (int i = 0; i < side; ++i) {
+          const auto factors = *reinterpret_cast<const Floats<4>*>(&shared.mixing[top + i][j]);
+          RADIANCE_UNROLL
+          for (int m = 0; m < 4; ++m) rows[i] -= factors[m] * shared.inverse[j + m][column];
+        }
+      }
+      substitute(&shared.mixing[top][top], chunk_tokens, rows);
+      RADIANCE_UNROLL
+      for (int i = 0; i < side; ++i) shared.inverse[top + i][column] = rows[i];
+    }
     for (int row = 0; row < chunk.count; ++row)
-      out.store(shared.inverse.lower(row, column, chunk.count), chunk.first + row, chunk.head, column);
+      out.store(column <= row ? shared.inverse[row][column] : 0, chunk.first + row, chunk.head, column);
   }
 };
 
@@ -128,201 +151,24 @@ struct Wu {
     }
     await_copies();
 
-    for (int across = team(); side * across < least(target.columns, width); across += chunk_tiles) {
+    for (int across = team(); side * across < smaller(target.columns, width); across += chunk_tiles) {
       Fragment<T> scaled[chunk_tiles];
       RADIANCE_UNROLL
       for (int down = 0; down < chunk_tiles; ++down) {
         if (side * down >= chunk.count) continue;
-        scaled[down] = narrowed<T>(map(widened(shared.source.transposed_tile(down, across)), [&](float x, int, int j) {
-          return x * shared.beta[side * down + j] * shared.decay[side * down + j];
-        }));
+        scaled[down] =
+            narrowed<T>(map(widened(shared.source.transposed_tile(as_right, down, across)), [&](float x, int, int j) {
+              return x * shared.beta[side * down + j] * shared.decay[side * down + j];
+            }));
         Accumulator sums;
         RADIANCE_UNROLL
-        for (int j = 0; j < down; ++j) multiply(sums, shared.inverse.tile(down, j), scaled[j]);
-        const Accumulator diagonal =
-            map(widened(shared.inverse.tile(down, down)), [](float y, int i, int j) { return j <= i ? y : 0.0F; });
+        for (int j = 0; j < down; ++j) multiply(sums, shared.inverse.tile(as_left, down, j), scaled[j]);
+        const Accumulator diagonal = map(widened(shared.inverse.tile(as_left, down, down)),
+                                         [](float y, int i, int j) { return j <= i ? y : 0.0F; });
         multiply(sums, narrowed<T>(diagonal), scaled[down]);
         target.from(side * down, side * across).write(sums);
       }
     }
-  }
-};
-
-// A block carries 16 rows of one state through a sequence, in the accumulators of its teams. Two panels take turns: one
-// is multiplied while the next, of w or of k, arrives.
-template <class T>
-struct ChunkH {
-  static constexpr int threads = chunk_threads;
-  static constexpr int depth = 128;
-  static constexpr int panel_tiles = depth / side;
-  static constexpr int own_tiles = most_keys / side / chunk_tiles;
-  static constexpr int own_panel_tiles = panel_tiles / chunk_tiles;
-
-  struct Shared {
-    Panel<T, chunk_tokens, depth> panels[2];
-    Panel<T, chunk_tokens, side> decayed_writes;
-    Parked<T> snapshot[most_keys / side];
-  };
-
-  Batch batch;
-  Matrices<T> k, w, u, h, v_new;
-  View g;
-  Matrices<float> initial, final;
-
-  static RADIANCE_DEVICE int own_tile(int i) { return i * chunk_tiles + team(); }
-
-  // A chunk's steps are the panels of w, then those of k. Returns this step's panel, and starts to fetch the next.
-  RADIANCE_DEVICE const auto& advance(Shared& shared, const Chunk& sequence, int& step) const {
-    await_copies();
-    fetch(shared, sequence, ++step);
-    return shared.panels[(step - 1) & 1];
-  }
-
-  RADIANCE_DEVICE void fetch(Shared& shared, const Chunk& sequence, int step) const {
-    const int shift = k.columns > depth ? 1 : 0;
-    const Chunk chunk = Batch::part(sequence, step >> (shift + 1));
-    if (chunk.count <= 0) return;
-    const Window<T> source = (step >> shift & 1) != 0 ? chunk.of_keys(k) : chunk.of_values(w);
-    shared.panels[step & 1].template fetch<threads>(source.from(0, (step & shift) * depth));
-  }
-
-  RADIANCE_DEVICE void operator()(Shared& shared) const {
-    const Chunk sequence = batch.find_sequence();
-    const int first_value = side * block_index().y;
-    const int first_number = batch.number_of(sequence);
-    int step = 0;
-    fetch(shared, sequence, step);
-    Accumulator state[own_tiles];
-    RADIANCE_UNROLL
-    for (int i = 0; i < own_tiles; ++i)
-      state[i] = initial.item(sequence.sequence, sequence.head).from(first_value, side * own_tile(i)).read();
-
-    for (int index = 0; index * chunk_tokens < sequence.count; ++index) {
-      const Chunk chunk = Batch::part(sequence, index);
-      const Accumulator values = chunk.of_values(u).from(side * team(), first_value).read();
-      const float last = chunk.gate(g, chunk_tokens);
-      const Accumulator sums = map({}, [&](float, int row, int) { return chunk.gate(g, side * team() + row); });
-      RADIANCE_UNROLL
-      for (int i = 0; i < own_tiles; ++i) {
-        if (side * own_tile(i) >= k.columns) continue;
-        shared.snapshot[own_tile(i)].put(state[i]);
-        h.item(first_number + index, chunk.head).from(first_value, side * own_tile(i)).write(state[i]);
-      }
-
-      Accumulator writes;
-      for (int key = 0; key < k.columns; key += depth) {
-        const auto& mixed_keys = advance(shared, sequence, step);
-        for (int i = 0; side * i < least(k.columns - key, depth) && side * team() < chunk.count; ++i)
-          multiply(writes, mixed_keys.tile(team(), i), shared.snapshot[key / side + i].get());
-      }
-      Accumulator decayed;
-      RADIANCE_UNROLL
-      for (int i = 0; i < lane_elements; ++i) {
-        writes.values[i] = values.values[i] - writes.values[i];
-        const bool is_live = side * team() + row_of(i) < chunk.count;
-        decayed.values[i] = is_live ? writes.values[i] * fast_exp(last - sums.values[i]) : 0;
-      }
-      chunk.of_values(v_new).from(side * team(), first_value).write(writes);
-      shared.decayed_writes.window().from(side * team(), 0).write(decayed);
-
-      RADIANCE_UNROLL
-      for (int panel = 0; panel < most_keys / depth; ++panel) {
-        if (panel * depth >= k.columns) continue;
-        const auto& keys = advance(shared, sequence, step);
-        RADIANCE_UNROLL
-        for (int i = 0; i < own_panel_tiles; ++i) {
-          Accumulator& tile = state[panel * own_panel_tiles + i];
-          if (panel * depth + side * own_tile(i) >= k.columns) continue;
-          tile = map(tile, [kept = fast_exp(last)](float value, int, int) { return value * kept; });
-          for (int j = 0; side * j < chunk.count; ++j)
-            multiply(tile, shared.decayed_writes.transposed_tile(j, 0), keys.transposed_tile(j, own_tile(i)));
-        }
-      }
-    }
-    RADIANCE_UNROLL
-    for (int i = 0; i < own_tiles; ++i)
-      final.item(sequence.sequence, sequence.head).from(first_value, side * own_tile(i)).write(state[i]);
-  }
-};
-
-// A team takes 16 tokens, and a block one panel of value columns.
-template <class T>
-struct ChunkO {
-  static constexpr int threads = chunk_threads;
-  static constexpr int depth = 64;
-  static constexpr int width = 128;
-  static constexpr int width_tiles = width / side;
-
-  struct Shared {
-    Panel<T, chunk_tokens, depth> queries, keys;
-    Panel<T, width, depth> state;
-    Panel<T, chunk_tokens, width> values;
-    float decay_sums[chunk_tokens];
-  };
-
-  Batch batch;
-  Matrices<T> q, k, v, h;
-  View g;
-  Matrices<T> out;  // One of the two is present.
-  Matrices<float> wide_out;
-  float scale;
-
-  template <class Out>
-  RADIANCE_DEVICE void write(const Window<Out>& target, const Accumulator (&sums)[width_tiles]) const {
-    RADIANCE_UNROLL
-    for (int i = 0; i < width_tiles; ++i)
-      target.from(0, side * i).write(map(sums[i], [&](float sum, int, int) { return sum * scale; }));
-  }
-
-  RADIANCE_DEVICE void operator()(Shared& shared) const {
-    const Chunk chunk = batch.find_chunk();
-    if (chunk.count <= 0) return;
-    const int first_value = width * block_index().y;
-    const int columns = v.columns - first_value;
-    const bool has_rows = side * team() < chunk.count;
-    const Window<T> snapshot = h.item(batch.number_of(chunk), chunk.head);
-    const float decay_sum = chunk.gate(g, thread_index());
-    shared.values.template fetch<threads>(chunk.of_values(v).from(0, first_value));
-
-    TriangleRow scores{team()};
-    Accumulator sums[width_tiles];
-    for (int key = 0; key < k.columns; key += depth) {
-      if (key > 0) sync_block();
-      shared.state.template fetch<threads>(snapshot.from(first_value, key));
-      shared.queries.template fetch<threads>(chunk.of_keys(q).from(0, key));
-      shared.keys.template fetch<threads>(chunk.of_keys(k).from(0, key));
-      if (thread_index() < chunk_tokens) shared.decay_sums[thread_index()] = decay_sum;
-      await_copies();
-      if (!has_rows) continue;
-      scores.add_products(shared.queries, shared.keys, k.columns - key);
-      for (int j = 0; side * j < least(k.columns - key, depth); ++j) {
-        const Fragment<T> queries = shared.queries.tile(team(), j);
-        RADIANCE_UNROLL
-        for (int i = 0; i < width_tiles; ++i) {
-          if (side * i < columns) multiply(sums[i], queries, shared.state.tile(i, j));
-        }
-      }
-    }
-    if (!has_rows) return;
-
-    const Accumulator decays =
-        map({}, [&](float, int row, int) { return fast_exp(shared.decay_sums[side * team() + row]); });
-    RADIANCE_UNROLL
-    for (Accumulator& tile : sums) {
-      RADIANCE_UNROLL
-      for (int i = 0; i < lane_elements; ++i) tile.values[i] *= decays.values[i];
-    }
-    RADIANCE_UNROLL
-    for (int j = 0; j < chunk_tiles; ++j) {
-      if (j > team()) continue;
-      const Fragment<T> weights = narrowed<T>(scores.decayed(j, shared.decay_sums));
-      RADIANCE_UNROLL
-      for (int i = 0; i < width_tiles; ++i) {
-        if (side * i < columns) multiply(sums[i], weights, shared.values.transposed_tile(j, i));
-      }
-    }
-    if (out.data != nullptr) return write(chunk.of_values(out).from(side * team(), first_value), sums);
-    write(chunk.of_values(wide_out).from(side * team(), first_value), sums);
   }
 };
 
@@ -370,16 +216,29 @@ void launch_chunk_h(const Launch& call) {
   });
 }
 
-void launch_chunk_o(const Launch& call) {
-  const Batch batch(call, "g", "k");
+template <class T, bool IsDeep>
+void launch_chunk_o_as(const Launch& call) {
+  using Kernel = ChunkO<T, IsDeep>;
+  using Operand = Matrices<T>;
+  // A short batch shares out each block's steps until there are about this many blocks.
+  constexpr int enough_blocks = 384;
+  const Batch batch(call, "k", "k");
   const Tensor& out = call["out"];
   const bool is_wide = out.format == Format::f32;
-  with_matrix_type(call, {"q", "k", "v", "h", is_wide ? "v" : "out"}, [&]<class T>(T) {
-    using Operand = Matrices<T>;
-    launch(call.stream, batch.chunk_grid(ceil_div(out.shape[2], ChunkO<T>::width)),
-           ChunkO<T>{batch, Operand(call["q"]), Operand(call["k"]), Operand(call["v"]), Operand(call["h"]),
-                     View(call["g"]), Operand(is_wide ? nullptr : &out), Matrices<float>(is_wide ? &out : nullptr),
-                     static_cast<float>(call.real("scale"))});
+  const int ratio = extent(call, "v", 1) / extent(call, "k", 1);
+  const int head_steps = blocks_for(out.shape[2], Kernel::width);
+  const int block_steps = blocks_for(ratio * head_steps, ceil_div(enough_blocks, std::max(batch.chunk_grid().x, 1)));
+  launch(call.stream, batch.chunk_grid(ceil_div(ratio * head_steps, block_steps)),
+         Kernel{batch, Operand(call["q"]), Operand(call["k"]), Operand(call["v"]), Operand(call["h"]), View(call["g"]),
+                Operand(is_wide ? nullptr : &out), Matrices<float>(is_wide ? &out : nullptr),
+                static_cast<float>(call.real("scale")), ratio, head_steps, block_steps});
+}
+
+void launch_chunk_o(const Launch& call) {
+  require_f32(call, {"g"});
+  with_matrix_type(call, {"q", "k", "v", "h", call["out"].format == Format::f32 ? "v" : "out"}, [&]<class T>(T) {
+    if (extent(call, "k", 2) > ChunkO<T, false>::depth) return launch_chunk_o_as<T, true>(call);
+    launch_chunk_o_as<T, false>(call);
   });
 }
 

@@ -1,5 +1,6 @@
-// A block computes one small tile of the output. Its 16 teams split K, and read their operands straight into registers.
+// A block computes one small tile of the output. Its teams split K, and read their operands straight into registers.
 // Their sums meet in shared memory in a fixed order, so there is no second launch, no scratch and no atomic.
+#include "batch.hpp"
 #include "kernels.hpp"
 #include "radiance/device/matrix_memory.hpp"
 
@@ -9,11 +10,14 @@ namespace {
 using namespace gpu;
 using namespace gpu::matrix;
 
+// What is fetched ahead must stay in the cache until it is used.
+constexpr Index most_prefetched_bytes = Index{4} << 20;
+
 // Few features would make few blocks. So each token and each feature takes 2^fold rows of the matrix instruction, for
 // as many stretches of K, and a block covers that many times fewer of both.
 struct Configuration {
   int fold;
-  int features;  // Of a block, at most 16 >> fold.
+  int blocks;  // The features are shared out evenly, at most 16 >> fold to a block.
 };
 
 // The choice ignores M, so a token's result does not depend on its batch.
@@ -22,102 +26,132 @@ Configuration configuration_for(Index features, Index inner) {
     Index features, inner;
     Configuration configuration;
   };
-  constexpr Tuned table[] = {{48, 5120, {3, 2}}, {96, 5120, {2, 4}}, {256, 2048, {1, 8}}, {1280, 5120, {0, 10}}};
+  constexpr Tuned table[] = {
+      {48, 5120, {2, 12}}, {96, 5120, {2, 24}}, {256, 2048, {1, 32}}, {256, 5120, {1, 32}}, {1280, 5120, {0, 80}}};
   for (const Tuned& tuned : table) {
     if (tuned.features == features && tuned.inner == inner) return tuned.configuration;
   }
   const int fold = inner < 1024 || features > 512 ? 0 : features > 128 ? 1 : 2;
-  return {fold, side >> fold};
+  return {fold, blocks_for(features, side >> fold)};
 }
 
 template <class T>
 struct Gemm {
-  static constexpr int splits = 16;
+  static constexpr int splits = 8;
   static constexpr int threads = splits * team_lanes;
+  static constexpr int resident_blocks = 2;
   static constexpr int slabs_in_flight = 5;
 
   struct Shared {
-    float partials[splits][side][side + 1];
+    float partials[splits][side][side + 8];
   };
 
   Window<T> x, weight;
   View bias, out;
-  Configuration configuration;
+  int fold;
+  int split_columns;
+  int block_features;
+  int wider_blocks;  // The first blocks have one feature more.
+  bool prefetches;
 
-  // One lane's runs of an operand.
+  RADIANCE_DEVICE int first_feature() const {
+    return block_index().x * block_features + smaller(block_index().x, wider_blocks);
+  }
+  RADIANCE_DEVICE int feature_count() const { return block_features + (block_index().x < wider_blocks ? 1 : 0); }
+
+  // Where a run starts within the columns that a team takes at once.
+  static RADIANCE_DEVICE int column_of_run(int run, int fold) {
+    return (Slab<T>::row(run) & ((1 << fold) - 1)) * Slab<T>::columns + Slab<T>::column(run);
+  }
+
+  // One lane's runs of an operand. Rows that the block does not have repeat its last, and their sums are dropped.
   struct Reader {
-    const T* rows[2];
-    int columns[2];
-    int ends[2];  // Zero for a row that the block does not have.
-    Index step;
+    const T* runs[2];
 
-    RADIANCE_DEVICE Reader(const Window<T>& operand, int first, int count, int fold) : step(operand.step) {
+    RADIANCE_DEVICE Reader(const Window<T>& operand, int first, int count, int start, int fold) {
+      const int last = smaller(first + count, operand.rows) - 1;
       RADIANCE_UNROLL
-      for (int run = 0; run < 2; ++run) {
-        const int item = Slab<T>::row(run) >> fold;
-        const int stretch = Slab<T>::row(run) - (item << fold);
-        columns[run] = stretch * Slab<T>::columns + Slab<T>::column(run);
-        rows[run] = operand.at(first + item, columns[run]);
-        ends[run] = item < count && first + item < operand.rows ? operand.columns : 0;
-      }
+      for (int i = 0; i < 2; ++i)
+        runs[i] = operand.at(smaller(first + (Slab<T>::row(i) >> fold), last), start + column_of_run(i, fold));
     }
 
-    template <bool WholeRuns>
-    RADIANCE_DEVICE Slab<T> read(int start) const {
-      Slab<T> slab{};
+    RADIANCE_DEVICE Slab<T> take_aligned(int width) {
+      const Slab<T> slab{
+          {*reinterpret_cast<const Fragment<T>*>(runs[0]), *reinterpret_cast<const Fragment<T>*>(runs[1])}};
+      for (const T*& run : runs) run += static_cast<unsigned>(width);
+      return slab;
+    }
+
+    RADIANCE_DEVICE Slab<T> take_masked(Index step, int columns, int fold) {
+      Slab<T> slab;
       RADIANCE_UNROLL
-      for (int run = 0; run < 2; ++run) {
-        const int left = ends[run] - columns[run] - start;
-        if constexpr (WholeRuns) {
-          if (left > 0) slab.runs[run] = *reinterpret_cast<const Fragment<T>*>(rows[run] + start);
-        } else {
-          slab.runs[run] = gather_run(rows[run] + start * step, step, left);
-        }
+      for (int i = 0; i < 2; ++i) {
+        slab.runs[i] = gather_run(runs[i], step, columns - column_of_run(i, fold));
+        runs[i] += step * (Slab<T>::columns << fold);
       }
       return slab;
     }
   };
 
-  // Either form adds the same terms in the same order.
-  template <bool WholeRuns>
-  RADIANCE_DEVICE Accumulator split_sum(const Reader& tokens, const Reader& features) const {
-    constexpr int depth = WholeRuns ? slabs_in_flight : 1;
-    const int width = Slab<T>::columns << configuration.fold;
-    const int stride = splits * width;
-    Accumulator sums;
-    for (int start = team() * width; start < x.columns; start += depth * stride) {
-      Slab<T> left[depth];
-      Slab<T> right[depth];
+  // Adds `count` slabs, in batches whose loads are all in flight together.
+  template <int Batch>
+  static RADIANCE_DEVICE void add_aligned(Accumulator& sums, Reader& tokens, Reader& features, int count, int width) {
+    RADIANCE_NO_UNROLL
+    for (; count >= Batch; count -= Batch) {
+      Slab<T> left[Batch];
+      Slab<T> right[Batch];
       RADIANCE_UNROLL
-      for (int i = 0; i < depth; ++i) right[i] = features.template read<WholeRuns>(start + i * stride);
-      RADIANCE_UNROLL
-      for (int i = 0; i < depth; ++i) left[i] = tokens.template read<WholeRuns>(start + i * stride);
-      RADIANCE_UNROLL
-      for (int i = 0; i < depth; ++i) {
-        if (start + i * stride < x.columns) multiply(sums, left[i], right[i]);
+      for (int i = 0; i < Batch; ++i) {
+        right[i] = features.take_aligned(width);
+        left[i] = tokens.take_aligned(width);
       }
+      RADIANCE_UNROLL
+      for (int i = 0; i < Batch; ++i) multiply(sums, left[i], right[i]);
     }
+    if constexpr (Batch > 1) {
+      if (count > 0) add_aligned<Batch - 1>(sums, tokens, features, count, width);
+    }
+  }
+
+  // Aligned or not, the same terms are added in the same order.
+  RADIANCE_DEVICE Accumulator split_sum(int first_token) const {
+    const int width = Slab<T>::columns << fold;
+    const int start = team() * split_columns;
+    int columns = larger(smaller(split_columns, x.columns - start), 0);
+    Reader tokens(x, first_token, side >> fold, start, fold);
+    Reader features(weight, first_feature(), feature_count(), start, fold);
+    Accumulator sums;
+    if (x.whole_runs && weight.whole_runs) {
+      add_aligned<slabs_in_flight>(sums, tokens, features, columns / Slab<T>::columns >> fold, width);
+      columns &= width - 1;
+    }
+    RADIANCE_NO_UNROLL
+    for (; columns > 0; columns -= width)
+      multiply(sums, tokens.take_masked(x.step, columns, fold), features.take_masked(weight.step, columns, fold));
     return sums;
   }
 
+  // The weights come from memory at full speed and ahead of the loads, even while the kernel before is still running.
+  RADIANCE_DEVICE void warm_cache() const {
+    if (!prefetches || block_index().y > 0) return;
+    for (int column = 64 * thread_index(); column < weight.columns; column += 64 * threads) {
+      for (int row = 0; row < feature_count(); ++row) prefetch(weight.at(first_feature() + row, column));
+    }
+  }
+
   RADIANCE_DEVICE void operator()(Shared& shared) const {
-    const int fold = configuration.fold;
+    admit_next_kernel();
     const int block_tokens = side >> fold;
     const int first_token = (block_index().z * grid_size().y + block_index().y) * block_tokens;
-    const int first_feature = block_index().x * configuration.features;
-    const Reader tokens(x, first_token, block_tokens, fold);
-    const Reader features(weight, first_feature, configuration.features, fold);
 
-    // Afterwards a thread adds up one stretch of one output. Rows of different stretches have no product.
+    // Afterwards a thread adds up one stretch of one feature. Rows of different stretches have no product.
     const int stretch = thread_index() & ((1 << fold) - 1);
     const int feature = (thread_index() & (side - 1)) >> fold;
-    const int token = thread_index() / side;
-    const bool is_output = token < block_tokens && first_token + token < x.rows && feature < configuration.features &&
-                           first_feature + feature < weight.rows;
-    const T addend = is_output && bias ? *bias.at<T>(first_feature + feature) : T{};
+    const int token = thread_index() >> 4;
+    const bool is_output = token < block_tokens && first_token + token < x.rows && feature < feature_count();
+    const T addend = is_output && bias ? *bias.at<T>(first_feature() + feature) : T{};
 
-    const Accumulator sums =
-        x.whole_runs && weight.whole_runs ? split_sum<true>(tokens, features) : split_sum<false>(tokens, features);
+    const Accumulator sums = split_sum(first_token);
     RADIANCE_UNROLL
     for (int i = 0; i < lane_elements; ++i) shared.partials[team()][row_of(i)][column_of(i)] = sums.values[i];
     sync_block();
@@ -127,17 +161,21 @@ struct Gemm {
     RADIANCE_UNROLL
     for (const auto& partial : shared.partials)
       total += partial[(token << fold) + stretch][(feature << fold) + stretch];
+    RADIANCE_NO_UNROLL
     for (int mask = 1; mask < 1 << fold; mask *= 2) total += shuffle_xor(total, mask);
     if (is_output && stretch == 0)
-      *out.at<T>(first_token + token, first_feature + feature) = narrow<T>(total + widen(addend));
+      *out.at<T>(first_token + token, first_feature() + feature) = narrow<T>(total + widen(addend));
   }
 };
 
 template <class T>
 Window<T> whole(const Tensor& tensor) {
-  return {
-      reinterpret_cast<T*>(tensor.data), tensor.strides[0],     tensor.strides[1], static_cast<int>(tensor.shape[0]),
-      static_cast<int>(tensor.shape[1]), has_whole_runs(tensor)};
+  return {reinterpret_cast<T*>(tensor.data),
+          tensor.strides[0],
+          tensor.strides[1],
+          static_cast<int>(tensor.shape[0]),
+          static_cast<int>(tensor.shape[1]),
+          holds_packs(&tensor, format_of<T>, lane_elements)};
 }
 
 void launch_gemm(const Launch& call) {
@@ -147,10 +185,15 @@ void launch_gemm(const Launch& call) {
   const Configuration configuration = configuration_for(weight.shape[0], weight.shape[1]);
   const Index token_blocks = ceil_div(x.shape[0], side >> configuration.fold);
   const Index layers = std::max<Index>(ceil_div(token_blocks, 65535), 1);
-  const Grid grid{static_cast<int>(ceil_div(weight.shape[0], configuration.features)),
-                  static_cast<int>(ceil_div(token_blocks, layers)), static_cast<int>(layers)};
+  const int blocks = configuration.blocks;
+  if (blocks == 0) return;
   with_matrix_type(call, {"x", "weight", "out", bias != nullptr ? "bias" : "x"}, [&]<class T>(T) {
-    launch(call.stream, grid, Gemm<T>{whole<T>(x), whole<T>(weight), View(bias), View(call["out"]), configuration});
+    const Window<T> weights = whole<T>(weight);
+    const Index split_columns = round_up(ceil_div(x.shape[1], Gemm<T>::splits), Slab<T>::columns << configuration.fold);
+    launch(call.stream, {blocks, blocks_for(token_blocks, layers), static_cast<int>(layers)},
+           Gemm<T>{whole<T>(x), weights, View(bias), View(call["out"]), configuration.fold,
+                   static_cast<int>(split_columns), weights.rows / blocks, weights.rows % blocks,
+                   weights.whole_runs && weight.bytes() <= most_prefetched_bytes});
   });
 }
 

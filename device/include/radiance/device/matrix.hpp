@@ -9,7 +9,7 @@
 //   others    shuffles and f32 arithmetic, in the layout of gfx12. MFMA would need all 64 lanes on one tile.
 #pragma once
 
-#include "radiance/device/elements.hpp"
+#include "radiance/device/packs.hpp"
 
 namespace radiance::gpu::matrix {
 
@@ -17,18 +17,55 @@ inline constexpr int side = 16;
 inline constexpr int team_lanes = 32;
 inline constexpr int lane_elements = 8;
 
-RADIANCE_DEVICE int team() { return static_cast<int>(static_cast<unsigned>(thread_index()) / team_lanes); }
+RADIANCE_DEVICE int team() {
+  const auto index = static_cast<int>(static_cast<unsigned>(thread_index()) / team_lanes);
+#if defined(__GFX11__) || defined(__GFX12__)
+  // WMMA needs every lane enabled, so the compiler must know that a whole wave takes each branch on this.
+  return __builtin_amdgcn_readfirstlane(index);
+#else
+  return index;
+#endif
+}
 RADIANCE_DEVICE int lane() { return thread_index() & (team_lanes - 1); }
+
+/// Orders a team's accesses to shared memory.
+RADIANCE_DEVICE void sync_team() {
+#ifdef RADIANCE_EMULATOR
+  emulator::sync_lanes(team_lanes);
+#else
+  sync_wave();
+#endif
+}
+
+/// A barrier of the whole block, which different waves may reach at different places in the code.
+RADIANCE_DEVICE void sync_roles() {
+#ifdef RADIANCE_CUDA
+  asm volatile("barrier.sync 0;" ::: "memory");
+#else
+  sync_block();
+#endif
+}
 
 /// Eight 16-bit elements: a lane's share of an operand, or a run of neighbours in memory.
 template <class T>
-struct alignas(16) Fragment {
-  std::uint32_t words[4];
-};
+using Fragment = Pack<T, lane_elements>;
 
 struct Accumulator {
   float values[lane_elements] = {};
 };
+
+/// The factor of a product that a tile will be. CUDA wants the two in different registers, and a load that knows saves
+/// the moves. It is only a hint: the tile is the same either way.
+enum Factor : std::uint8_t { as_left, as_right };
+
+/// Between the order of a fragment's words and the order in which a factor wants them, either way.
+template <class T>
+RADIANCE_DEVICE Fragment<T> reordered([[maybe_unused]] Factor use, Fragment<T> fragment) {
+#ifdef RADIANCE_CUDA
+  if (use == as_right) return {{{fragment.words[0], fragment.words[2], fragment.words[1], fragment.words[3]}}};
+#endif
+  return fragment;
+}
 
 /// Where in the tile this lane's `element` lies.
 #ifdef RADIANCE_CUDA
@@ -51,8 +88,7 @@ template <class T>
 RADIANCE_DEVICE Accumulator widened(const Fragment<T>& fragment) {
   Accumulator tile;
   RADIANCE_UNROLL
-  for (int i = 0; i < lane_elements; ++i)
-    tile.values[i] = widen(T{static_cast<std::uint16_t>(fragment.words[i / 2] >> i % 2 * 16)});
+  for (int i = 0; i < lane_elements; ++i) tile.values[i] = fragment[i];
   return tile;
 }
 
@@ -61,64 +97,47 @@ template <class T>
 RADIANCE_DEVICE Fragment<T> narrowed(const Accumulator& tile) {
   Fragment<T> fragment;
   RADIANCE_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    const float low = tile.values[2 * i];
-    const float high = tile.values[2 * i + 1];
-#ifdef RADIANCE_CUDA
-    if constexpr (std::is_same_v<T, Bf16>) {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(fragment.words[i]) : "f"(high), "f"(low));
-    } else {
-      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(fragment.words[i]) : "f"(high), "f"(low));
-    }
-#else
-    fragment.words[i] = narrow<T>(low).bits | std::uint32_t{narrow<T>(high).bits} << 16;
-#endif
-  }
+  for (int i = 0; i < 4; ++i) fragment.words[i] = narrow_pair<T>(tile.values[2 * i], tile.values[2 * i + 1]);
   return fragment;
 }
 
 #ifdef RADIANCE_CUDA
-
 RADIANCE_DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
+#endif
 
-#define RADIANCE_LOAD_MATRICES(option, fragment, row)                                                               \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];"                         \
-               : "=r"(fragment.words[0]), "=r"(fragment.words[1]), "=r"(fragment.words[2]), "=r"(fragment.words[3]) \
-               : "r"(shared_address(row))                                                                           \
+/// A tile from shared memory. `at(row, column)` is the address of an element; each run of 8 is contiguous and aligned.
+template <class T, bool Transposes, class Address>
+RADIANCE_DEVICE Fragment<T> load(Factor use, Address at) {
+  Fragment<T> fragment;
+#ifdef RADIANCE_CUDA
+  // Each eight lanes name the rows of one quarter.
+  const T* const row = Transposes == (use == as_right) ? at(lane() & 15, (lane() >> 4) * 8)
+                                                       : at((lane() & 7) + (lane() >> 4) * 8, lane() & 8);
+#define RADIANCE_LOAD_QUARTERS(option, words)                                               \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])             \
+               : "r"(shared_address(row))                                                   \
                : "memory")
-
-#endif
-
-/// A tile from shared memory, whose rows are aligned to 16 bytes.
-template <class T>
-RADIANCE_DEVICE Fragment<T> load(const T* corner, int pitch) {
-  const T* const run = corner + (lane() & 15) * pitch + (lane() >> 4) * 8;
-#ifdef RADIANCE_CUDA
-  Fragment<T> fragment;
-  RADIANCE_LOAD_MATRICES("", fragment, run);
-  return fragment;
+  if constexpr (Transposes) {
+    RADIANCE_LOAD_QUARTERS(".trans", fragment.words);
+  } else {
+    RADIANCE_LOAD_QUARTERS("", fragment.words);
+  }
+#undef RADIANCE_LOAD_QUARTERS
 #else
-  return *reinterpret_cast<const Fragment<T>*>(run);
+  if constexpr (Transposes) {
+    RADIANCE_UNROLL
+    for (int i = 0; i < 4; ++i)
+      fragment.words[i] =
+          at(column_of(2 * i), row_of(0))->bits | std::uint32_t{at(column_of(2 * i + 1), row_of(0))->bits} << 16;
+  } else {
+    fragment = *reinterpret_cast<const Fragment<T>*>(at(row_of(0), column_of(0)));
+  }
 #endif
+  return reordered(use, fragment);
 }
-
-template <class T>
-RADIANCE_DEVICE Fragment<T> load_transposed(const T* corner, int pitch) {
-  Fragment<T> fragment;
-#ifdef RADIANCE_CUDA
-  RADIANCE_LOAD_MATRICES(".trans", fragment, corner + ((lane() & 7) + (lane() >> 4) * 8) * pitch + (lane() & 8));
-#else
-  const T* const first = corner + column_of(0) * pitch + row_of(0);
-  RADIANCE_UNROLL
-  for (int i = 0; i < 4; ++i)
-    fragment.words[i] = first[2 * i * pitch].bits | std::uint32_t{first[(2 * i + 1) * pitch].bits} << 16;
-#endif
-  return fragment;
-}
-
-#undef RADIANCE_LOAD_MATRICES
 
 #if defined(RADIANCE_CUDA)
 
@@ -232,8 +251,7 @@ __device__ __attribute__((noinline)) Accumulator shuffled_product(Accumulator su
   for (int i = 0; i < lane_elements; ++i) {
     const WholeRow<T> column = whole_row(right, column_of(i));
     RADIANCE_UNROLL
-    for (int k = 0; k < side; ++k)
-      sums.values[i] += widened(row.halves[k / 8]).values[k % 8] * widened(column.halves[k / 8]).values[k % 8];
+    for (int k = 0; k < side; ++k) sums.values[i] += row.halves[k / 8][k % 8] * column.halves[k / 8][k % 8];
   }
   return sums;
 }
@@ -245,6 +263,26 @@ RADIANCE_DEVICE void multiply(Accumulator& sums, const Fragment<T>& left, const 
 
 #endif
 #endif
+
+/// An f32 tile as the sum of two 16-bit ones, for products that need about twice the digits of T.
+template <class T>
+struct Split {
+  Fragment<T> high, low;
+
+  Split() = default;
+  RADIANCE_DEVICE explicit Split(Accumulator tile) : high(narrowed<T>(tile)) {
+    RADIANCE_UNROLL
+    for (int i = 0; i < lane_elements; ++i) tile.values[i] -= high[i];
+    low = narrowed<T>(tile);
+  }
+};
+
+template <class T>
+RADIANCE_DEVICE void multiply(Accumulator& sums, const Split<T>& left, const Split<T>& right) {
+  multiply(sums, left.low, right.high);
+  multiply(sums, left.high, right.low);
+  multiply(sums, left.high, right.high);
+}
 
 /// 16 rows of 32 elements, read straight from global memory as two runs of 8 to a lane. The order of the columns is
 /// not that of a Fragment, which does not matter to a product of two slabs.
@@ -258,7 +296,7 @@ struct Slab {
   static RADIANCE_DEVICE int row(int run) { return (lane() >> 2) + 8 * run; }
   static RADIANCE_DEVICE int column(int /*run*/) { return (lane() & 3) * 8; }
   RADIANCE_DEVICE Fragment<T> half(int i) const {
-    return {{runs[0].words[2 * i], runs[1].words[2 * i], runs[0].words[2 * i + 1], runs[1].words[2 * i + 1]}};
+    return {{{runs[0].words[2 * i], runs[1].words[2 * i], runs[0].words[2 * i + 1], runs[1].words[2 * i + 1]}}};
   }
 #else
   static RADIANCE_DEVICE int row(int /*run*/) { return row_of(0); }

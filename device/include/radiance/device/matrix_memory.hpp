@@ -13,10 +13,8 @@ RADIANCE_DEVICE void start_copy(void* destination, const void* source, bool pres
                "r"(present ? 16 : 0)
                : "memory");
 #else
-  using Bytes = Fragment<std::byte>;
-  Bytes bytes{};
-  if (present) bytes = *static_cast<const Bytes*>(source);
-  *static_cast<Bytes*>(destination) = bytes;
+  using Words = std::uint32_t __attribute__((vector_size(16)));
+  *static_cast<Words*>(destination) = present ? *static_cast<const Words*>(source) : Words{};
 #endif
 }
 
@@ -27,27 +25,19 @@ RADIANCE_DEVICE void close_copies() {
 #endif
 }
 
-/// Waits for the whole block, and for all but the last `Pending` closed groups of its copies.
+/// Waits for all but the last `Pending` closed groups of this thread's copies.
 template <int Pending>
-RADIANCE_DEVICE void await_groups() {
+RADIANCE_DEVICE void await_own_copies() {
 #ifdef RADIANCE_CUDA
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 #endif
-  sync_block();
 }
 
+/// Waits for the whole block and all its copies.
 RADIANCE_DEVICE void await_copies() {
   close_copies();
-  await_groups<0>();
-}
-
-/// Whether every row of a tensor is made of aligned runs of 8 elements.
-inline bool has_whole_runs(const Tensor& tensor) {
-  bool whole = reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0 && tensor.strides.back() == 1 &&
-               tensor.shape.back() % 8 == 0;
-  for (Index axis = 0; axis + 1 < tensor.rank(); ++axis)
-    whole &= tensor.shape[axis] == 1 || tensor.strides[axis] % 8 == 0;
-  return whole;
+  await_own_copies<0>();
+  sync_block();
 }
 
 /// Up to `count` elements, `step` apart, and zeros after them.
@@ -87,8 +77,8 @@ struct Window {
         Pair<T> pair{};
         if (holds(row_of(i), column_of(i)))
           pair = *reinterpret_cast<const Pair<T>*>(corner + row_of(i) * pitch + column_of(i));
-        tile.values[i] = widen(pair.first);
-        tile.values[i + 1] = widen(pair.second);
+        tile.values[i] = widen(pair[0]);
+        tile.values[i + 1] = widen(pair[1]);
       }
     } else {
       for_each_cell(tile, [](const T* cell, float& value) { value = widen(*cell); });
@@ -104,15 +94,14 @@ struct Window {
 
  private:
   template <class Word>
-  struct alignas(2 * sizeof(Word)) Pair {
-    Word first, second;
-  };
+  using Pair = Vector<Word, 2>;
 
   // A true loop, so that this rare path costs little code and few registers. Registers cannot be indexed, so they
   // rotate.
   template <class Visit>
   RADIANCE_DEVICE void for_each_cell(Accumulator& tile, Visit visit) const {
-    _Pragma("unroll 1") for (int i = 0; i < lane_elements; ++i) {
+    RADIANCE_NO_UNROLL
+    for (int i = 0; i < lane_elements; ++i) {
       float value = tile.values[0];
       if (holds(row_of(i), column_of(i))) visit(at(row_of(i), column_of(i)), value);
       RADIANCE_UNROLL
@@ -172,7 +161,7 @@ struct Matrices {
     step = tensor->strides.back();
     rows = static_cast<int>(tensor->shape[row_axis]);
     columns = static_cast<int>(tensor->shape.back());
-    whole_runs = has_whole_runs(*tensor);
+    whole_runs = holds_packs(tensor, format_of<T>, lane_elements);
   }
   explicit Matrices(const Tensor& tensor) : Matrices(&tensor) {}
 
@@ -182,54 +171,69 @@ struct Matrices {
   RADIANCE_DEVICE Window<T> item(Index index, int head) const { return window(index, head, rows); }
 };
 
-/// A matrix in shared memory. Rows are padded by one run, which spreads each tile over all the banks.
+/// A matrix in shared memory. The runs of each row are permuted, which spreads a tile over all the banks. Padding would
+/// too, but CUDA's copies then read half as much again.
 template <class T, int Rows, int Columns>
-struct alignas(16) Panel {
-  static constexpr int pitch = Columns + 8;
-
-  T cells[Rows][pitch];
-
+class alignas(128) Panel {
+ public:
   /// Tiles are counted in steps of 16.
-  RADIANCE_DEVICE Fragment<T> tile(int down, int across) const {
-    return load(&cells[side * down][side * across], pitch);
+  RADIANCE_DEVICE Fragment<T> tile(Factor use, int down, int across) const {
+    return load<T, false>(use, [&](int row, int column) { return cells_ + offset(down, across, row, column); });
   }
-  RADIANCE_DEVICE Fragment<T> transposed_tile(int down, int across) const {
-    return load_transposed(&cells[side * down][side * across], pitch);
+  RADIANCE_DEVICE Fragment<T> transposed_tile(Factor use, int down, int across) const {
+    return load<T, true>(use, [&](int row, int column) { return cells_ + offset(down, across, row, column); });
   }
-  RADIANCE_DEVICE Window<T> window() { return {&cells[0][0], pitch, 1, Rows, Columns, true}; }
+  RADIANCE_DEVICE void put(int down, int across, const Accumulator& tile) {
+    const Fragment<T> fragment = narrowed<T>(tile);
+    RADIANCE_UNROLL
+    for (int i = 0; i < 4; ++i)
+      *reinterpret_cast<std::uint32_t*>(cells_ + offset(down, across, row_of(2 * i), column_of(2 * i))) =
+          fragment.words[i];
+  }
 
   /// Starts to fill the panel. An aligned group of `Threads` threads shares the work.
   template <int Threads>
   RADIANCE_DEVICE void fetch(const Window<T>& source) {
     constexpr int runs = Columns / 8;
     constexpr int rows_at_once = Threads / runs;
-    static_assert(Threads % runs == 0);
+    static_assert(Threads % runs == 0 && rows_at_once % 8 == 0 && Rows % rows_at_once == 0);
     const unsigned thread = static_cast<unsigned>(thread_index()) % Threads;
     const int first_row = static_cast<int>(thread / runs);
     const int column = static_cast<int>(thread % runs * 8);
+    const int rows = column < source.columns ? source.rows - first_row : 0;
     const T* run = source.at(first_row, column);
+    T* const target = cells_ + offset(0, 0, first_row, column);
     if (source.whole_runs) {
       RADIANCE_UNROLL
-      for (int down = 0; down < Rows; down += rows_at_once, run += rows_at_once * source.pitch) {
-        const int row = first_row + down;
-        if (Rows % rows_at_once == 0 || row < Rows) start_copy(&cells[row][column], run, source.holds(row, column));
-      }
+      for (int row = 0; row < Rows; row += rows_at_once, run += rows_at_once * source.pitch)
+        start_copy(target + row * Columns, run, row < rows);
       return;
     }
-    _Pragma("unroll 1") for (int row = first_row; row < Rows; row += rows_at_once, run += rows_at_once * source.pitch) {
-      *reinterpret_cast<Fragment<T>*>(&cells[row][column]) =
-          gather_run(run, source.step, row < source.rows ? source.columns - column : 0);
+    RADIANCE_NO_UNROLL
+    for (int row = 0; row < Rows; row += rows_at_once, run += rows_at_once * source.pitch) {
+      *reinterpret_cast<Fragment<T>*>(target + row * Columns) =
+          gather_run(run, source.step, row < rows ? source.columns - column : 0);
     }
   }
+
+ private:
+  static constexpr int line = Columns < 64 ? Columns : 64;  // Runs move within this many columns.
+
+  static RADIANCE_DEVICE int offset(int down, int across, int row, int column) {
+    const int permuted = row * Columns + (column ^ (row & 7) * line / 64 * 8);
+    return (permuted ^ (side * across & (line - 1))) + (side * across & -line) + side * down * Columns;
+  }
+
+  T cells_[Rows * Columns];
 };
 
 /// A tile in memory as its team holds it, for another team to take up.
-template <class T>
+template <class T, Factor Use>
 struct Parked {
   Fragment<T> lanes[team_lanes];
 
-  RADIANCE_DEVICE void put(const Accumulator& tile) { lanes[lane()] = narrowed<T>(tile); }
-  RADIANCE_DEVICE Fragment<T> get() const { return lanes[lane()]; }
+  RADIANCE_DEVICE void put(const Accumulator& tile) { lanes[lane()] = reordered(Use, narrowed<T>(tile)); }
+  RADIANCE_DEVICE Fragment<T> get() const { return reordered(Use, lanes[lane()]); }
 };
 
 /// Calls `function(Bf16{})` or `function(F16{})`. Declines unless all the operands share one of those formats.

@@ -1,0 +1,80 @@
+"""The matrix-unit kernels, beside cuBLAS, vLLM's Triton kernels and flash-linear-attention."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import accumulate
+
+import torch
+from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+from harness import Comparison, Launch, Peer, integers, random
+from streaming import DENSE, HEAD_SIZE, MIXTURE, Layer
+from vllm.third_party.flash_linear_attention.ops.chunk_o import chunk_fwd_o
+
+CHUNK_TOKENS = 64
+TUNED_GEMMS = [(m, n, k) for n, k in [(48, 5120), (96, 5120), (256, 2048), (1280, 5120)] for m in (6, 16)]
+OTHER_GEMMS = [(12, 32, 1024), (12, 64, 2048), (12, 512, 4096), (64, 256, 2048), (64, 1280, 5120), (12, 4096, 4096)]
+
+
+def linear(m: int, n: int, k: int) -> Launch:
+    return partial(torch.nn.functional.linear, random(m, k), random(n, k))
+
+
+@dataclass(frozen=True)
+class Prefill:
+    layer: Layer
+    lengths: tuple[int, ...]
+
+    def comparison(self, kernel: str, peer: Peer, settings: str = "") -> Comparison:
+        layer, lengths = self.layer, ",".join(map(str, self.lengths))
+        sizes = f"key_size={HEAD_SIZE} value_size={HEAD_SIZE} key_heads={layer.key_heads}"
+        case = f"{kernel} {sizes} ratio={layer.value_heads // layer.key_heads} lengths={lengths} {settings}"
+        shape = f"{layer.name}, {len(self.lengths)} x {self.lengths[0]} tokens"
+        return Comparison(kernel, shape, case, (peer,), tuned=self == TUNED_PREFILL)
+
+    def operands(self) -> dict[str, torch.Tensor]:
+        tokens, heads = sum(self.lengths), self.layer.value_heads
+        q, k = torch.nn.functional.normalize(random(2, 1, tokens, self.layer.key_heads, HEAD_SIZE), dim=-1)
+        g = -random(1, tokens, heads, dtype=torch.float32).abs() / 16
+        cu_seqlens = integers([0, *accumulate(self.lengths)])
+        return {"q": q, "k": k, "v": random(1, tokens, heads, HEAD_SIZE), "g": g, "cu_seqlens": cu_seqlens}
+
+    def chunk_indices(self) -> torch.Tensor:
+        """The server builds this list once per step, on the host."""
+        pairs = [
+            (n, start // CHUNK_TOKENS) for n, size in enumerate(self.lengths) for start in range(0, size, CHUNK_TOKENS)
+        ]
+        return integers([number for pair in pairs for number in pair]).view(-1, 2)
+
+    def chunk_o(self) -> Launch:
+        chunks = self.chunk_indices()
+        h = random(1, len(chunks), self.layer.value_heads, HEAD_SIZE, HEAD_SIZE)
+        return partial(chunk_fwd_o, **self.operands(), h=h, chunk_indices=chunks)
+
+    def whole(self) -> Launch:
+        operands = self.operands()
+        # flash-linear-attention copies its chunk lists from the host unless it saw these very tensors last.
+        operands["cu_seqlens"] = shared_bounds(self.lengths)
+        state = random(len(self.lengths), self.layer.value_heads, HEAD_SIZE, HEAD_SIZE, dtype=torch.float32)
+        beta = torch.rand_like(operands["g"])
+        return partial(chunk_gated_delta_rule, **operands, beta=beta, initial_state=state, output_final_state=True)
+
+
+@cache
+def shared_bounds(lengths: tuple[int, ...]) -> torch.Tensor:
+    return integers([0, *accumulate(lengths)]).long()
+
+
+TUNED_PREFILL = Prefill(DENSE, (3296,))
+PREFILLS = [TUNED_PREFILL, Prefill(DENSE, (500,)), Prefill(DENSE, (300,) * 8), Prefill(MIXTURE, (4000,))]
+
+
+def comparisons() -> Iterator[Comparison]:
+    for m, n, k in TUNED_GEMMS + OTHER_GEMMS:
+        peers = (Peer("cuBLAS", partial(linear, m, n, k)),)
+        case = f"skinny_gemm m={m} n={n} k={k} bias=no"
+        yield Comparison("skinny_gemm", f"M {m}, ({n}, {k})", case, peers, tuned=(m, n, k) in TUNED_GEMMS)
+    for prefill in PREFILLS:
+        yield prefill.comparison("gdn_chunk_o", Peer("vLLM", prefill.chunk_o))
+    for prefill in PREFILLS:
+        yield prefill.comparison("gdn_prefill", Peer("flash-linear-attention", prefill.whole), "initial_state=yes")
