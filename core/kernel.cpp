@@ -4,6 +4,8 @@
 
 namespace radiance {
 
+std::vector<std::string> law::all() { return {rerun, graph, layout, padding, batch, split}; }
+
 const Tensor* Launch::find(std::string_view operand) const {
   const auto found = operands.find(operand);
   return found == operands.end() ? nullptr : &found->second;

@@ -16,7 +16,7 @@ function(radiance_gpu_backend name language)
   set_source_files_properties(${kernel_sources} ${gpu_sources} PROPERTIES LANGUAGE ${language})
   set_target_properties(radiance_${name} PROPERTIES ${language}_STANDARD 20 ${language}_VISIBILITY_PRESET hidden)
   target_include_directories(radiance_${name} PRIVATE ../include)
-  target_link_libraries(radiance_${name} PRIVATE radiance::core)
+  target_link_libraries(radiance_${name} PRIVATE radiance::core ${CMAKE_DL_LIBS})
   add_dependencies(radiance_device_backends radiance_${name})
 endfunction()
 

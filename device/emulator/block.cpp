@@ -2,11 +2,13 @@
 // switches. Woken threads run before new ones start, which lets one wave race far ahead of the others, as on a GPU.
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
-#include <boost/context/fiber.hpp>
 #include <cstring>
-#include <vector>
+#include <list>
+#include <numeric>
 
+#include "fiber.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/device/emulator.hpp"
 #include "stream.hpp"
@@ -17,31 +19,13 @@ thread_local constinit Place place;
 
 namespace {
 
-namespace context = boost::context;
-
 constexpr int most_threads = 1024;
 constexpr std::size_t most_shared_bytes = std::size_t{227} << 10;
 
-class Stacks {
- public:
-  static context::stack_context allocate() {
-    context::stack_context stack;
-    stack.size = size;
-    stack.sp = (spare().empty() ? new std::byte[size] : spare().back().release()) + size;
-    if (!spare().empty()) spare().pop_back();
-    return stack;
-  }
-  static void deallocate(context::stack_context& stack) {
-    spare().emplace_back(static_cast<std::byte*>(stack.sp) - size);
-  }
+using Body = std::function<void(void*)>;
 
- private:
-  static constexpr std::size_t size = 96 << 10;
-  static std::vector<std::unique_ptr<std::byte[]>>& spare() {
-    thread_local std::vector<std::unique_ptr<std::byte[]>> stacks;
-    return stacks;
-  }
-};
+// Unwinds a thread whose launch has failed.
+struct Abandoned {};
 
 struct Barrier {
   int members = 0;  // Threads that have returned no longer count.
@@ -49,58 +33,119 @@ struct Barrier {
   std::vector<int> waiting;
 };
 
+template <class T>
+void arrange(std::vector<T>& values, Stream& stream) {
+  if (stream.order == Order::reverse) std::ranges::reverse(values);
+  if (stream.order == Order::shuffled) stream.random.shuffle(values);
+}
+
+// A wave's lanes stay together, in an order of their own.
+std::vector<int> thread_order(int threads, Stream& stream) {
+  std::vector<int> waves(ceil_div(threads, stream.wave_size));
+  std::iota(waves.begin(), waves.end(), 0);
+  arrange(waves, stream);
+  std::vector<int> order;
+  for (const int wave : waves) {
+    std::vector<int> lanes(std::min(stream.wave_size, threads - wave * stream.wave_size));
+    std::iota(lanes.begin(), lanes.end(), wave * stream.wave_size);
+    arrange(lanes, stream);
+    order.insert(order.end(), lanes.begin(), lanes.end());
+  }
+  return order;
+}
+
+class Block;
+thread_local constinit Block* running = nullptr;
+
 class Block {
  public:
-  Block(int threads, std::size_t shared_bytes, const std::function<void(void*)>& body)
+  Block(int threads, std::size_t shared_bytes, const Body& body, Stream& stream)
       : threads_(threads),
         body_(body),
+        stream_(stream),
         shared_(ceil_div(static_cast<Index>(shared_bytes), sizeof(Line))),
         fibers_(threads) {}
-
-  void run() {
-    // Shared memory starts as NaN in every float format.
-    for (Line& line : shared_) line.bytes.fill(std::byte{0xFF});
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+  ~Block() {
+    is_abandoned_ = true;
+    running = this;
     for (int thread = 0; thread < threads_; ++thread) {
-      for (Barrier* barrier : barriers_of(thread)) ++barrier->members;
-    }
-    for (started_ = 0; !ready_.empty() || started_ < threads_;) {
-      context::fiber next;
-      if (ready_.empty()) {
-        next = context::fiber(std::allocator_arg, Stacks(),
-                              [this](context::fiber&& scheduler) { return work(std::move(scheduler)); });
-      } else {
-        place.thread = ready_.back();
-        ready_.pop_back();
-        next = std::move(fibers_[place.thread]);
-      }
-      context::fiber suspended = std::move(next).resume();
-      if (suspended) fibers_[place.thread] = std::move(suspended);
-    }
-    if (whole_.members > 0) {
-      throw DeviceError(fmt::format(
-          "deadlock in block ({}, {}, {}): {} threads wait at barriers or shuffles that the others never reach",
-          place.block.x, place.block.y, place.block.z, whole_.members));
+      if (fibers_[thread]) resume(thread);
     }
   }
 
-  Barrier& whole() { return whole_; }
-  Barrier& lanes(int width) { return width > 32 ? waves_[place.thread / 64] : halves_[place.thread / 32]; }
+  void start(Grid index) {
+    index_ = index;
+    started_ = 0;
+    // Shuffling costs as much as a small block does, so most blocks keep the order of the one before.
+    if (order_.empty() || (stream_.order == Order::shuffled && stream_.random.chance(0.125)))
+      order_ = thread_order(threads_, stream_);
+    for (Line& line : shared_) line.bytes.fill(stream_.poison);
+    whole_.members = threads_;
+    for (int first = 0; first < threads_; first += 32) {
+      halves_[first / 32].members = std::min(32, threads_ - first);
+      if (first % 64 == 0) waves_[first / 64].members = std::min(64, threads_ - first);
+    }
+  }
 
-  void wait(Barrier& barrier) {
-    if (std::ssize(barrier.waiting) + 1 == barrier.members) return release(barrier);
-    barrier.waiting.push_back(place.thread);
-    scheduler_ = std::move(scheduler_).resume();
+  // Returns whether the block has finished. If not, what is left of it waits for threads that have yielded.
+  bool advance() {
+    running = this;
+    place.block = index_;
+    ready_.assign(yielded_.rbegin(), yielded_.rend());
+    yielded_.clear();
+    while (!ready_.empty() || started_ < threads_) {
+      if (ready_.empty()) {
+        switch_to(idle_fiber());
+      } else {
+        const int thread = ready_.back();
+        ready_.pop_back();
+        resume(thread);
+      }
+      if (error_) std::rethrow_exception(error_);
+    }
+    if (whole_.members > 0 && yielded_.empty())
+      throw failure("deadlock",
+                    fmt::format("{} threads wait at barriers or shuffles that the others never reach", whole_.members));
+    return whole_.members == 0;
+  }
+
+  void sync_all(const char* file, int line) {
+    if (whole_.waiting.empty()) {
+      file_ = file;
+      line_ = line;
+    } else if (line != line_ || (file != file_ && std::strcmp(file, file_) != 0)) {
+      throw failure("divergent barrier", fmt::format("thread {} waits at {}:{}, but thread {} at {}:{}",
+                                                     whole_.waiting.front(), file_, line_, place.thread, file, line));
+    }
+    wait(whole_);
+  }
+
+  void sync_lanes(int width) { wait(lanes(width)); }
+
+  void yield() {
+    yielded_.push_back(place.thread);
+    suspend();
   }
 
   // Two sets of slots take turns, so that a lane can publish again while slower ones still read.
   const std::byte* exchange(const void* mine, std::size_t bytes, int width) {
-    thread_local std::vector<std::byte> slots(std::size_t{4} * most_threads * exchange_bytes);
+    const std::size_t set_bytes = round_up(threads_, 64) * exchange_bytes;
+    if (!slots_) slots_ = std::make_unique_for_overwrite<std::byte[]>(4 * set_bytes);
     Barrier& barrier = lanes(width);
-    std::byte* const set = slots.data() + ((width > 32 ? 2 : 0) + barrier.rounds % 2) * (most_threads * exchange_bytes);
-    const int thread = place.thread;
-    std::memcpy(set + thread * exchange_bytes, mine, bytes);
+    const int lane = place.thread & (width - 1);
+    std::byte* const group =
+        &slots_[((width > 32 ? 2 : 0) + barrier.rounds % 2) * set_bytes + (place.thread - lane) * exchange_bytes];
+    // A lane that has returned publishes nothing, and reading it gives poison.
+    if (barrier.waiting.empty()) std::memset(group, static_cast<int>(stream_.poison), width * exchange_bytes);
+    if (bytes == 4) {
+      std::memcpy(group + lane * exchange_bytes, mine, 4);
+    } else {
+      std::memcpy(group + lane * exchange_bytes, mine, bytes);
+    }
     wait(barrier);
-    return set + (thread - thread % width) * exchange_bytes;
+    return group;
   }
 
  private:
@@ -108,64 +153,138 @@ class Block {
     std::array<std::byte, 128> bytes;
   };
 
-  std::array<Barrier*, 3> barriers_of(int thread) { return {&whole_, &waves_[thread / 64], &halves_[thread / 32]}; }
+  static std::vector<std::unique_ptr<Fiber>>& idle_fibers() {
+    thread_local std::vector<std::unique_ptr<Fiber>> fibers;
+    return fibers;
+  }
+
+  static std::unique_ptr<Fiber> idle_fiber() {
+    if (idle_fibers().empty()) return std::make_unique<Fiber>([] { running->run_new_threads(); });
+    std::unique_ptr<Fiber> fiber = std::move(idle_fibers().back());
+    idle_fibers().pop_back();
+    return fiber;
+  }
+
+  DeviceError failure(std::string_view kind, const std::string& details) const {
+    return DeviceError{fmt::format("{} in block ({}, {}, {}): {}", kind, index_.x, index_.y, index_.z, details)};
+  }
+
+  Barrier& lanes(int width) { return width > 32 ? waves_[place.thread / 64] : halves_[place.thread / 32]; }
+
+  void resume(int thread) {
+    place.thread = thread;
+    switch_to(std::move(fibers_[thread]));
+  }
+
+  void switch_to(std::unique_ptr<Fiber> fiber) {
+    current_ = fiber.get();
+    fiber->resume();
+    if (current_ != nullptr) {
+      fibers_[place.thread] = std::move(fiber);
+    } else {
+      idle_fibers().push_back(std::move(fiber));
+    }
+  }
+
+  void suspend() {
+    current_->suspend();
+    if (is_abandoned_) throw Abandoned();
+  }
+
+  void wait(Barrier& barrier) {
+    if (std::ssize(barrier.waiting) + 1 == barrier.members) return release(barrier);
+    barrier.waiting.push_back(place.thread);
+    suspend();
+  }
 
   void release(Barrier& barrier) {
+    if (stream_.order == Order::shuffled && stream_.random.chance(0.5)) std::ranges::reverse(barrier.waiting);
     ready_.insert(ready_.end(), barrier.waiting.rbegin(), barrier.waiting.rend());
     barrier.waiting.clear();
     ++barrier.rounds;
   }
 
-  context::fiber work(context::fiber&& scheduler) {
-    scheduler_ = std::move(scheduler);
-    while (ready_.empty() && started_ < threads_) {
-      place.thread = started_++;
-      body_(shared_.data());
-      for (Barrier* barrier : barriers_of(place.thread)) {
-        if (--barrier->members > 0 && std::ssize(barrier->waiting) == barrier->members) release(*barrier);
+  // An exception cannot leave a fiber, so it is carried over to `advance`.
+  void run_new_threads() {
+    try {
+      while (ready_.empty() && started_ < threads_) {
+        place.thread = order_[started_++];
+        body_(shared_.data());
+        for (Barrier* barrier : {&whole_, &lanes(64), &lanes(32)}) {
+          if (--barrier->members > 0 && std::ssize(barrier->waiting) == barrier->members) release(*barrier);
+        }
       }
+    } catch (...) {
+      error_ = std::current_exception();
     }
-    return std::move(scheduler_);
+    current_ = nullptr;
   }
 
   int threads_;
+  const Body& body_;
+  Stream& stream_;
+  Grid index_;
+  std::vector<int> order_;
   int started_ = 0;
-  const std::function<void(void*)>& body_;
   std::vector<Line> shared_;
+  std::unique_ptr<std::byte[]> slots_;
   Barrier whole_;
+  const char* file_ = nullptr;  // Where the first thread at the block's barrier came from.
+  int line_ = 0;
   std::array<Barrier, most_threads / 64> waves_;
   std::array<Barrier, most_threads / 32> halves_;
   std::vector<int> ready_;
-  context::fiber scheduler_;
-  std::vector<context::fiber> fibers_;
+  std::vector<int> yielded_;
+  std::vector<std::unique_ptr<Fiber>> fibers_;  // Of suspended threads.
+  Fiber* current_ = nullptr;                    // Null once it has run out of threads.
+  std::exception_ptr error_;
+  bool is_abandoned_ = false;
 };
 
-thread_local constinit Block* running = nullptr;
+// While a block waits, others become resident beside it. They start from the lowest, as on a GPU, so that a block that
+// waits for an earlier one is soon served.
+void run_grid(Stream& stream, Grid grid, int threads, std::size_t shared_bytes, const Body& body) {
+  place.grid = grid;
+  place.wave_size = stream.wave_size;
+  std::vector<Index> order(Index{grid.x} * grid.y * grid.z);
+  std::iota(order.begin(), order.end(), 0);
+  arrange(order, stream);
+  std::vector<bool> has_started(order.size());
+  std::list<Block> resident;
+  std::list<Block> spare;
+  for (std::size_t next = 0, lowest = 0, left = order.size(); left > 0 || !resident.empty();) {
+    if (left > 0) {
+      while (has_started[order[next]]) ++next;
+      while (has_started[lowest]) ++lowest;
+      const Index number = resident.empty() ? order[next] : static_cast<Index>(lowest);
+      has_started[number] = true;
+      --left;
+      if (spare.empty()) spare.emplace_back(threads, shared_bytes, body, stream);
+      resident.splice(resident.begin(), spare, spare.begin());
+      resident.front().start({static_cast<int>(number % grid.x), static_cast<int>(number / grid.x % grid.y),
+                              static_cast<int>(number / grid.x / grid.y)});
+    }
+    for (auto block = resident.begin(); block != resident.end();) {
+      const auto current = block++;
+      if (current->advance()) spare.splice(spare.begin(), resident, current);
+    }
+  }
+}
 
 }  // namespace
 
-void launch(void* stream, Grid grid, int threads, std::size_t shared_bytes, const std::function<void(void*)>& body) {
+void launch(void* stream, Grid grid, int threads, std::size_t shared_bytes, const Body& body) {
   if (threads < 1 || threads > most_threads || shared_bytes > most_shared_bytes ||
       std::min({grid.x, grid.y, grid.z}) < 1 || std::max(grid.y, grid.z) > 65535) {
     throw DeviceError(fmt::format("invalid launch: grid ({}, {}, {}), {} threads, {} bytes of shared memory", grid.x,
                                   grid.y, grid.z, threads, shared_bytes));
   }
-  Block block(threads, shared_bytes, body);
-  running = &block;
-  place.grid = grid;
-  place.wave_size = static_cast<Stream*>(stream)->wave_size;
-  for (int z = 0; z < grid.z; ++z) {
-    for (int y = 0; y < grid.y; ++y) {
-      for (int x = 0; x < grid.x; ++x) {
-        place.block = {x, y, z};
-        block.run();
-      }
-    }
-  }
+  enqueue(stream, [=] { run_grid(stream_of(stream), grid, threads, shared_bytes, body); });
 }
 
-void sync_block() { running->wait(running->whole()); }
-void sync_lanes(int width) { running->wait(running->lanes(width)); }
+void sync_block(const char* file, int line) { running->sync_all(file, line); }
+void sync_lanes(int width) { running->sync_lanes(width); }
+void yield() { running->yield(); }
 const std::byte* exchange(const void* mine, std::size_t bytes, int width) {
   return running->exchange(mine, bytes, width);
 }

@@ -1,10 +1,18 @@
 // The CUDA and HIP runtimes, which differ here only in their prefix.
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
 #include <bit>
+#include <cerrno>
 #include <map>
 
 #include "../kernels/kernels.hpp"
+#include "../mappings.hpp"
 #include "radiance/device/backend.hpp"
 #include "radiance/device/portable.hpp"
+#include "virtual_memory.hpp"
 
 #define API RADIANCE_GPU_API
 
@@ -19,22 +27,43 @@ using Properties = hipDeviceProp_t;
 constexpr const char* backend_name = "hip";
 #endif
 
+struct Probe {
+  API(Error_t) status = API(ErrorUnknown);
+  Properties properties{};
+
+  void take() {
+    int count = 0;
+    auto result = API(GetDeviceCount)(&count);
+    if (result == API(Success)) result = API(GetDeviceProperties)(&properties, 0);
+    status = result;
+  }
+};
+
+// A process that has started the runtime cannot fork workers that use it, so a child looks for the device.
+Properties find_device() {
+  void* const memory = mmap(nullptr, sizeof(Probe), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw std::bad_alloc();
+  const std::shared_ptr<Probe> probe(new (memory) Probe, [](Probe* shared) { munmap(shared, sizeof(Probe)); });
+  const pid_t child = runtime_has_started() ? -1 : fork();
+  if (child <= 0) probe->take();
+  if (child == 0) _exit(0);
+  while (child > 0 && waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
+  }
+  // Without a driver the answer is "insufficient driver", not "no device". Every error here means the same.
+  if (probe->status != API(Success))
+    throw NoDevice(std::string("there is no ") + backend_name + " device: " + API(GetErrorString)(probe->status));
+  return probe->properties;
+}
+
+// It opens its context on first use.
 class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDevice> {
  public:
-  GpuDevice() {
-    // Without a driver the answer is "insufficient driver", not "no device". Every error here means the same.
-    int count = 0;
-    const auto status = API(GetDeviceCount)(&count);
-    if (status != API(Success) || count == 0)
-      throw NoDevice(std::string("there is no ") + backend_name + " device: " + API(GetErrorString)(status));
-    check(API(GetDeviceProperties)(&properties_, 0));
-    check(API(StreamCreateWithFlags)(&stream_, API(StreamNonBlocking)));
-  }
+  GpuDevice() = default;
   GpuDevice(const GpuDevice&) = delete;
   GpuDevice& operator=(const GpuDevice&) = delete;
   ~GpuDevice() override {
     for (const auto& [bytes, memory] : spare_) (void)API(Free)(memory);
-    (void)API(StreamDestroy)(stream_);
+    if (stream_ != nullptr) (void)API(StreamDestroy)(stream_);
   }
 
   std::string backend() const override { return backend_name; }
@@ -44,6 +73,17 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
     return std::string(properties_.gcnArchName).starts_with("gfx11") ? "rdna3" : "";
   }
 #endif
+
+  // Each has a context of its own, and with its buffers takes about 1 GiB.
+  Index most_workers() const override {
+    return runtime_has_started() ? 0 : std::clamp<Index>(static_cast<Index>(properties_.totalGlobalMem >> 32), 1, 16);
+  }
+
+  Index page_bytes() override { return virtual_memory().page_bytes(); }
+  std::shared_ptr<std::byte> map(Index bytes, const std::vector<Span>& backed) override {
+    return mappings_.get(bytes, backed,
+                         [&](Index, const std::vector<Span>&) { return virtual_memory().map(bytes, backed); });
+  }
 
   // Allocating costs more than a small case does, so freed blocks are kept.
   std::shared_ptr<std::byte> allocate(Index bytes) override {
@@ -58,24 +98,28 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
             [self = shared_from_this(), size](std::byte* used) { self->spare_.emplace(size, used); }};
   }
   void upload(std::byte* destination, const std::byte* source, Index bytes) override {
-    check(API(MemcpyAsync)(destination, source, bytes, API(MemcpyHostToDevice), stream_));
+    check(API(MemcpyAsync)(destination, source, bytes, API(MemcpyHostToDevice), opened()));
   }
   void download(std::byte* destination, const std::byte* source, Index bytes) override {
-    check(API(MemcpyAsync)(destination, source, bytes, API(MemcpyDeviceToHost), stream_));
+    check(API(MemcpyAsync)(destination, source, bytes, API(MemcpyDeviceToHost), opened()));
   }
-  void synchronize() override { check(API(StreamSynchronize)(stream_)); }
-  void* stream() override { return stream_; }
+  void synchronize() override { check(API(DeviceSynchronize)()); }
+  void* stream() override { return opened(); }
 
   std::function<void()> capture(const std::function<void()>& enqueue) override {
     API(Graph_t) graph{};
-    check(API(StreamBeginCapture)(stream_, API(StreamCaptureModeThreadLocal)));
+    check(API(StreamBeginCapture)(opened(), API(StreamCaptureModeThreadLocal)));
     try {
       enqueue();
     } catch (...) {
       if (API(StreamEndCapture)(stream_, &graph) == API(Success)) (void)API(GraphDestroy)(graph);
+      (void)API(GetLastError)();
       throw;
     }
-    check(API(StreamEndCapture)(stream_, &graph));
+    const auto status = API(StreamEndCapture)(stream_, &graph);
+    // Otherwise the next launch would take a failed capture for an error of its own.
+    (void)API(GetLastError)();
+    check(status);
     const std::shared_ptr<void> recorded(graph, API(GraphDestroy));
     API(GraphExec_t) executable{};
 #ifdef RADIANCE_CUDA
@@ -89,8 +133,21 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
   }
 
  private:
-  Properties properties_{};
+  API(Stream_t) opened() {
+    if (stream_ == nullptr) check(API(StreamCreateWithFlags)(&stream_, API(StreamNonBlocking)));
+    return stream_;
+  }
+
+  VirtualMemory& virtual_memory() {
+    opened();
+    if (!virtual_memory_) virtual_memory_ = std::make_shared<VirtualMemory>();
+    return *virtual_memory_;
+  }
+
+  Properties properties_ = find_device();
   API(Stream_t) stream_ {};
+  std::shared_ptr<VirtualMemory> virtual_memory_;
+  Mappings mappings_;
   std::multimap<std::size_t, void*> spare_;
 };
 

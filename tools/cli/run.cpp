@@ -1,74 +1,79 @@
-#include "radiance/check/run.hpp"
-
 #include <fmt/core.h>
 
 #include <algorithm>
 
+#include "case_options.hpp"
 #include "judge_flags.hpp"
 #include "kernel_options.hpp"
-#include "radiance/core/error.hpp"
+#include "radiance/golden/files.hpp"
 #include "radiance/reference/catalog.hpp"
-#include "report_options.hpp"
 
 namespace radiance::cli {
 namespace {
 
+// The kernel runs once more, in a worker. After a crash there are no outputs, so the file holds poison in their place.
+void save_failure(const KernelRun& run, const Op& op, const Shrunk& failure, const std::filesystem::path& path,
+                  Device& device) {
+  const Fixture fixture = make_fixture(parse_case(op, failure.line));
+  const auto write = [&](Capture capture) {
+    capture.meta = {{"case", failure.line}, {"kernel", run.kernel.name}, {"device", device.description()}};
+    write_capture(capture, path);
+  };
+  const auto run_and_write = [&] {
+    const Trial trial = run_trial(fixture, run.kernel, device, run.options.judge);
+    if (trial.call) write(trial.call->capture());
+    return trial.verdict;
+  };
+  if (failure.verdict.status != Status::crashed) isolate(device, run_and_write, run.options.isolation);
+  if (!std::filesystem::exists(path)) write(fixture.call.capture());
+}
+
+std::filesystem::path unused_path(const std::filesystem::path& folder, std::string name) {
+  std::ranges::replace_if(name, [](unsigned char letter) { return std::isalnum(letter) == 0; }, '_');
+  for (Index number = 1;; ++number) {
+    std::filesystem::path path = folder / fmt::format("{}-{}.h5", name, number);
+    if (!std::filesystem::exists(path)) return path;
+  }
+}
+
+void save_failures(Report& report, const std::vector<KernelRun>& runs, const std::string& folder, Device& device) {
+  for (Result& result : report.results) {
+    const auto run = std::ranges::find_if(runs, [&](const KernelRun& candidate) {
+      return candidate.kernel.name == result.kernel && candidate.kernel.op == result.op;
+    });
+    if (!result.verdict.is_wrong() || (run->options.shrink && !result.shrunk)) continue;
+    const std::filesystem::path path = unused_path(folder, result.kernel);
+    try {
+      save_failure(*run, find_op(result.op), result.shrunk.value_or(Shrunk{result.subject, result.verdict}), path,
+                   device);
+      result.verdict.notes.push_back("saved as " + path.string());
+    } catch (const std::exception& error) {
+      result.verdict.notes.push_back(fmt::format("cannot save {}: {}", path.string(), error.what()));
+    }
+  }
+}
+
 struct RunCommand {
   KernelOptions kernels;
+  CaseOptions cases;
   JudgeFlags judge;
   ReportOptions reports;
-  std::optional<Index> cases, seed, tensor_parallel, tokens;
-  std::string line, model;
-  std::vector<std::string> assignments;
-
-  static bool has_setting(const Op& op, const std::string& name) {
-    return name == "layout" || std::ranges::count(setting_specs(op), name, &SettingSpec::name) > 0;
-  }
-
-  // With several ops, each takes the settings that it has.
-  Narrowing narrowing(const Op& op) const {
-    Narrowing asked;
-    for (const std::string& assignment : assignments) {
-      const auto [name, value] = parse_assignment(assignment);
-      if (has_setting(op, name)) asked[name].push_back(value);
-    }
-    if (model.empty() || !op.preset) return asked;
-    Narrowing preset = op.preset(find_model(model, tensor_parallel.value_or(1)), tokens.value_or(3296));
-    std::erase_if(preset, [&](const auto& setting) { return !has_setting(op, setting.first); });
-    asked.merge(preset);
-    return asked;
-  }
-
-  void check_usage(const Backend& backend) const {
-    if (model.empty() && (tensor_parallel || tokens)) throw InputError("--tp and --tokens go with --model");
-    for (const std::string& assignment : assignments) {
-      const auto [name, value] = parse_assignment(assignment);
-      const bool is_known = std::ranges::any_of(
-          backend.kernels, [&, &key = name](const Kernel& kernel) { return has_setting(find_op(kernel.op), key); });
-      if (!is_known) checked_value(find_op(backend.kernels.front().op), name, value);
-    }
-  }
+  std::string folder;
 
   int operator()() {
-    if (!line.empty() && kernels.op.empty()) kernels.op = case_op_name(line);
+    if (!cases.line.empty() && kernels.op.empty()) kernels.op = case_op_name(cases.line);
     const Backend backend = kernels.open();
-    check_usage(backend);
-    Report report{backend.device->description()};
-    for (const Kernel& kernel : backend.kernels) {
-      const Op& op = find_op(kernel.op);
-      const RunOptions options{
-          .cases = cases.value_or(model.empty() ? RunOptions().cases : 3),
-          .seed = static_cast<std::uint64_t>(seed.value_or(0)),
-          .generate = {narrowing(op)},
-          .judge = judge.options(),
-          .rerun_command = "radiance-diff run" + kernels.words(*backend.device, kernel) + judge.words()};
-      if (line.empty()) {
-        std::ranges::move(run_kernel(kernel, *backend.device, options).results, std::back_inserter(report.results));
-      } else {
-        report.results.push_back(run_case(parse_case(op, line), kernel, *backend.device, options));
-      }
-    }
-    return reports.deliver(report);
+    cases.check(backend.kernels);
+    JudgeOptions options = judge.options();
+    options.detail = reports.wants_detail();
+    std::vector<KernelRun> runs;
+    for (const Kernel& kernel : backend.kernels)
+      runs.push_back(
+          cases.run_of(kernel, options, "radiance-diff run" + kernels.words(*backend.device, kernel) + judge.words()));
+    if (!folder.empty()) std::filesystem::create_directories(folder);
+    Report report = run_interruptibly(runs, *backend.device);
+    if (!folder.empty() && !was_interrupted()) save_failures(report, runs, folder, *backend.device);
+    return deliver_run(reports, report);
   }
 };
 
@@ -78,14 +83,8 @@ void add_run(const Command& root) {
   const Command command = root.subcommand("run", "Generate cases, run kernels on them, judge, and shrink failures");
   const auto run = std::make_shared<RunCommand>();
   run->kernels.declare(command);
-  command.option("--cases", run->cases, "Cases per kernel (default 100; 3 with --model)", 1);
-  command.option("--seed", run->seed, "Selects another series of cases");
-  command.option("--case", run->line, "Run this one case line");
-  command.option("--set", run->assignments,
-                 "NAME=VALUE: keep generated cases to this value. Repeat a name to allow several");
-  command.option("--model", run->model, "Use the shapes and pitches of " + join(model_names(), ", "));
-  command.option("--tp", run->tensor_parallel, "The model's tensor-parallel size (default 1)", 1);
-  command.option("--tokens", run->tokens, "The length of the model's prefill (default 3296)", 1);
+  run->cases.declare(command);
+  command.option("--save-failures", run->folder, "Write each shrunk failure into this folder as a capture");
   run->judge.declare(command);
   run->reports.declare(command);
   command.action([run] { return (*run)(); });

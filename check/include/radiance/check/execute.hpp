@@ -12,10 +12,26 @@ struct Execution {
   std::vector<Finding> damage;  ///< To inputs, gaps and guard zones.
 };
 
-/// Lets Decline, and whatever else the kernel throws, through.
+/// One direct launch, in this process. Lets Decline, and whatever else the kernel throws, through.
 Execution execute(const Fixture& fixture, const Kernel& kernel, Device& device);
 
-/// Executes and judges. A decline or an exception in the kernel becomes the verdict.
+/// Launches as the fixture's settings say (launch, repeats, law), in this process, and judges every launch. A decline
+/// or an exception in the kernel becomes the verdict.
 Verdict try_kernel(const Fixture& fixture, const Kernel& kernel, Device& device, JudgeOptions options = {});
+
+struct Trial {
+  Verdict verdict;
+  std::optional<Call> call;  ///< The launch that the verdict is about, if it came to an end.
+};
+/// As try_kernel.
+Trial run_trial(const Fixture& fixture, const Kernel& kernel, Device& device, JudgeOptions options = {});
+
+/// Passes if both kernels give the same bits. If not, the notes say which is nearer the truth.
+Verdict try_same_bits(const Fixture& fixture, const Kernel& left, const Kernel& right, Device& device,
+                      JudgeOptions options = {});
+
+/// How a verdict's note begins when a graph or a law that the case asks for could not be tried.
+inline constexpr std::string_view not_capturable = "not capturable";
+inline constexpr std::string_view law_not_tested = "the law was not tested";
 
 }  // namespace radiance

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "radiance/core/region.hpp"
 #include "radiance/core/settings.hpp"
 
 namespace radiance {
@@ -20,21 +21,28 @@ class Device {
   /// A recipe step that this hardware imposes on every kernel, or nothing.
   virtual std::string profile() const { return {}; }
 
+  /// How many forked processes may use the device at once. With 0, kernels run in the caller's process.
+  virtual Index most_workers() const { return 0; }
+
   /// Takes what applies to it from a case's settings, such as the emulator's wave size.
   virtual void configure(const Settings& /*settings*/) {}
 
   /// Uninitialised and aligned to 256 bytes.
   virtual std::shared_ptr<std::byte> allocate(Index bytes) = 0;
+  /// The unit of `map`. With 0, generated cases have neither guard pages nor offsets past 2^31.
+  virtual Index page_bytes() { return 0; }
+  /// Address space of which only the `backed` ranges, in whole pages, need be memory. Touching the rest should fault.
+  virtual std::shared_ptr<std::byte> map(Index bytes, const std::vector<Span>& /*backed*/) { return allocate(bytes); }
   virtual void upload(std::byte* destination, const std::byte* source, Index bytes) = 0;
   /// The bytes are there after the next synchronize().
   virtual void download(std::byte* destination, const std::byte* source, Index bytes) = 0;
-  /// Throws a DeviceError if a kernel faulted.
+  /// Waits for every stream. Throws a DeviceError if a kernel faulted, and goes on throwing if the device is lost.
   virtual void synchronize() = 0;
   /// The back end's own handle: a cudaStream_t, a hipStream_t, or the emulator's stream.
   virtual void* stream() = 0;
 
   /// Records what `enqueue` puts on the stream, without running it. Calling the result replays it on the stream.
-  /// Empty if the device has no graphs.
+  /// Empty if the device has no graphs. Throws if the work cannot be recorded, as when it waits for the host.
   virtual std::function<void()> capture(const std::function<void()>& /*enqueue*/) { return {}; }
 };
 

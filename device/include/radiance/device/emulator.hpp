@@ -27,10 +27,18 @@ extern thread_local constinit Place place;
 /// The most that one lane can pass to `exchange`.
 inline constexpr std::size_t exchange_bytes = 64;
 
-/// Runs `body(shared memory)` once per thread. Throws a DeviceError if the launch is invalid or a barrier deadlocks.
+/// Runs `body(shared memory)` once per thread: now, or on each replay if the stream is being captured. Throws a
+/// DeviceError if the launch is invalid, if it is on the default stream, or if a barrier deadlocks or diverges.
 void launch(void* stream, Grid grid, int threads, std::size_t shared_bytes, const std::function<void(void*)>& body);
+/// Puts host work on the stream, as an asynchronous memset or copy does.
+void enqueue(void* stream, std::function<void()> work);
+/// Call it before the host reads device memory. Like its GPU counterparts, it makes a capture fail.
+void synchronize(void* stream);
 
-void sync_block();
+/// All threads that have not returned must come from the same line of source.
+void sync_block(const char* file = __builtin_FILE(), int line = __builtin_LINE());
+/// Lets other threads and blocks run. A loop that waits for one of them must call it.
+void yield();
 /// Waits for the aligned group of `width` lanes, 32 or 64, that holds this thread.
 void sync_lanes(int width);
 /// Publishes bytes to the same group. Returns every lane's, `exchange_bytes` apart, valid until the next exchange.

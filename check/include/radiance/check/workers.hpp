@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "radiance/check/verdict.hpp"
+#include "radiance/core/device.hpp"
+
+namespace radiance {
+
+struct Isolation {
+  /// By default one per core, if the device allows. With 0, kernels run in this process, as a debugger wants.
+  std::optional<Index> workers;
+  /// The seconds after which a small launch counts as hung. Large ones get more. By default 2 on the emulator, else 20.
+  std::optional<double> timeout;
+  /// Asked while waiting. If it says yes, the wait ends with Interrupted.
+  std::function<bool()> should_stop;
+};
+
+struct Interrupted {};
+
+/// Forked processes that turn requests into verdicts. A crash or a hang in one becomes the verdict on that request, and
+/// a fresh process takes its place. They see the caller's memory as it was at some time after construction, and the
+/// caller sees none of their changes.
+class Workers {
+ public:
+  using Serve = std::function<Verdict(const std::string& request)>;
+  using Ticket = Index;
+
+  Workers(Device& device, Serve serve, Isolation isolation = {});
+  Workers(const Workers&) = delete;
+  Workers& operator=(const Workers&) = delete;
+  ~Workers();
+
+  /// How many requests can run at once.
+  Index width() const;
+  /// Whether a kernel in this very process has left the device unusable.
+  bool has_lost_device() const;
+
+  /// `patience` scales the timeout.
+  Ticket submit(std::string request, double patience = 1);
+  /// Work goes on only during this call. If `serve` threw, so does this: an InputError and a NoDevice keep their type.
+  Verdict wait(Ticket ticket);
+  void cancel(Ticket ticket);
+  Verdict run(std::string request, double patience = 1) { return wait(submit(std::move(request), patience)); }
+
+ private:
+  class Pool;
+  std::unique_ptr<Pool> pool_;
+};
+
+/// Runs one task in a worker of its own.
+Verdict isolate(Device& device, const std::function<Verdict()>& task, const Isolation& isolation = {});
+
+bool is_hang(const Verdict& verdict);
+
+}  // namespace radiance

@@ -1,0 +1,66 @@
+#pragma once
+
+#include "radiance/check/execute.hpp"
+
+namespace radiance {
+
+/// A fixture laid out for a device, on the host.
+struct LaidOut {
+  LaidOut(const Fixture& fixture, Device& device);
+
+  const Fixture& fixture;
+  Placement placement;
+  std::vector<Buffer> buffers;
+};
+
+/// The device memory of one call's operands. Any fixture with the same shapes and layouts can be loaded into it.
+class Stage {
+ public:
+  /// Throws Decline if the device has no room.
+  Stage(const LaidOut& laid_out, Device& device);
+
+  Launch& launch() { return launch_; }
+  /// In elements, for the watchdog.
+  double work() const { return work_; }
+
+  void load(const LaidOut& laid_out);
+  /// Starts the downloads. After the device has synchronised, `result` reads them.
+  void fetch();
+  Execution result();
+
+ private:
+  Device& device_;
+  const LaidOut* loaded_;
+  Launch launch_;
+  double work_ = 0;
+  std::vector<std::byte*> origins_;  ///< Where each buffer's first extent lies.
+  std::vector<Tensor> fetched_;
+};
+
+/// A kernel's scratch memory, between a guard zone and an unmapped page.
+class Scratch {
+ public:
+  Scratch(const Kernel& kernel, const Launch& launch, Device& device);
+
+  std::byte* data() const { return data_; }
+  Index bytes() const { return bytes_; }
+  /// As the fixture's setting `scratch` says.
+  void soil(const Fixture& fixture);
+  void fetch();
+  std::optional<Finding> damage() const;
+
+ private:
+  Device& device_;
+  Index bytes_;
+  std::shared_ptr<std::byte> memory_;
+  std::byte* data_ = nullptr;
+  Tensor image_;
+  Tensor guards_;  ///< The one before, then the one after.
+};
+
+/// Runs `enqueue` on loaded stages under the watchdog, and returns what each stage then holds. If `settles`, the
+/// results are fetched only once every stream is idle; if not, they are fetched in stream order.
+std::vector<Execution> perform(Device& device, const std::vector<Stage*>& stages, Scratch& scratch,
+                               const std::function<void()>& enqueue, bool settles = true);
+
+}  // namespace radiance

@@ -1,0 +1,189 @@
+#include "radiance/check/workers.hpp"
+
+#include <fmt/core.h>
+#include <omp.h>
+#include <poll.h>
+
+#include <algorithm>
+#include <list>
+
+#include "radiance/core/error.hpp"
+#include "worker_process.hpp"
+
+namespace radiance {
+namespace {
+
+constexpr std::string_view hang_summary = "the kernel hangs";
+
+wire::Reply crash(std::string summary) {
+  wire::Reply reply;
+  reply.verdict.add({.kind = "crash", .summary = std::move(summary)});
+  return reply;
+}
+
+Verdict unwrap(wire::Reply reply) {
+  if (reply.error == wire::Error::input) throw InputError(reply.message);
+  if (reply.error == wire::Error::no_device) throw NoDevice(reply.message);
+  if (reply.error == wire::Error::other) throw std::runtime_error(reply.message);
+  return std::move(reply.verdict);
+}
+
+}  // namespace
+
+class Workers::Pool {
+ public:
+  Pool(Device& device, Serve serve, Isolation isolation)
+      : device_(device),
+        serve_(std::move(serve)),
+        isolation_(std::move(isolation)),
+        width_(std::min(isolation_.workers.value_or(cores_), device.most_workers())) {}
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+  // All are killed before any is waited for, since a GPU context takes a while to go.
+  ~Pool() {
+    for (const Worker& worker : workers_) worker.process.kill();
+  }
+
+  Index width() const { return std::max<Index>(width_, 1); }
+  bool has_lost_device() const { return has_lost_device_; }
+
+  Ticket submit(std::string request, double patience) {
+    queue_.emplace(next_ticket_, Job{std::move(request), patience});
+    return next_ticket_++;
+  }
+
+  Verdict wait(Ticket ticket) {
+    while (!replies_.contains(ticket)) {
+      if (isolation_.should_stop && isolation_.should_stop()) throw Interrupted();
+      if (width_ == 0) return serve_here(queue_.extract(ticket).mapped().request);
+      hand_out(ticket);
+      listen();
+    }
+    return unwrap(std::move(replies_.extract(ticket).mapped()));
+  }
+
+  void cancel(Ticket ticket) {
+    queue_.erase(ticket);
+    replies_.erase(ticket);
+    for (Worker& worker : workers_) worker.is_cancelled |= worker.ticket == ticket;
+  }
+
+ private:
+  struct Job {
+    std::string request;
+    double patience;
+  };
+
+  struct Worker {
+    Worker(Device& device, const Serve& serve) : process(device, serve) {}
+
+    WorkerProcess process;
+    bool is_ready = false;
+    std::optional<Ticket> ticket;
+    bool is_cancelled = false;
+    double patience = 1;
+  };
+
+  Verdict serve_here(const std::string& request) {
+    Verdict verdict = serve_(request);
+    has_lost_device_ = verdict.is_wrong() && !is_usable(device_);
+    return verdict;
+  }
+
+  void hand_out(Ticket urgent) {
+    const Index busy = std::ranges::count_if(workers_, [](const Worker& worker) { return worker.ticket.has_value(); });
+    const Index threads = cores_ / std::clamp<Index>(busy + std::ssize(queue_), 1, std::min(width_, cores_));
+    for (Worker& worker : workers_) {
+      if (!worker.is_ready || worker.ticket || queue_.empty()) continue;
+      const auto job = queue_.extract(queue_.contains(urgent) ? urgent : queue_.begin()->first);
+      worker.ticket = job.key();
+      worker.is_cancelled = false;
+      worker.patience = job.mapped().patience;
+      wire::send(worker.process.socket(), wire::Request{job.mapped().request, threads});
+    }
+    // GPU contexts are slow to open and hold each other up, so the pool at most doubles at a time.
+    const Index ready = std::ranges::count(workers_, true, &Worker::is_ready);
+    const Index wanted = std::min({width_, ready + std::ssize(queue_), std::max<Index>(2 * ready, 1)});
+    while (std::ssize(workers_) < wanted) workers_.emplace_back(device_, serve_);
+  }
+
+  void listen() {
+    std::vector<pollfd> sockets;
+    for (const Worker& worker : workers_) sockets.push_back({worker.process.socket(), POLLIN, 0});
+    poll(sockets.data(), sockets.size(), 20);
+    auto socket = sockets.begin();
+    for (auto worker = workers_.begin(); worker != workers_.end(); ++socket) {
+      const bool stays = socket->revents != 0 ? hear(*worker) : is_in_time(*worker);
+      worker = stays ? std::next(worker) : workers_.erase(worker);
+    }
+  }
+
+  // Returns whether the worker goes on.
+  bool hear(Worker& worker) {
+    wire::Reply reply;
+    if (!wire::receive(worker.process.socket(), reply)) {
+      const std::string cause = worker.process.cause_of_death();
+      reply = worker.is_ready ? crash(cause) : wire::Reply{{}, wire::Error::no_device, cause};
+      reply.is_last = true;
+    }
+    if (!worker.is_ready && reply.error != wire::Error::none) {
+      // The device may have no room for one more context.
+      width_ = std::ssize(workers_) - 1;
+      if (width_ == 0) throw NoDevice("a worker process cannot open the device: " + reply.message);
+      return false;
+    }
+    worker.is_ready = true;
+    const bool stays = !reply.is_last;
+    finish(worker, std::move(reply));
+    return stays;
+  }
+
+  bool is_in_time(Worker& worker) {
+    const bool is_emulated = device_.backend() == "emulator";
+    const double seconds = worker.process.kernel_seconds();
+    const double limit = worker.patience * (isolation_.timeout.value_or(is_emulated ? 2 : 20) +
+                                            worker.process.kernel_work() * (is_emulated ? 1e-5 : 1e-7));
+    if (seconds <= limit) return true;
+    finish(worker, crash(fmt::format("{}: it was stopped after {:.2g} s. If it is only slow, raise the timeout",
+                                     hang_summary, limit)));
+    return false;
+  }
+
+  void finish(Worker& worker, wire::Reply reply) {
+    if (worker.ticket && !worker.is_cancelled) replies_.emplace(*worker.ticket, std::move(reply));
+    worker.ticket.reset();
+  }
+
+  Device& device_;
+  Serve serve_;
+  Isolation isolation_;
+  Index cores_ = omp_get_max_threads();
+  Index width_;
+  bool has_lost_device_ = false;
+  Ticket next_ticket_ = 0;
+  std::map<Ticket, Job> queue_;
+  std::map<Ticket, wire::Reply> replies_;
+  std::list<Worker> workers_;
+};
+
+Workers::Workers(Device& device, Serve serve, Isolation isolation)
+    : pool_(std::make_unique<Pool>(device, std::move(serve), std::move(isolation))) {}
+Workers::~Workers() = default;
+
+Index Workers::width() const { return pool_->width(); }
+bool Workers::has_lost_device() const { return pool_->has_lost_device(); }
+Workers::Ticket Workers::submit(std::string request, double patience) {
+  return pool_->submit(std::move(request), patience);
+}
+Verdict Workers::wait(Ticket ticket) { return pool_->wait(ticket); }
+void Workers::cancel(Ticket ticket) { pool_->cancel(ticket); }
+
+Verdict isolate(Device& device, const std::function<Verdict()>& task, const Isolation& isolation) {
+  return Workers(device, [&](const std::string&) { return task(); }, isolation).run("");
+}
+
+bool is_hang(const Verdict& verdict) {
+  return verdict.status == Status::crashed && verdict.findings.front().summary.starts_with(hang_summary);
+}
+
+}  // namespace radiance

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "command.hpp"
+#include "radiance/check/run.hpp"
+#include "report_options.hpp"
+
+namespace radiance::cli {
+
+/// The flags that choose generated cases and say how they are run.
+struct CaseOptions {
+  std::optional<Index> cases, seed, tensor_parallel, tokens, workers, failure_limit;
+  std::string line, model, shard, timeout;
+  std::vector<std::string> assignments;
+  bool skips_shrinking = false;
+
+  void declare(const Command& command);
+  /// Throws an InputError for flags that contradict each other, and for a setting that none of the kernels has.
+  void check(const std::vector<Kernel>& kernels) const;
+  /// `command` reruns a case line of this kernel.
+  KernelRun run_of(const Kernel& kernel, const JudgeOptions& judge, const std::string& command) const;
+};
+
+/// Shows progress. After Ctrl-C it returns the cases that were done.
+Report run_interruptibly(std::vector<KernelRun> runs, Device& device);
+/// As ReportOptions::deliver. An interrupted run is printed but not written to files, where it might pass for a whole
+/// one.
+int deliver_run(const ReportOptions& reports, const Report& report);
+bool was_interrupted();
+
+}  // namespace radiance::cli
