@@ -31,7 +31,7 @@ get_directory_property(levels DIRECTORY reference DEFINITION RADIANCE_VECTOR_LEV
 foreach(level IN LISTS levels)
   install(TARGETS radiance_numerics_${level} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/glibc-hwcaps/${level})
 endforeach()
-foreach(module radiance_cuda radiance_hip)
+foreach(module radiance_cuda radiance_hip radiance_selftest_cuda)
   if(TARGET ${module})
     set_target_properties(${module} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
     install(TARGETS ${module} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})

@@ -1,11 +1,9 @@
-// Forms line-ups, and draws schedules for them.
+// Draws schedules.
 #include <algorithm>
 #include <bit>
-#include <set>
 
 #include "ledger.hpp"
 #include "radiance/check/scenario.hpp"
-#include "radiance/core/error.hpp"
 #include "radiance/reference/catalog.hpp"
 #include "states.hpp"
 
@@ -14,47 +12,26 @@ namespace {
 
 using namespace scenario;
 
-const Op& op_of(const Kernel* kernel) { return find_op(kernel->op); }
-
-// Whether the prefill kernel can fill states of the line-up that nothing fills yet, at any sizes of the first kernel.
-bool can_join(Lineup lineup, const Kernel* partner) {
-  const Op& first = op_of(lineup.front());
-  const Op& op = op_of(partner);
-  const auto serves_pool = [](const Kernel* kernel, const StateUse& use) {
-    return std::ranges::count(state_uses(op_of(kernel)), use.pool, &StateUse::pool) > 0;
-  };
-  for (const StateUse& use : state_uses(op)) {
-    if (!serves_pool(lineup.front(), use) ||
-        std::any_of(lineup.begin() + 1, lineup.end(), [&](const Kernel* other) { return serves_pool(other, use); }))
-      return false;
-  }
-  for (const AxisSpec& axis : op.axes) {
-    if (axis.kind != AxisKind::free) continue;
-    const std::optional<Axis> same = first.find_axis(axis.name);
-    if (!same || (first[*same].kind != AxisKind::free && partner->serves.contains(axis.name))) return false;
-  }
-  lineup.push_back(partner);
-  try {
-    jointly_served(lineup);
-    return true;
-  } catch (const InputError&) {
-    return false;
-  }
-}
-
-std::vector<Member> draw_members(const Lineup& lineup, Index index, const RunOptions& options) {
+std::vector<Member> draw_members(const Lineup& lineup, Index index, const ScenarioOptions& options) {
   std::vector<Member> members;
   for (const Kernel* kernel : lineup) {
-    const Op& op = op_of(kernel);
-    GenerateOptions generate = options.generate;
+    const Op& op = find_op(kernel->op);
+    GenerateOptions generate = options.run.generate;
+    if (options.narrowing_by_op.contains(op.name)) generate.narrowing = options.narrowing_by_op.at(op.name);
     generate.narrowing =
         intersect(op, restricted_to(op, generate.narrowing), members.empty() ? jointly_served(lineup) : kernel->serves);
     // The budget is that of a small batch with one token each.
     generate.narrowing["lengths"] = {"1,1,1,1"};
     generate.narrowing["extra_rows"] = {"0"};
+    generate.narrowing["law"] = {"none"};
+    std::vector<std::string> launches{"eager"};
+    if (decodes(op)) launches.emplace_back("graph");
+    std::erase(generate.narrowing.emplace("launch", launches).first->second, "alternate");
+    generate.reaches_far = false;
+    generate.repeats = {1};
     for (const auto& [name, value] : members.empty() ? Settings() : shared_settings(members.front().settings, op))
       generate.narrowing[name] = {value};
-    members.push_back({kernel->name, generate_case(op, options.seed, index, generate).with("lengths", "1")});
+    members.push_back({kernel->name, generate_case(op, options.run.seed, index, generate).with("lengths", "1")});
   }
   return members;
 }
@@ -65,10 +42,11 @@ class Scheduler {
   Scheduler(const Lineup& lineup, const Member& first, Random random) : random_(random) {
     const Narrowing& serves = lineup.front()->serves;
     decodes_ = decodes(*first.settings.op);
+    has_graphs_ = first.settings.settings.at("launch") == "graph";
     pads_empty_ = case_for(first.settings, serves, {{.length = 0}}, false).has_value();
     if (decodes_ && case_for(first.settings, serves, {{.length = 2}}, true))
       window_ = random_.pick<Index>({1, 2, 3, 4, 4, 8});
-    edges_ = op_of(lineup.back()).batch.value().edges;
+    edges_ = find_op(lineup.back()->op).batch.value().edges;
     std::erase_if(edges_, [](Index edge) { return edge > 128; });
     edges_.push_back(1);
     most_requests_ = random_.pick<Index>({1, 2, 3, 3, 4, 6});
@@ -125,8 +103,13 @@ class Scheduler {
       if (random_.chance(0.85)) step.entries.push_back({name, tokens, random_.between(1, tokens)});
     }
     random_.shuffle(step.entries);
-    if (random_.chance(0.5))
-      pad(step, pads_empty_ && random_.chance(0.4) ? 0 : step.action == Action::verify ? window_ : 1);
+    const Index full = step.action == Action::verify ? window_ : 1;
+    if (has_graphs_ || random_.chance(0.5)) pad(step, pads_empty_ && random_.chance(0.4) ? 0 : full);
+    if (has_graphs_) {
+      // Few shapes, so that each graph is replayed.
+      step.extra_rows = std::ssize(step.entries) * full;
+      for (const Entry& entry : step.entries) step.extra_rows -= entry.tokens;
+    }
     return step;
   }
 
@@ -149,6 +132,7 @@ class Scheduler {
   Random random_;
   Ledger ledger_;
   bool decodes_ = false;
+  bool has_graphs_ = false;
   bool pads_empty_ = false;
   Index window_ = 1;
   Index most_requests_ = 1;
@@ -158,39 +142,8 @@ class Scheduler {
 
 }  // namespace
 
-std::vector<Lineup> lineups(const std::vector<Kernel>& kernels) {
-  std::vector<Lineup> formed;
-  Lineup decoders;
-  Lineup prefillers;
-  for (const Kernel& kernel : kernels) {
-    if (!state_uses(op_of(&kernel)).empty()) (decodes(op_of(&kernel)) ? decoders : prefillers).push_back(&kernel);
-  }
-  std::set<const Kernel*> placed;
-  const auto form = [&](Lineup lineup) {
-    for (const bool is_placed : {false, true}) {
-      for (const Kernel* partner : prefillers) {
-        if (placed.contains(partner) == is_placed && can_join(lineup, partner)) lineup.push_back(partner);
-      }
-    }
-    placed.insert(lineup.begin(), lineup.end());
-    formed.push_back(lineup);
-  };
-  for (const Kernel* decoder : decoders) form({decoder});
-  for (const Kernel* partner : prefillers) {
-    if (placed.contains(partner)) continue;
-    const auto decoder =
-        std::ranges::find_if(decoders, [&](const Kernel* first) { return can_join({first}, partner); });
-    if (decoder != decoders.end()) {
-      form({*decoder, partner});
-    } else {
-      formed.push_back({partner});
-    }
-  }
-  return formed;
-}
-
 Schedule generate_schedule(const Lineup& lineup, Index index, const ScenarioOptions& options) {
-  Schedule schedule{draw_members(lineup, index, options.run)};
+  Schedule schedule{draw_members(lineup, index, options)};
   const Random random = Random(options.run.seed).fork("schedule").fork(lineup.front()->op).fork(index);
   schedule.steps = Scheduler(lineup, schedule.members.front(), random).draw(options.most_steps);
   return schedule;

@@ -4,32 +4,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <deque>
 
+#include "graphs.hpp"
 #include "pool.hpp"
-#include "radiance/core/error.hpp"
-#include "radiance/fixtures/plan.hpp"
 
 namespace radiance::scenario {
 namespace {
-
-void check_agreement(const Member& first, const StateUse& first_use, const Member& second, const StateUse& second_use) {
-  if (decodes(*first.settings.op) == decodes(*second.settings.op))
-    throw InputError(
-        fmt::format("{} and {} would both write one state in the same steps", first.kernel, second.kernel));
-  const auto slot_of = [&](const Member& member, const StateUse& use) {
-    const Plan plan = plan_case(member.settings);
-    const auto state =
-        std::ranges::find(plan.operands, use.written.id, [](const OperandPlan& o) { return o.operand.id; });
-    const std::string shape = to_string(Shape(state->shape.begin() + 1, state->shape.end()));
-    if (!first_use.in_place() || !second_use.in_place()) return shape;
-    return fmt::format("{} of {}, with null_slot {}", shape, name(state->format), member.settings.integer("null_slot"));
-  };
-  if (slot_of(first, first_use) != slot_of(second, second_use)) {
-    throw InputError(fmt::format("the kernels disagree on their state {}: it is {} for {}, but {} for {}",
-                                 first_use.pool, slot_of(first, first_use), first.kernel, slot_of(second, second_use),
-                                 second.kernel));
-  }
-}
 
 // The verdicts of one kernel's right steps, as one.
 void absorb(std::optional<Verdict>& total, const Verdict& step) {
@@ -46,7 +27,8 @@ void absorb(std::optional<Verdict>& total, const Verdict& step) {
 class Server {
  public:
   Server(const Schedule& schedule, const Lineup& lineup, Device& device, const JudgeOptions& options)
-      : schedule_(schedule), lineup_(lineup), device_(device), options_(options), totals_(lineup.size()) {
+      : schedule_(schedule), lineup_(lineup), options_(options), totals_(lineup.size()) {
+    for (const Kernel* kernel : lineup) launchers_.emplace_back(*kernel, device);
     Ledger ledger;
     Index window = 1;
     for (const Step& step : schedule.steps) {
@@ -68,22 +50,23 @@ class Server {
       models_.push_back(make_fixture(member.settings).call.capture().inputs);
   }
 
-  Result play() {
+  Verdict play(Progress& progress) {
     for (std::size_t number = 0; number < schedule_.steps.size(); ++number) {
       const Action action = schedule_.steps[number].action;
       if (action == Action::free) continue;
       served_.clear();
       for (std::size_t member = 0; member < lineup_.size(); ++member) {
         if (decodes(*schedule_.members[member].settings.op) == (action == Action::prefill)) continue;
+        progress = {number, member};
         Verdict verdict = call(number, member);
-        if (verdict.is_wrong()) return failure(number, member, std::move(verdict));
+        if (verdict.is_wrong()) return with_slots(number, member, std::move(verdict));
         absorb(totals_[member], verdict);
       }
       for (auto& [name, pool] : pools_) {
         if (!contains(served_, name)) pool.draw_states(batches_[number]);
       }
     }
-    return {.verdict = overall()};
+    return overall();
   }
 
  private:
@@ -120,8 +103,7 @@ class Server {
         case_for(reseeded(base, "step", static_cast<Index>(number)).with("extra_rows", std::to_string(step.extra_rows)),
                  kernel.serves, sequences, step.action == Action::verify);
     if (!settings) return {.status = Status::declined, .notes = {"it serves no mode that such a step needs"}};
-    std::optional<Call> outcome;
-    Verdict verdict = try_step(fixture_for(*settings, member, batch), kernel, outcome);
+    const auto [verdict, outcome] = launchers_[member].run(fixture_for(*settings, member, batch), options_);
     if (!outcome) return verdict;
     for (const StateUse& use : state_uses(*base.op)) {
       pools_.at(use.pool).collect(*outcome, use, batch);
@@ -130,31 +112,9 @@ class Server {
     return verdict;
   }
 
-  Verdict try_step(const Fixture& fixture, const Kernel& kernel, std::optional<Call>& outcome) {
-    std::optional<Execution> execution;
-    Verdict verdict;
-    try {
-      execution = execute(fixture, kernel, device_);
-    } catch (const Decline& decline) {
-      return {.status = Status::declined, .notes = {decline.what()}};
-    } catch (const DeviceError& error) {
-      verdict.add({.kind = "crash", .summary = error.what()});
-      return verdict;
-    }
-    JudgeOptions options = options_;
-    if (options.recipe.empty()) options.recipe = kernel.recipe;
-    options.profile = device_.profile();
-    verdict = judge(execution->call, options);
-    for (Finding& finding : execution->damage) verdict.add(std::move(finding));
-    outcome = execution->call;
-    return verdict;
-  }
-
-  Result failure(std::size_t number, std::size_t member, Verdict verdict) const {
+  Verdict with_slots(std::size_t number, std::size_t member, Verdict verdict) const {
     const Step& step = schedule_.steps[number];
     const Op& op = *schedule_.members[member].settings.op;
-    std::vector<std::string> notes{fmt::format("{} went wrong in step {} of {}: {}", lineup_[member]->name, number + 1,
-                                               schedule_.steps.size(), step.text())};
     for (const StateUse& use : state_uses(op)) {
       std::vector<std::string> places;
       for (std::size_t n = 0; use.in_place() && n < step.entries.size(); ++n) {
@@ -163,13 +123,9 @@ class Server {
           places.push_back(
               fmt::format("{} in {}", step.entries[n].request, pools_.at(use.pool).describe(sequence.seat)));
       }
-      if (!places.empty()) notes.push_back(fmt::format("{} holds {}", op[use.read].name, join(places, "; ")));
+      if (!places.empty()) verdict.notes.push_back(fmt::format("{} holds {}", op[use.read].name, join(places, "; ")));
     }
-    verdict.notes.insert(verdict.notes.begin(), notes.begin(), notes.end());
-    return {.op = op.name,
-            .kernel = lineup_[member]->name,
-            .verdict = std::move(verdict),
-            .meta = {{"step", std::to_string(number + 1)}}};
+    return verdict;
   }
 
   // A schedule passes only if each kernel that was called passed a step.
@@ -187,10 +143,10 @@ class Server {
 
   const Schedule& schedule_;
   const Lineup& lineup_;
-  Device& device_;
   const JudgeOptions& options_;
   std::vector<std::optional<Verdict>> totals_;
   std::vector<std::vector<Placed>> batches_;
+  std::deque<Graphs> launchers_;
   std::vector<Tensors> models_;
   std::map<std::string, Pool> pools_;
   std::vector<std::string> served_;  ///< The pools that a kernel has written in this step.
@@ -198,30 +154,9 @@ class Server {
 
 }  // namespace
 
-Lineup checked_lineup(const Schedule& schedule, const std::vector<Kernel>& kernels) {
-  Lineup lineup;
-  std::multimap<std::string, std::pair<const Member*, StateUse>> users;
-  for (const Member& member : schedule.members) {
-    const auto kernel = std::ranges::find(kernels, member.kernel, &Kernel::name);
-    if (kernel == kernels.end())
-      throw InputError(fmt::format("there is no kernel '{}'; if it is a plug-in's, add --plugin", member.kernel));
-    if (kernel->op != member.settings.op->name)
-      throw InputError(
-          fmt::format("{} is a kernel of {}, not of {}", kernel->name, kernel->op, member.settings.op->name));
-    lineup.push_back(&*kernel);
-    for (const StateUse& use : state_uses(*member.settings.op)) {
-      for (auto [other, end] = users.equal_range(use.pool); other != end; ++other)
-        check_agreement(*other->second.first, other->second.second, member, use);
-      users.insert({use.pool, {&member, use}});
-    }
-  }
-  Ledger ledger;
-  for (const Step& step : schedule.steps) ledger.advance(step);
-  return lineup;
-}
-
-Result play(const Schedule& schedule, const Lineup& lineup, Device& device, const JudgeOptions& options) {
-  return Server(schedule, lineup, device, options).play();
+Verdict play(const Schedule& schedule, const Lineup& lineup, Device& device, const JudgeOptions& options,
+             Progress& progress) {
+  return Server(schedule, lineup, device, options).play(progress);
 }
 
 }  // namespace radiance::scenario

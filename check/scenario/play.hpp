@@ -4,10 +4,13 @@
 
 namespace radiance::scenario {
 
-/// The kernel of each member. Throws an InputError if one is missing, or the schedule cannot be played.
-Lineup checked_lineup(const Schedule& schedule, const std::vector<Kernel>& kernels);
+struct Progress {
+  std::size_t step = 0;
+  std::size_t member = 0;
+};
 
-/// Plays the steps until one is wrong. The result then names that step's op and kernel, and its meta has "step".
-Result play(const Schedule& schedule, const Lineup& lineup, Device& device, const JudgeOptions& options);
+/// Plays the steps in this process until one is wrong. `progress` is kept at the call that is running.
+Verdict play(const Schedule& schedule, const Lineup& lineup, Device& device, const JudgeOptions& options,
+             Progress& progress);
 
 }  // namespace radiance::scenario

@@ -77,6 +77,8 @@ Member parse_member(const std::vector<std::string>& words) {
   Member member{words[1], parse_case(op, join({words.begin() + 2, words.end()}, " "))};
   if (member.settings.settings.at("lengths") != "1" || member.settings.integer("extra_rows") != 0)
     throw InputError("lengths and extra_rows come from the steps, not from the kernel's line");
+  if (member.settings.settings.at("launch") == "alternate" || member.settings.settings.at("law") != "none")
+    throw InputError("a schedule has no launch=alternate and no law; they are for single cases");
   return member;
 }
 

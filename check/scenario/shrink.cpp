@@ -4,7 +4,7 @@
 #include <set>
 #include <utility>
 
-#include "play.hpp"
+#include "lineup.hpp"
 #include "radiance/core/error.hpp"
 #include "states.hpp"
 

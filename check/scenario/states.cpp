@@ -65,7 +65,7 @@ std::optional<Case> case_for(Case settings, const Narrowing& serves, std::vector
 bool is_shared(const Op& partner, const std::string& setting) {
   if (partner.find_axis(setting) || setting == "seed") return true;
   // A state that is copied in and out is converted on the way. One that is used in place has one format and layout.
-  if (!partner.find_operand(Role::slot) || setting == "pad_rows" || setting == "lengths") return false;
+  if (!partner.find_operand(Role::slot) || contains({"pad_rows", "lengths", "launch"}, setting)) return false;
   if (!setting.ends_with(".layout")) return true;
   const std::optional<Operand> operand = partner.find_operand(setting.substr(0, setting.rfind('.')));
   return operand && partner[*operand].direction == Direction::state;

@@ -2,14 +2,12 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <filesystem>
 
+#include "case_options.hpp"
 #include "judge_flags.hpp"
 #include "kernel_options.hpp"
 #include "radiance/core/error.hpp"
-#include "radiance/reference/catalog.hpp"
-#include "report_options.hpp"
 #include "text_files.hpp"
 
 namespace radiance::cli {
@@ -19,17 +17,24 @@ constexpr Index largest_schedule_bytes = 1 << 20;
 
 struct ScenarioCommand {
   KernelOptions kernels;
+  CaseOptions cases;
   JudgeFlags judge;
   ReportOptions reports;
-  std::optional<Index> cases, seed, steps;
+  std::optional<Index> steps;
   std::string line, save;
-  std::vector<std::string> paths, assignments;
+  std::vector<std::string> paths;
 
   bool generates() const { return paths.empty() && line.empty(); }
 
   void check_usage() const {
-    if (!generates() && (cases || seed || steps || !assignments.empty()))
-      throw InputError("--cases, --seed, --steps and --set are for generated schedules, not for a given one");
+    const bool chooses = cases.cases || cases.seed || steps || !cases.assignments.empty() || !cases.model.empty();
+    if (!generates() && (chooses || !cases.shard.empty()))
+      throw InputError(
+          "--cases, --seed, --steps, --set, --model and --shard are for generated schedules, not a given one");
+    for (const std::string& assignment : cases.assignments) {
+      const std::string name = parse_assignment(assignment).first;
+      if (contains({"lengths", "extra_rows", "law"}, name)) throw InputError(name + " cannot be set for a schedule");
+    }
     std::error_code absent;
     for (const std::string& path : paths) {
       if (std::filesystem::equivalent(path, save, absent))
@@ -37,31 +42,30 @@ struct ScenarioCommand {
     }
   }
 
-  // Each op takes the settings that it has, but some op must have each.
-  Narrowing narrowing(const std::vector<Lineup>& formed) const {
-    Narrowing asked;
-    for (const std::string& assignment : assignments) {
-      const auto [name, value] = parse_assignment(assignment);
-      if (name == "lengths" || name == "extra_rows")
-        throw InputError(name + " comes from the steps, and cannot be set");
-      bool is_known = name == "layout";
-      for (const Lineup& lineup : formed) {
-        for (const Kernel* kernel : lineup) is_known |= simplest_case(find_op(kernel->op)).settings.contains(name);
-      }
-      if (!is_known) throw InputError(fmt::format("none of the kernels' ops has a setting '{}'", name));
-      asked[name].push_back(value);
+  ScenarioOptions options_for(const Backend& backend) const {
+    cases.check(backend.kernels);
+    const ScenarioOptions defaults;
+    ScenarioOptions options{.most_steps = steps.value_or(defaults.most_steps)};
+    const std::string command = "radiance-diff scenario" + kernels.words(*backend.device) + judge.words();
+    for (const Kernel& kernel : backend.kernels) {
+      options.run = cases.run_of(kernel, judge.options(), command).options;
+      options.narrowing_by_op[kernel.op] = options.run.generate.narrowing;
     }
-    return asked;
+    options.run.generate = defaults.run.generate;
+    if (!cases.cases && cases.model.empty()) options.run.cases = defaults.run.cases;
+    options.run.judge.detail = reports.wants_detail();
+    return options;
   }
 
-  Report run_generated(const Backend& backend, ScenarioOptions options) const {
-    const std::vector<Lineup> formed = lineups(backend.kernels);
-    if (formed.empty()) throw InputError("none of the kernels carries state from call to call");
-    options.run.cases = cases.value_or(options.run.cases);
-    options.run.seed = static_cast<std::uint64_t>(seed.value_or(0));
-    options.run.generate.narrowing = narrowing(formed);
-    options.most_steps = steps.value_or(options.most_steps);
-    return run_scenarios(backend.kernels, *backend.device, options);
+  static Report run_generated(const Backend& backend, ScenarioOptions options) {
+    const Index formed = std::ssize(lineups(backend.kernels));
+    if (formed == 0) throw InputError("none of the kernels carries state from call to call");
+    const Shard& shard = options.run.shard;
+    const Index total = formed * ceil_div(options.run.cases - shard.index + 1, shard.count);
+    options.run.on_result = [done = Index{0}, total](const Result&) mutable { show_progress(++done, total); };
+    Report report = run_scenarios(backend.kernels, *backend.device, options);
+    show_progress(total, total);
+    return report;
   }
 
   Report run_given(const Backend& backend, const ScenarioOptions& options) const {
@@ -94,10 +98,7 @@ struct ScenarioCommand {
   int operator()() const {
     check_usage();
     const Backend backend = kernels.open();
-    ScenarioOptions options;
-    options.run.judge = judge.options();
-    options.run.judge.detail = reports.wants_detail();
-    options.run.rerun_command = "radiance-diff scenario" + kernels.words(*backend.device) + judge.words();
+    const ScenarioOptions options = options_for(backend);
     const Report report = generates() ? run_generated(backend, options) : run_given(backend, options);
     const int exit_code = reports.deliver(report);
     if (!save.empty()) save_shortest(report);
@@ -112,12 +113,17 @@ void add_scenario(const Command& root) {
   const auto scenario = std::make_shared<ScenarioCommand>();
   command.option("schedules", scenario->paths, "Run these schedule files instead of generated schedules");
   scenario->kernels.declare(command);
-  command.option("--cases", scenario->cases, "Schedules per line-up of kernels (default 20)", 1);
-  command.option("--steps", scenario->steps, "The most steps in a schedule (default 24)", 2);
-  command.option("--seed", scenario->seed, "Selects another series of schedules");
+  CaseOptions& cases = scenario->cases;
   command.option("--case", scenario->line, "Run this one schedule, with semicolons between its lines");
-  command.option("--set", scenario->assignments,
-                 "NAME=VALUE: keep the kernels' settings to this value. Repeat a name to allow several");
+  command.option("--cases", cases.cases, "Schedules per line-up of kernels (default 20; 3 with --model)", 1);
+  command.option("--steps", scenario->steps, "The most steps in a schedule (default 24)", 2);
+  command.option("--seed", cases.seed, "Selects another series of schedules");
+  command.option("--set", cases.assignments, "NAME=VALUE: keep the kernels' settings to this value");
+  command.option("--model", cases.model, "Use this model's shapes and pitches, as `run` does");
+  command.option("--tp", cases.tensor_parallel, "The model's tensor-parallel size (default 1)", 1);
+  command.option("--shard", cases.shard, "K/N: run every Nth schedule, from the Kth");
+  command.option("--workers", cases.workers, "0 runs kernels in this process, for a debugger");
+  command.option("--timeout", cases.timeout, "Seconds after which a small launch counts as hung");
   command.option("--save", scenario->save, "Write the shortest failing schedule to this file");
   scenario->judge.declare(command);
   scenario->reports.declare(command);

@@ -80,6 +80,10 @@ PluginKernel kernel_of(const radiance_kernel& declared) {
   kernel.recipe = text_of(declared.recipe);
   if (!kernel.recipe.empty()) parse_recipe(op, kernel.recipe);
   kernel.laws = split(text_of(declared.laws), " ,");
+  for (const std::string& claimed : kernel.laws) {
+    if (!contains(law::all(), claimed))
+      throw InputError(fmt::format("there is no law '{}'; the laws are {}", claimed, join(law::all(), ", ")));
+  }
   return {std::move(kernel), backend == "host" ? "emulator" : backend};
 }
 

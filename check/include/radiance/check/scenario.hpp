@@ -11,6 +11,8 @@ struct ScenarioOptions {
   /// `cases` counts the schedules of each line-up. Each op takes from the narrowing the settings that it has.
   RunOptions run{.cases = 20, .generate = {.budget = 1 << 17}};
   Index most_steps = 24;
+  /// Takes the place of the run's narrowing for the ops that it names.
+  std::map<std::string, Narrowing> narrowing_by_op;
 };
 
 /// Kernels that serve the same states: a decode kernel, and the prefill kernels that fit it. The first sets the sizes.

@@ -35,8 +35,15 @@ inline ::testing::AssertionResult passes_fixture(const Kernel& kernel, Device& d
   const Capture capture = read_capture(path);
   if (capture.op != kernel.op)
     return ::testing::AssertionFailure() << path << " is a call of " << capture.op << ", not of " << kernel.op;
-  const Verdict verdict = try_kernel(make_fixture(Call(find_op(kernel.op), capture)), kernel, device);
+  const Fixture fixture = make_fixture(Call(find_op(kernel.op), capture));
+  const Verdict verdict = isolate(device, [&] { return try_kernel(fixture, kernel, device); });
   return is_ok({device.description(), {{kernel.op, kernel.name, path, true, verdict}}});
+}
+
+/// Two kernels of one op, on generated cases.
+inline ::testing::AssertionResult has_same_bits(const Kernel& left, const Kernel& right, Device& device,
+                                                const RunOptions& options = {}) {
+  return is_ok(run_same_bits(left, right, device, options));
 }
 
 /// On generated serving schedules.

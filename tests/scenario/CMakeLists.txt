@@ -1,0 +1,1 @@
+radiance_tests(scenario_tests *.cpp)
