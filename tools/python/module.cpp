@@ -81,7 +81,7 @@ std::string join_reports(const std::vector<std::string>& texts) {
   for (const std::string& text : texts) {
     Report part = report_from_json(text);
     if (joined.device.empty()) joined.device = part.device;
-    joined.shard = part.shard;
+    if (joined.shard.run.empty()) joined.shard = part.shard;
     joined.coverage.merge(part.coverage);
     std::ranges::move(part.results, std::back_inserter(joined.results));
   }
@@ -101,6 +101,8 @@ std::string single_result(const std::string& op, const std::string& kernel, cons
 
 void bind_reports(nb::module_& module) {
   module.def("to_text", [](std::string_view json) { return to_text(report_from_json(json)); }, "json"_a);
+  module.def("to_junit", [](std::string_view json) { return to_junit(report_from_json(json)); }, "json"_a);
+  module.def("to_html", [](std::string_view json) { return to_html(report_from_json(json)); }, "json"_a);
   module.def("join", join_reports, "reports"_a);
   module.def("single_result", single_result, "op"_a, "kernel"_a, "case"_a, "message"_a, "crashed"_a);
   module.def("printable", printable, "text"_a);

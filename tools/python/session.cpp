@@ -5,6 +5,20 @@
 #include "radiance/reference/catalog.hpp"
 
 namespace radiance::python {
+namespace {
+
+// Generated cases keep to what a kernel serves, but case lines and captures come from anywhere.
+std::optional<Verdict> refuse(const PythonKernel& kernel, const Settings& settings) {
+  for (const auto& [name, value] : settings) {
+    const std::vector<std::string>* served = allowed_values(kernel.serves, name);
+    if (served == nullptr || contains(*served, value)) continue;
+    return Verdict{.status = Status::declined,
+                   .notes = {name + " is " + value + ", and the kernel serves " + join(*served, ", ")}};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
 
 Kernel Session::bind(const PythonKernel& kernel) const {
   return {.name = kernel.name,
@@ -23,10 +37,14 @@ std::string Session::run(const PythonKernel& kernel, const PythonKernel* baselin
     failed += result.verdict.is_wrong() ? 1 : 0;
     in_python([&] { progress(++done, failed); });
   };
-  (void)baseline;
-  if (!line) return to_json(run_kernel(bind(kernel), device_, options));
-  const Result result = run_case(parse_case(find_op(kernel.op), *line), bind(kernel), device_, options);
-  return to_json(Report{device_.description(), {result}});
+  KernelRun run{bind(kernel), std::move(options)};
+  if (baseline != nullptr) run.twin = bind(*baseline);
+  if (line) {
+    run.only = parse_case(find_op(kernel.op), *line);
+    if (const std::optional<Verdict> refusal = refuse(kernel, run.only->settings))
+      return to_json(Report{device_.description(), {{kernel.op, kernel.name, run.only->text(), false, *refusal}}});
+  }
+  return to_json(run_kernels({run}, device_));
 }
 
 std::string Session::replay(const PythonKernel& kernel, const std::vector<std::string>& paths) {
@@ -36,7 +54,14 @@ std::string Session::replay(const PythonKernel& kernel, const std::vector<std::s
     try {
       Capture capture = read_capture(path);
       if (capture.op != kernel.op) continue;
-      result.verdict = try_kernel(make_fixture(Call(find_op(kernel.op), std::move(capture))), bind(kernel), device_);
+      result.meta = capture.meta;
+      const Call call(find_op(kernel.op), std::move(capture));
+      Settings conventions = call.capture().params;
+      // A recorded number is what "auto" stood for, so it cannot be matched as a word.
+      std::erase_if(conventions,
+                    [&](const auto& param) { return call.op().find_param(param.first)->automatic != nullptr; });
+      const std::optional<Verdict> refusal = refuse(kernel, conventions);
+      result.verdict = refusal ? *refusal : try_kernel(make_fixture(call), bind(kernel), device_);
     } catch (const InputError& error) {
       result.verdict = {.status = Status::unreadable, .notes = {error.what()}};
     }
@@ -49,16 +74,11 @@ void Session::record(const PythonKernel& kernel, const std::string& line, const 
                      const Settings& meta) {
   const Case recorded = parse_case(find_op(kernel.op), line);
   const Fixture fixture = make_fixture(recorded);
-  Capture capture = fixture.call.capture();
-  std::string failure;
-  try {
-    capture = execute(fixture, bind(kernel), device_).call.capture();
-  } catch (const std::runtime_error& error) {
-    failure = error.what();
-  }
+  const Trial trial = run_trial(fixture, bind(kernel), device_, {.explain = false});
+  if (trial.verdict.status == Status::declined) throw Decline(trial.verdict.notes.front());
+  Capture capture = trial.call.value_or(fixture.call).capture();
   capture.meta = meta;
   capture.meta.insert({{"source", kernel.name}, {"device", device_.description()}, {"case", recorded.text()}});
-  if (!failure.empty()) capture.meta["failure"] = failure;
   write_capture(capture, path, Existing::replace);
 }
 

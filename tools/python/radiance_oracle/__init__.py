@@ -3,6 +3,7 @@
 from ._native import Decline, InputError, NoDevice, Op, find_op, ops
 from ._native import version as __version__
 from .call import Call
+from .capture import capture, mark
 from .declare import Kernel, kernel
 from .program import check
 from .report import Report, Result
@@ -20,9 +21,11 @@ __all__ = [
     "__version__",
     "assert_correct",
     "assert_same_bits",
+    "capture",
     "check",
     "find_op",
     "kernel",
+    "mark",
     "ops",
     "record",
     "replay",

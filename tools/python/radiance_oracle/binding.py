@@ -49,6 +49,9 @@ class Binding:
         self._output_formats: Narrowing = {}
         undeclared = [param for param in self._op.params if param.name not in kernel.serves]
         self._conventions = {param.name: [param.default] for param in undeclared if param.name in _CONVENTIONS}
+        if learns and "graph" not in kernel.laws:
+            # Most Python functions wait for the host somewhere, which no graph can record.
+            self._conventions["launch"] = [mode for mode in self._op.settings["launch"] if mode != "graph"]
         self._unread = {
             param.name: [param.default]
             for param in undeclared
@@ -79,21 +82,18 @@ class Binding:
         values: dict[str, object] = dict.fromkeys(spec.name for spec in self._op.operands)
         values |= {name: operand.detach() for name, operand in operands.items()}
         values |= {param.name: _natural(param, params[param.name]) for param in self._op.params}
-        try:
-            with torch.no_grad():
-                self._store(self._call(values), operands)
-        finally:
-            self._memory.settle()
+        with torch.no_grad():
+            self._store(self._call(values), operands)
         self._relearn_params()
 
     def _call(self, values: Mapping[str, object]) -> object:
         try:
             return self._kernel.function(Call(self._op.name, values, self._memory.stream(), self._read))
-        except _native.Decline:
+        except Exception as error:
             # A kernel that declines the default of a parameter may serve its other values.
             self._relearn_params()
-            raise
-        except Exception as error:
+            if isinstance(error, _native.Decline):
+                raise
             frames = error.__traceback__.tb_next if error.__traceback__ else None
             raise KernelError("".join(traceback.format_exception(type(error), error, frames))) from None
 
@@ -116,8 +116,10 @@ class Binding:
                     f"it must be {target.dtype} of shape {list(target.shape)}"
                 )
             copies.append((target, tensor))
-        # A kernel may have filled its result on a stream of its own, or returned a view of an operand.
-        self._memory.settle()
+        if copies:
+            # The kernel may have filled its result on a stream of its own.
+            self._memory.settle()
+        # A result may be a view of another operand.
         for target, tensor in [(target, tensor.clone()) for target, tensor in copies]:
             target.copy_(tensor)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ._native import Decline, InputError, NoDevice
+from ._native import InputError, NoDevice
 from .formats import DTYPES
 
 _ALIGNMENT = 256
@@ -35,7 +35,6 @@ class TorchMemory:
     def __init__(self, device: str | torch.device | None) -> None:
         self.device = _find_device(device)
         self._is_gpu = self.device.type == "cuda"
-        self._is_lost = False
         self.description = f"the CPU (torch {torch.__version__})"
         self.profile = ""
         if self._is_gpu:
@@ -55,8 +54,6 @@ class TorchMemory:
         return torch.cuda.current_stream(self.device).cuda_stream if self._is_gpu else 0
 
     def allocate(self, size: int) -> torch.Tensor:
-        if self._is_lost:
-            raise Decline("not run: an earlier fault cost this process its GPU context")
         storage = torch.empty(size + _ALIGNMENT, dtype=torch.uint8, device=self.device)
         start = -storage.data_ptr() % _ALIGNMENT
         return storage[start : start + max(size, 1)]
@@ -70,7 +67,6 @@ class TorchMemory:
 
     def upload(self, buffer: torch.Tensor, offset: int, host: memoryview) -> None:
         buffer[offset : offset + len(host)].copy_(torch.frombuffer(host, dtype=torch.uint8))
-        self.synchronize()
 
     def download(self, buffer: torch.Tensor, offset: int, host: memoryview) -> None:
         self.synchronize()
@@ -82,7 +78,6 @@ class TorchMemory:
         try:
             torch.cuda.synchronize(self.device)
         except RuntimeError as error:
-            self._is_lost = True
             raise RuntimeError(f"the GPU faulted: {str(error).splitlines()[0]}") from None
 
     def settle(self) -> None:

@@ -18,7 +18,7 @@ PATH = Path(_native.__file__).parent / "bin" / "radiance-diff"
 def main() -> None:
     # Python ignores this signal, and the program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execv(PATH, [PATH, *sys.argv[1:]])
+    os.execv(PATH, [str(PATH), *sys.argv[1:]])
 
 
 def check(*paths: str | os.PathLike[str], recipe: str = "", max_ulp: int | None = None) -> Report:

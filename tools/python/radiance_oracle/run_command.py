@@ -84,7 +84,7 @@ def _settings(assignments: list[str], op: str) -> dict[str, list[str]]:
     settings: dict[str, list[str]] = {}
     for assignment in assignments:
         name, _, value = assignment.partition("=")
-        if name == "layout" or name in _native.find_op(op).settings:
+        if name in {"layout", *_native.find_op(op).settings} - {"seed"}:
             settings.setdefault(name, []).append(value)
     return settings
 
@@ -116,10 +116,11 @@ def _run_kernel(arguments: argparse.Namespace, kernel: Kernel) -> Report:
         _native.intersect(described, settings, kernel.serves)
     except InputError as error:
         return Report(_native.single_result(kernel.op, kernel.name, "", str(error), crashed=False))
-    options = {name: getattr(arguments, name) for name in _RUN_OPTIONS}
+    options = {name: value for name, value in vars(arguments).items() if name in _RUN_OPTIONS and value is not None}
+    options |= settings
     rerun = ["python", "-m", "radiance_oracle", "run", arguments.source, "--kernel", kernel.name]
     for name in ("device", "recipe", "max_ulp"):
-        if options[name] not in (None, ""):
+        if options.get(name, "") != "":
             rerun += [f"--{name.replace('_', '-')}", str(options[name])]
     report = run(
         kernel.op,
@@ -128,7 +129,7 @@ def _run_kernel(arguments: argparse.Namespace, kernel: Kernel) -> Report:
         shard=arguments.shard,
         save_to=arguments.save,
         rerun_command=shlex.join(rerun),
-        **(options | settings),
+        **options,
     )
     if arguments.source in adapters.NAMES:
         report.notes.insert(0, f"{arguments.source} {importlib.import_module(arguments.source).__version__}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _native
-from ._native import InputError
+from ._native import Decline, InputError
 from .declare import Function, Values, kernel, narrowing
 from .progress import Progress
 from .report import Report
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 Device: TypeAlias = "str | torch.device | None"
 Location: TypeAlias = str | os.PathLike[str]
+
+_PREFILL_TOKENS = 3296
 
 
 @contextlib.contextmanager
@@ -45,31 +47,31 @@ def _require_positive(**numbers: int | None) -> None:
 
 
 def _preset(
-    op: str, model: str | None, tp: int | None, tokens: int | None, settings: Mapping[str, Values]
+    op: str, model: str | None, tp: int | None, tokens: int, settings: Mapping[str, Values]
 ) -> dict[str, list[str]]:
     if model is None:
-        if tp or tokens:
-            raise InputError("tp and tokens go with model")
+        if tp is not None:
+            raise InputError("tp goes with model")
         return {}
     described = _native.find_op(op)
     open_settings = {"layout", *described.settings} - narrowing(op, settings).keys()
-    preset = _native.preset(described, model, tp or 1, tokens or 3296)
+    preset = _native.preset(described, model, tp or 1, tokens)
     return {name: values for name, values in preset.items() if name in open_settings}
 
 
-def _save_failures(report: Report, session: _native.Session, binding: Binding, folder: Location) -> None:
-    for result in report.failures:
+def _save_failures(report: Report, session: _native.Session, bindings: Sequence[Binding], folder: Location) -> None:
+    """Saves each shrunk case, or else the first failure. A baseline's results go into a file of their own."""
+    for result in [result for result in report.failures if result.shrunk] or report.failures[:1]:
         line = result.shrunk or result.case
-        if result.shrunk is None and result != report.failures[0]:
-            continue
         digest = hashlib.sha256(f"{result.kernel} {line}".encode()).hexdigest()[:10]
-        path = Path(folder, f"{result.op}-{digest}.h5").absolute()
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            session.record(binding.native(), line, str(path), {})
-            report.notes.append(f"case={line!r} is saved as {path}")
-        except (OSError, InputError) as error:
-            report.notes.append(f"case={line!r} could not be saved: {error}")
+        for binding, suffix in zip(bindings, ("", "-baseline"), strict=False):
+            path = Path(folder, f"{result.op}-{digest}{suffix}.h5").absolute()
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                session.record(binding.native(), line, str(path), {})
+                report.notes.append(f"case={line!r} is saved as {path}")
+            except (OSError, InputError, Decline) as error:
+                report.notes.append(f"case={line!r} could not be saved: {error}")
 
 
 def run(
@@ -82,7 +84,6 @@ def run(
     case: str | None = None,
     model: str | None = None,
     tp: int | None = None,
-    tokens: int | None = None,
     same_bits_as: Function | None = None,
     recipe: str = "",
     laws: Sequence[str] = (),
@@ -121,11 +122,14 @@ def run(
     """
     from .binding import Relearned
 
-    _require_positive(cases=cases, tp=tp, tokens=tokens, failure_limit=failure_limit)
+    _require_positive(cases=cases, tp=tp, failure_limit=failure_limit)
     index, count = shard
     if not 1 <= index <= count:
         raise InputError(f"shard must be (K, N) with K from 1 to N, not {shard}")
     cases = cases or (3 if model else 100)
+    # With a model, `tokens` is the length of the prefill, unless the op has an axis of that name.
+    is_prefill = model is not None and "tokens" not in _native.find_op(op).settings
+    tokens = int(str(settings.pop("tokens", _PREFILL_TOKENS))) if is_prefill else _PREFILL_TOKENS
     preset = _preset(op, model, tp, tokens, settings)
     options = _native.RunOptions(cases, seed, preset, max_ulp, failure_limit, shrink, index, count, rerun_command)
     functions = [function] if same_bits_as is None else [function, same_bits_as]
@@ -140,7 +144,7 @@ def run(
                 text = session.run(bindings[0].native(), baseline, options, case, shown)
         report = Report(text, [note for binding in bindings for note in binding.notes()])
         if save_to is not None:
-            _save_failures(report, session, bindings[0], save_to)
+            _save_failures(report, session, bindings, save_to)
     return report
 
 

@@ -55,11 +55,9 @@ def solve_tril(call: Call) -> torch.Tensor:
 
 @kernel("l2norm", name="fla.l2norm")
 def l2norm(call: Call) -> torch.Tensor:
-    out: torch.Tensor = _l2norm(call.x, call.eps)
-    return out
+    return _l2norm(call.x, call.eps)
 
 
 @kernel("gated_rmsnorm", name="fla.rms_norm_gated")
 def gated_norm(call: Call) -> torch.Tensor:
-    out: torch.Tensor = _gated_norm(call.x, call.z, call.weight, None, activation=call.activation, eps=call.eps)
-    return out
+    return _gated_norm(call.x, call.z, call.weight, None, activation=call.activation, eps=call.eps)

@@ -51,7 +51,7 @@ def _conv_options(function: Upstream, call: Call, activation: str) -> dict[str, 
 
 
 def _convolve_prefill(call: Call, activation: str) -> torch.Tensor:
-    out: torch.Tensor = _conv_prefill(
+    return _conv_prefill(
         call.x.T,
         call.weight,
         call.bias,
@@ -60,15 +60,14 @@ def _convolve_prefill(call: Call, activation: str) -> torch.Tensor:
         cache_indices=call.slot,
         has_initial_state=call.has_initial_state,
         **_conv_options(_conv_prefill, call, activation),
-    )
-    return out.T
+    ).T
 
 
 def _convolve_update(call: Call, slot: torch.Tensor, activation: str) -> torch.Tensor:
     """Without cu_seqlens the result has one row per sequence."""
     is_packed = call.cu_seqlens is not None
     x = call.x if is_packed else call.x[: len(slot)]
-    out: torch.Tensor = _conv_update(
+    return _conv_update(
         x.new_empty_strided(x.shape, x.stride()).copy_(x),  # The kernel overwrites its input.
         call.conv_state,
         call.weight,
@@ -79,7 +78,6 @@ def _convolve_update(call: Call, slot: torch.Tensor, activation: str) -> torch.T
         max_query_len=int(call.cu_seqlens.diff().max()) if is_packed else -1,
         **_conv_options(_conv_update, call, activation),
     )
-    return out
 
 
 def _pool(state: torch.Tensor) -> torch.Tensor:
@@ -230,7 +228,7 @@ def conv_then_update(call: Call) -> torch.Tensor:
     _, value_heads, value_size, key_size = _pool(call.state).shape
     mixed = _convolve_update(call, call.conv_slot, "silu")
     key_channels = (mixed.shape[1] - value_heads * value_size) // 2
-    q, k, v = mixed.split([key_channels, key_channels, value_heads * value_size], 1)
+    q, k, v = torch.split(mixed, [key_channels, key_channels, value_heads * value_size], 1)
     return _decode(
         call, q.unflatten(1, (-1, key_size)), k.unflatten(1, (-1, key_size)), v.unflatten(1, (-1, value_size))
     )
