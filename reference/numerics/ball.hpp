@@ -52,6 +52,7 @@ class Rounder {
  public:
   Rounder(int mantissa_bits, double lowest_binade, double largest, Rounding rounding)
       : precision_(std::ldexp(1.0, -mantissa_bits)),
+        codes_per_binade_(1 / precision_),
         lowest_binade_(lowest_binade),
         largest_(largest),
         overflow_(rounding == Rounding::toward_zero ? largest : infinity),
@@ -95,11 +96,14 @@ class Rounder {
       return std::bit_cast<double>(std::bit_cast<std::uint64_t>(power) >> 52 | 0x4330000000000000);
     };
     const double binades = field(binade(value)) - field(lowest_binade_);
-    return std::copysign(binades / precision_ + std::abs(value) / ulp(value), value);
+    // The reciprocal of a power of two is its exponent negated.
+    const double per_binade = std::bit_cast<double>(0x7FE0000000000000 - std::bit_cast<std::uint64_t>(binade(value)));
+    return std::copysign((binades + std::abs(value) * per_binade) * codes_per_binade_, value);
   }
 
  private:
   double precision_;
+  double codes_per_binade_;
   double lowest_binade_;
   double largest_;
   double overflow_;

@@ -1,5 +1,4 @@
 #include "loops.hpp"
-#include "magnitudes.hpp"
 #include "matrix.hpp"
 #include "radiance/reference/sums.hpp"
 
@@ -19,12 +18,14 @@ LongDot::LongDot(Index rows, Index columns, Accumulation accumulation)
       squares_(Balls::filled(rows, columns, 0)) {}
 
 void LongDot::add(const Balls& left, const Balls& right) {
-  const Balls left_sizes = magnitudes(left);
-  const Balls right_sizes = magnitudes(right);
   const Balls sums = product(left, right, Transpose::right);
-  const Balls sizes = product(left_sizes, right_sizes, Transpose::right);
-  if (left.radius != nullptr) add_product(inherited_, radii(left), right_sizes, Transpose::right);
-  if (right.radius != nullptr) add_product(inherited_, left_sizes, radii(right), Transpose::right);
+  const Balls sizes = bound_product({left}, {right}, Transpose::right);
+  const auto inherit = [&](const Balls& first, const Balls& second) {
+    const Balls more = bound_product({first}, {second}, Transpose::right);
+    for (Index i = 0; i < more.size(); ++i) inherited_.mid[i] += more.mid[i];
+  };
+  if (left.radius != nullptr) inherit(radii(left), right);
+  if (right.radius != nullptr) inherit(left, radii(right));
   const auto cells = static_cast<std::size_t>(sums.size());
   add_summed({sums.mid, cells}, {sizes.mid, cells}, left.columns, left.grain * right.grain);
 }
@@ -45,7 +46,7 @@ void LongDot::add_summed(std::span<const double> sums, std::span<const double> m
 
 void LongDot::add_term(const Balls& term) {
   const Balls full = zip(sum_, term, [](Ball, Ball value) { return value; });
-  const Balls sizes = magnitudes(full);
+  const Balls sizes = map(full, [](Ball value) { return Ball{value.bound(), 0}; });
   for (Index i = 0; i < full.size(); ++i) inherited_.mid[i] += full.radius[i];
   const auto cells = static_cast<std::size_t>(full.size());
   add_summed({full.mid, cells}, {sizes.mid, cells}, 1, term.grain);

@@ -8,6 +8,17 @@ namespace radiance::numerics {
 /// destination += left * right.
 void add_product(const Balls& destination, const Balls& left, const Balls& right, Transpose which);
 Balls product(const Balls& left, const Balls& right, Transpose which = Transpose::neither);
+
+/// A factor of `bound_product`: of each ball, an upper bound on its magnitude plus `of_radius` times its radius.
+struct Magnitudes {
+  const Balls& balls;
+  double of_radius = 0;
+};
+/// An upper bound on a product of magnitudes, good to 0.01%. It is infinite where f32 overflows.
+Balls bound_product(Magnitudes left, Magnitudes right, Transpose which = Transpose::neither);
+/// The radii, as midpoints.
+Balls radii(const Balls& balls);
+
 /// The inverse of I + A from the cells of A below its diagonal.
 Balls invert_unit_lower(const Balls& strictly_lower);
 

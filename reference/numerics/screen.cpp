@@ -34,36 +34,47 @@ Screen glance(const double* observed, Row expected, Index count, const Rounder r
   return {0, misrounded, unbounded, telling, inexact, error_squares, reference_squares};
 }
 
-void look_closer(const double* observed, Row expected, Index count, const Rounder& round, bool propagates_nan,
-                 Screen& result) {
+double count_outside(const double* observed, Row expected, Index count, const Rounder round, bool propagates_nan) {
   const double swallowing_nan = propagates_nan ? 1 : 0;
   double outside = 0;
+#pragma omp simd reduction(+ : outside)
+  for (Index i = 0; i < count; ++i) {
+    const double value = observed[i];
+    const double mid = expected.mid[i];
+    const double radius = expected.radius[i];
+    const bool inside = (round(mid - radius) <= value) & (value <= round(mid + radius));
+    const double swallowed = (!(std::abs(mid) < infinity) & (std::abs(value) < infinity)) ? swallowing_nan : 0.0;
+    outside += std::abs(mid) + radius < infinity ? (inside ? 0.0 : 1.0) : swallowed;
+  }
+  return outside;
+}
+
+// An output is the rounding of every value within half a ULP of it, taking the ULP on its side toward zero, which is
+// the smaller. So it is inside if it needs less than the whole radius; only the others have their intervals worked out.
+void look_closer(const double* observed, const double* nearest, Row expected, Index count, const Rounder round,
+                 bool propagates_nan, Screen& result) {
+  const double free_reach = round.reach() == 0.5 ? 0.5 : 0;
+  double doubtful = 0;
   double radius_used = 0;
   double ulps = 0;
   double smallest = infinity;
   double largest = 0;
-#pragma omp simd reduction(+ : outside) reduction(max : radius_used, ulps, largest) reduction(min : smallest)
+#pragma omp simd reduction(+ : doubtful) reduction(max : radius_used, ulps, largest) reduction(min : smallest)
   for (Index i = 0; i < count; ++i) {
     const double value = observed[i];
-    const double centre = expected.mid[i];
-    const double reach = expected.radius[i];
-    const bool is_finite = std::abs(value) < infinity;
-    const bool is_bounded = std::abs(centre) + reach < infinity;
-    const bool inside = (round(centre - reach) <= value) & (value <= round(centre + reach));
-    const double swallowed = (!(std::abs(centre) < infinity) & is_finite) ? swallowing_nan : 0.0;
-    outside += is_bounded ? (inside ? 0.0 : 1.0) : swallowed;
-    const double nearest = round(centre);
-    const bool is_off = is_bounded & is_finite & (value != nearest);
-    const double needed =
-        std::abs(value - centre) - round.reach() * round.ulp(smaller(std::abs(value), std::abs(centre)));
-    const double used = inside ? smaller(needed / reach, 1.0) : 1.0;
-    radius_used = std::max(radius_used, is_off ? used : 0.0);
-    const double steps = std::abs(round.ordinal(value) - round.ordinal(nearest));
+    const double size = std::abs(expected.mid[i]);
+    const double error = std::abs(value - expected.mid[i]);
+    const double used = (error - free_reach * round.ulp(value * 0x1.FFFFFFFFp-1)) / expected.radius[i];
+    const bool differs = value != nearest[i];
+    const bool is_off = differs & (error + expected.radius[i] < infinity);
+    const double steps = std::abs(round.ordinal(value) - round.ordinal(nearest[i]));
+    doubtful += (differs & !(used < 0.999)) ? 1.0 : 0.0;
+    radius_used = std::max(radius_used, is_off ? smaller(used, 1) : 0.0);
     ulps = std::max(ulps, (is_off & (steps < infinity)) ? steps : 0.0);
-    smallest = std::min(smallest, is_off ? std::abs(centre) : infinity);
-    largest = std::max(largest, is_off ? std::abs(centre) : 0.0);
+    smallest = std::min(smallest, is_off ? size : infinity);
+    largest = std::max(largest, is_off ? size : 0.0);
   }
-  result.outside = outside;
+  result.outside = doubtful > 0 ? count_outside(observed, expected, count, round, propagates_nan) : 0;
   result.radius_used = radius_used;
   result.ulps = ulps;
   result.smallest_misrounded = smallest;
@@ -110,19 +121,8 @@ Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool prop
     const Index count = std::min(run, expected.size() - begin);
     const Row balls{expected.mid + begin, radius != nullptr ? radius + begin : zeros(count)};
     Screen part = glance(observed.mid + begin, balls, count, round, nearest.data());
-    if (part.misrounded > run / 8.0) {
-      look_closer(observed.mid + begin, balls, count, round, propagates_nan, part);
-    } else if (part.misrounded > 0) {
-      std::array<std::array<double, run / 8>, 3> few;
-      Index found = 0;
-      for (Index i = 0; found < static_cast<Index>(part.misrounded); ++i) {
-        if (observed.mid[begin + i] == nearest[i]) continue;
-        few[0][found] = observed.mid[begin + i];
-        few[1][found] = balls.mid[i];
-        few[2][found++] = balls.radius[i];
-      }
-      look_closer(few[0].data(), {few[1].data(), few[2].data()}, found, round, propagates_nan, part);
-    }
+    if (part.misrounded > 0)
+      look_closer(observed.mid + begin, nearest.data(), balls, count, round, propagates_nan, part);
     total += part;
   }
   return total;

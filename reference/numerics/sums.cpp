@@ -2,7 +2,6 @@
 #include "radiance/reference/sums.hpp"
 
 #include "loops.hpp"
-#include "magnitudes.hpp"
 #include "matrix.hpp"
 
 namespace radiance {
@@ -132,11 +131,12 @@ Balls row_norms(const Balls& balls, bool of_mid) {
 Balls matrix_product(const Balls& left, const Balls& right, Transpose which, const Balls* addend) {
   const Index terms = (which == Transpose::left ? left.rows : left.columns) + (addend != nullptr ? 1 : 0);
   const double error = sum_error(terms);
-  const bool fold_right = left.radius == nullptr;
   const Balls sums = product(left, right, which);
-  const Balls bounds = product(fold_right ? magnitudes(left) : magnitudes(left, error, 1),
-                               fold_right ? magnitudes(right, error, 1) : magnitudes(right), which);
-  if (left.radius != nullptr && right.radius != nullptr) add_product(bounds, magnitudes(left), radii(right), which);
+  Balls bounds = bound_product({left, 1 / error}, {right, left.radius == nullptr ? 1 / error : 0}, which);
+  if (left.radius != nullptr && right.radius != nullptr) {
+    const Balls more = bound_product({left}, {radii(right)}, which);
+    for (Index i = 0; i < bounds.size(); ++i) bounds.mid[i] += more.mid[i] / error;
+  }
 
   Balls result = Balls::allocate(sums.rows, sums.columns);
   const Balls none = Balls::filled(1, sums.columns, 0);
@@ -145,7 +145,7 @@ Balls matrix_product(const Balls& left, const Balls& right, Transpose which, con
     store(result, offset, result.columns,
           [=, sum = sums.mid + offset, bound = bounds.mid + offset,
            start = row_of(addend != nullptr ? *addend : none, row)](Index i) {
-            const double radius = bound[i] + start.radius[i] + error * start[i].bound() + flush_error(terms);
+            const double radius = start.radius[i] + error * (bound[i] + start[i].bound()) + flush_error(terms);
             return Ball{sum[i] + start.mid[i], radius <= error * f32_max ? radius : infinity};
           });
   }
@@ -160,12 +160,13 @@ Balls unit_lower_inverse(const Balls& strictly_lower) {
   const Index size = strictly_lower.rows;
   const double error = sum_error(size);
   const Balls inverse = invert_unit_lower(strictly_lower);
-  const Balls sizes = magnitudes(inverse);
-  const Balls perturbation = lower_triangle(magnitudes(strictly_lower, error, 1), -1);
-  for (Index i = 0; i < size; ++i) perturbation.mid[i * size + i] = error;
-  const Balls left = product(sizes, perturbation);
-  const Balls right = product(perturbation, sizes);
-  const Balls first_order = product(left, sizes);
+  Balls perturbation =
+      lower_triangle(map(strictly_lower, [=](Ball a) { return Ball{0, error * a.bound() + a.radius}; }), -1);
+  for (Index i = 0; i < size; ++i) perturbation.radius[i * size + i] = error;
+  const Balls sizes = map(inverse, [](Ball y) { return Ball{0, std::abs(y.mid)}; });
+  const Balls left = bound_product({sizes}, {perturbation});
+  const Balls right = bound_product({perturbation}, {sizes});
+  const Balls first_order = bound_product({left}, {sizes});
 
   double feedback = 0;  // The larger of the row sums of `left` and the column sums of `right`.
   for (Index i = 0; i < size; ++i) {
