@@ -35,7 +35,7 @@ void add_gemm(const Table& table) {
   table.fault(tail, "whole-row-tiles-stored", {.operand = {.name = "out", .write = write_whole_row_tiles}});
   table.fault(tail, "weights-read-past-the-end", {.operand = {.name = "weight", .read = read_whole_tiles}});
   table.fault(stride, "x-pitch-from-shape", {.launcher = [](Launch& l) { pitch_from_shape(l, "x"); }});
-  table.fault(stride, "bias-assumed-dense", {.launcher = [](Launch& l) { assume_dense(l, "bias"); }});
+  table.fault(stride, "weight-pitch-from-shape", {.launcher = [](Launch& l) { pitch_from_shape(l, "weight"); }});
   table.fault(nanmask, "k-tail-times-zero", {.operand = {.name = "x", .read = read_masked_by_multiplying}});
   table.fault(align, "weights-loaded-16-bytes-aligned", {.operand = {.name = "weight", .address = aligned_down<16>}});
   table.fault(offset32, "weight-offset-in-i32-bytes", {.operand = {.name = "weight", .address = bytes_in_i32}});
