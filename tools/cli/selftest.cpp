@@ -34,7 +34,8 @@ struct SelftestCommand {
   ReportOptions reports;
 
   Subjects selected() const {
-    Subjects subjects = selftest::emulator_subjects();
+    if (backend != "emulator" && backend != "cuda") throw InputError(fmt::format("selftest runs on the back ends emulator and cuda, not on '{}'", backend));
+    Subjects subjects = backend == "cuda" ? selftest::gpu_subjects() : selftest::emulator_subjects();
     std::erase_if(subjects, [&](const Subject& subject) {
       return !matches(op, subject.kernel.op) || !matches(kernel, subject.kernel.name) ||
              !(matches(kind, kind_of(subject)) || (kind == "fault" && subject.is_fault()));
@@ -64,7 +65,7 @@ struct SelftestCommand {
                                                              .seed = static_cast<std::uint64_t>(seed.value_or(0)),
                                                              .rounds = rounds.value_or(1),
                                                              .jobs = jobs.value_or(omp_get_max_threads()),
-                                                             .with_tolerance = !skips_tolerance});
+                                                             .with_tolerance = !skips_tolerance && backend == "emulator"});
     fmt::print(reports.json == "-" ? stderr : stdout, "{}", to_text(score, is_verbose));
     if (reports.json == "-") fmt::print("{}", to_json(score));
     if (reports.json.size() > 1) std::ofstream(reports.json) << to_json(score);
@@ -82,6 +83,7 @@ void add_selftest(const Command& root) {
   command.option("--kernel", selftest->kernel, "Only kernels whose name matches this glob");
   command.option("--kind", selftest->kind,
                  "Only one kind of fault, such as RACE; fault for all of them; legal for the variants");
+  command.option("--backend", selftest->backend, "emulator (the default), or cuda for the faults that need a GPU");
   command.flag("--list", selftest->lists, "List the kernels, and run nothing");
   command.flag("--verbose", selftest->is_verbose, "Say what became of every kernel");
   command.option("--cases", selftest->cases, "Cases per run (default: as for `run`)", 1);

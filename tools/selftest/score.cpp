@@ -7,7 +7,7 @@
 
 #include "processes.hpp"
 #include "radiance/check/json.hpp"
-#include "radiance/check/run.hpp"
+#include "radiance/check/scenario.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/device/backend.hpp"
 #include "tolerance.hpp"
@@ -28,12 +28,16 @@ std::string describe_device(const std::string& backend) {
 }
 
 // Answers with the counts of cases, then the failure if there is one.
-std::string run(const Kernel& kernel, const ScoreOptions& options, std::uint64_t seed) {
-  // The first failure settles the matter, and nobody reads why it failed.
-  RunOptions ordinary{.seed = seed, .failure_limit = 1, .shrink = false};
+std::string run(const Subject& subject, const ScoreOptions& options, std::uint64_t seed) {
+  
+  RunOptions ordinary = subject.in_schedules ? ScenarioOptions().run : RunOptions();
+  ordinary.seed = seed;
   ordinary.cases = options.cases.value_or(ordinary.cases);
-  ordinary.judge.explain = false;
-  const Report report = run_kernel(kernel, *open_backend(options.backend).device, ordinary);
+  // The first failure settles the matter, and nobody reads why it failed.
+  ordinary.failure_limit = 1;
+  ordinary.shrink = ordinary.judge.explain = false;
+  const std::shared_ptr<Device> device = open_backend(options.backend).device;
+  const Report report = subject.in_schedules ? run_scenarios({subject.kernel}, *device, {ordinary}) : run_kernel(subject.kernel, *device, ordinary);
   const auto failure = std::ranges::find_if(report.results, &Verdict::is_wrong, &Result::verdict);
   return fmt::format("{} {} {} {}", report.results.size(), report.count(Status::pass),
                      report.count(Status::inconclusive), failure != report.results.end() ? to_json(*failure) : "");
@@ -71,9 +75,9 @@ Score score(const Subjects& subjects, const ScoreOptions& options) {
   const Index runs = count * options.rounds;
   const Index total = runs + (options.with_tolerance ? count : 0);
   const auto work = [&](Index job) -> std::string {
-    const Kernel& kernel = subjects[job % count].kernel;
-    if (job < runs) return run(kernel, options, options.seed + (options.rounds > 1 ? job : 0));
-    return passes_fixed_tolerance(kernel, options.seed, options.cases.value_or(tolerance_cases)) ? "passed" : "failed";
+    const Subject& subject = subjects[job % count];
+    if (job < runs) return run(subject, options, options.seed + (options.rounds > 1 ? job : 0));
+    return passes_fixed_tolerance(subject.kernel, options.seed, options.cases.value_or(tolerance_cases)) ? "passed" : "failed";
   };
   Index done = 0;
   in_processes(total, options.jobs, work, [&](Index job, const Answer& answer) {

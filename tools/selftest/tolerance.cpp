@@ -1,5 +1,7 @@
 #include "tolerance.hpp"
 
+#include <sys/time.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -52,6 +54,12 @@ bool is_close(const Tensor& actual, const Tensor& truth) {
   });
 }
 
+// Past the limit a signal ends the process, which is how a hang fails the test. 0 lifts it.
+void limit_processor_time(int seconds) {
+  const itimerval timer{.it_value = {seconds, 0}};
+  setitimer(ITIMER_VIRTUAL, &timer, nullptr);
+}
+
 bool passes(const Kernel& kernel, const Case& generated, Device& device) {
   const Op& op = *generated.op;
   Capture capture = make_fixture(generated).call.capture();
@@ -67,8 +75,10 @@ bool passes(const Kernel& kernel, const Case& generated, Device& device) {
   }
   const Tensor scratch = roomy_zeros(Format::u8, {kernel.scratch_bytes ? kernel.scratch_bytes(launch) : 0});
   launch.scratch = scratch.data;
+  limit_processor_time(2);
   kernel.launch(launch);
   device.synchronize();
+  limit_processor_time(0);
   const Evaluation truth = evaluate(Call(op, capture), parse_recipe(op, op.recipes.front()));
   return std::ranges::all_of(capture.outputs,
                              [&](const auto& output) { return is_close(output.second, truth.mid.at(output.first)); });

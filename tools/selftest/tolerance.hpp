@@ -6,7 +6,7 @@
 namespace radiance::selftest {
 
 /// For emulator kernels. It keeps the generator's sizes, formats and options, which few hand-written tests match.
-/// Nothing guards the process against the kernel.
+/// A crash or a hang of the kernel ends the process.
 bool passes_fixed_tolerance(const Kernel& kernel, std::uint64_t seed, Index cases);
 
 }  // namespace radiance::selftest

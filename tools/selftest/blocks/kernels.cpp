@@ -22,6 +22,9 @@ struct Norm {
     float wave_sums[threads / 32];
     float surplus;
   };
+  struct alignas(16) Vector {
+    float values[4];
+  };
 
   View x, out;
   int rows, channels;
@@ -40,11 +43,15 @@ struct Norm {
     float sum = 0;
     for (int c = thread_index(); c < channels; c += threads) sum += load(row, c) * load(row, c);
     if (slip == Slip::reads_past_the_row) shared.surplus = x(row, channels / threads * threads + thread_index());
+    if (slip == Slip::loads_unaligned_vectors && channels >= 8) {
+      const Vector first = *reinterpret_cast<const Vector*>(x.data + x.offset(row) * (x.format == Format::f32 ? 4 : 2));
+      shared.surplus = first.values[0] + first.values[1] + first.values[2] + first.values[3];
+    }
     sum = lane_sum(sum);
     if (wave_size() == 64) sum += shuffle_xor(sum, 32, 64);
     const bool is_idle = slip == Slip::idle_waves_write_nothing && thread_index() >= channels;
     if (thread_index() % wave == 0 && !is_idle) shared.wave_sums[thread_index() / wave] = sum;
-    barrier_unless(slip == Slip::no_barrier_before_reading);
+    barrier_unless(slip == Slip::no_barrier_before_reading || (slip == Slip::barrier_under_a_branch && thread_index() >= channels));
     sum = 0;
     for (int i = 0; i < threads / wave; ++i) sum += shared.wave_sums[i];
     barrier_unless(slip == Slip::no_barrier_before_reuse);
@@ -74,8 +81,12 @@ struct Scan {
     const int head = block_index().y;
     const int end = *cu_seqlens.at<int>(block_index().x + 1);
     const int lane = thread_index() % wave_size();
-    for (int first = *cu_seqlens.at<int>(block_index().x); first < end; first += threads) {
-      const int token = first + thread_index();
+    const Index begin = *cu_seqlens.at<int>(block_index().x);
+    const auto chunks = static_cast<unsigned>(ceil_div(end - begin, threads));
+    // A do-while loop takes 2^32 turns over an empty sequence.
+    const Index turns = slip == Slip::tests_the_length_last ? Index{chunks - 1} + 1 : chunks;
+    for (Index turn = 0; turn < turns; ++turn) {
+      const Index token = begin + turn * threads + thread_index();
       float sum = token < end ? g(token, head) : 0;
       for (int distance = 1; distance < wave_size(); distance *= 2) {
         const float before = shuffle(sum, lane - distance, wave_size());
@@ -92,85 +103,75 @@ struct Scan {
 
 struct Gemm {
   static constexpr int threads = 32;
-  static constexpr int splits = 4;
+  enum class Phase : std::uint8_t { clear, multiply, reduce };
 
   View x, weight, bias, out;
   float* partials;
   int m, n, k;
   Slip slip;
-  bool reduces = false;
+  Phase phase = Phase::clear;
+
+  RADIANCE_DEVICE float& partial(int cell, int split) const { return partials[split * m * n + cell]; }
 
   RADIANCE_DEVICE void multiply(int cell, int split) const {
-    const int stretch = (k + 16 * splits - 1) / (16 * splits) * 16;
+    const int stretch = (k + 16 * gemm_splits - 1) / (16 * gemm_splits) * 16;
     if (slip == Slip::empty_splits_write_nothing && split * stretch >= k) return;
     float sum = 0;
     for (int i = split * stretch; i < k && i < (split + 1) * stretch; ++i) sum += x(cell / n, i) * weight(cell % n, i);
-    float& partial = partials[split * m * n + cell];
-    partial = slip == Slip::adds_into_scratch ? partial + sum : sum;
+    if (slip == Slip::adds_atomically || slip == Slip::adds_into_scratch) {
+      atomic_add(&partial(cell, 0), sum);
+    } else {
+      partial(cell, split) = sum;
+    }
   }
 
   RADIANCE_DEVICE void reduce(int cell) const {
     float sum = bias ? bias(cell % n) : 0;
-    for (int split = 0; split < splits; ++split) sum += partials[split * m * n + cell];
+    for (int split = 0; split < gemm_splits; ++split) sum += partial(cell, split);
     out.store(sum, cell / n, cell % n);
   }
 
   RADIANCE_DEVICE void operator()() const {
     const int cell = block_index().x * threads + thread_index();
+    const int split = block_index().y;
     if (cell >= m * n) return;
-    if (!reduces) multiply(cell, block_index().y);
-    // Right only while blocks finish in the order of their indices.
-    if (reduces || (slip == Slip::last_block_reduces && block_index().y == splits - 1)) reduce(cell);
+    if (phase == Phase::clear) partial(cell, split) = 0;
+    if (phase == Phase::multiply) multiply(cell, split);
+    // The slip is harmless only while blocks finish in the order of their indices.
+    if (phase == Phase::reduce || (slip == Slip::last_block_reduces && split == gemm_splits - 1)) reduce(cell);
   }
 };
 
 int size(const Launch& call, const char* operand, int axis) { return static_cast<int>(call[operand].shape[axis]); }
 int blocks_for(int items, int per_block) { return static_cast<int>(ceil_div(items, per_block)); }
 
-Kernel named(const std::string& op, const char* name, std::function<void(const Launch&)> enqueue) {
-  return {.name = op + "/" + name, .op = op, .launch = std::move(enqueue)};
+void launch_norm(const Launch& call, Slip slip) {
+  const Norm norm{View(call["x"]), View(call["out"]), size(call, "x", 0), size(call, "x", 1), static_cast<float>(call.real("eps")), slip};
+  launch(call.stream, {blocks_for(norm.rows, Norm::rows_per_block)}, norm);
+}
+
+void launch_scan(const Launch& call, Slip slip) {
+  launch(call.stream, {size(call, "cu_seqlens", 0) - 1, size(call, "g", 1)},
+         Scan{View(call["g"]), View(call["cu_seqlens"]), View(call["out"]), slip});
+}
+
+void launch_gemm(const Launch& call, Slip slip) {
+  Gemm gemm{View(call["x"]), View(call["weight"]), View(call.find("bias")), View(call["out"]),
+            reinterpret_cast<float*>(call.scratch), size(call, "out", 0), size(call, "out", 1), size(call, "x", 1), slip};
+  const int blocks = blocks_for(gemm.m * gemm.n, Gemm::threads);
+  if (slip == Slip::adds_atomically) launch(call.stream, {blocks, gemm_splits}, gemm);
+  gemm.phase = Gemm::Phase::multiply;
+  launch(call.stream, {blocks, gemm_splits}, gemm);
+  if (slip == Slip::last_block_reduces) return;
+  gemm.phase = Gemm::Phase::reduce;
+  launch(slip == Slip::reduces_on_the_default_stream ? nullptr : call.stream, {blocks}, gemm);
 }
 
 }  // namespace
 
-Kernel block_norm(const char* name, Slip slip) {
-  return named("l2norm", name, [slip](const Launch& call) {
-    const Norm norm{View(call["x"]),
-                    View(call["out"]),
-                    size(call, "x", 0),
-                    size(call, "x", 1),
-                    static_cast<float>(call.real("eps")),
-                    slip};
-    launch(call.stream, {blocks_for(norm.rows, Norm::rows_per_block)}, norm);
-  });
-}
-
-Kernel block_scan(const char* name, Slip slip) {
-  return named("gdn_cumsum", name, [slip](const Launch& call) {
-    launch(call.stream, {size(call, "cu_seqlens", 0) - 1, size(call, "g", 1)},
-           Scan{View(call["g"]), View(call["cu_seqlens"]), View(call["out"]), slip});
-  });
-}
-
-Kernel split_gemm(const char* name, Slip slip) {
-  Kernel kernel = named("skinny_gemm", name, [slip](const Launch& call) {
-    Gemm gemm{View(call["x"]),
-              View(call["weight"]),
-              View(call.find("bias")),
-              View(call["out"]),
-              reinterpret_cast<float*>(call.scratch),
-              size(call, "out", 0),
-              size(call, "out", 1),
-              size(call, "x", 1),
-              slip};
-    const int blocks = blocks_for(gemm.m * gemm.n, Gemm::threads);
-    launch(call.stream, {blocks, Gemm::splits}, gemm);
-    if (slip == Slip::last_block_reduces) return;
-    gemm.reduces = true;
-    launch(slip == Slip::reduces_on_the_default_stream ? nullptr : call.stream, {blocks}, gemm);
-  });
-  kernel.scratch_bytes = [](const Launch& call) { return Gemm::splits * call["out"].size() * Index{sizeof(float)}; };
-  return kernel;
+const BlockKernels* radiance_block_kernels() {
+  static const BlockKernels kernels{launch_norm, launch_scan, launch_gemm};
+  return &kernels;
 }
 
 }  // namespace radiance::selftest

@@ -47,6 +47,7 @@ Index blocked_scale_offset(Index row, Index block, Index blocks);
 struct Design {
   // Around the arithmetic.
   void (*launcher)(Launch& launch) = nullptr;  ///< Runs on the host, and may change the arguments.
+  void (*dispatch)(Design& design, const Task& task) = nullptr;  ///< Gives some blocks another code path.
   Access operand;
   void (*sequence)(Sequence& sequence, const Task& task) = nullptr;
   Index chunk = 64;  ///< Tokens per tile. For gdn_prefill, 0 means token by token.

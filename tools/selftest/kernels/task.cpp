@@ -75,15 +75,17 @@ struct Entry {
   Index rows() const { return launch[body->rows.front()].shape[0]; }
   Index blocks() const { return body->is_batch ? sequence_count(launch) + 1 : ceil_div(rows(), design.chunk); }
 
+  Sequence tile_of_rows(Index tile) const {
+    return {{tile * design.chunk, std::min(design.chunk, rows() - tile * design.chunk)}};
+  }
+
   void operator()() const {
-    Task task{launch, design, activation_format(launch), gpu::block_index().x};
-    if (!body->is_batch) {
-      task.tokens = {task.block * design.chunk, std::min(design.chunk, rows() - task.block * design.chunk)};
-      return body->run(task);
-    }
-    task.sequence = read_sequence(task, rows());
+    Design path = design;
+    Task task{launch, path, activation_format(launch), gpu::block_index().x};
+    task.sequence = body->is_batch ? read_sequence(task, rows()) : tile_of_rows(task.block);
     if (design.sequence != nullptr) design.sequence(task.sequence, task);
     task.tokens = task.sequence.tokens;
+    if (design.dispatch != nullptr) design.dispatch(path, task);
     if (!task.sequence.skipped) return body->run(task);
     for (const std::string_view output : body->rows) {
       if (task.sequence.zeroed) task[output][task.tokens].write_zeros();

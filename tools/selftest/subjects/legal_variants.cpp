@@ -45,7 +45,7 @@ void add_linear(Subjects& subjects) {
   gemm.legal("rdna4", {.dot = on_rdna4});
   gemm.legal("declared-16-bit-partials",
              {.dot = [](const Terms& terms, float start) { return split_in_eight(terms, start, terms.format); }})
-      .recipe = "narrow-partials";
+      .kernel.recipe = "narrow-partials";
 
   const Table gemv(subjects, "nvfp4_gemv");
   gemv.legal("plain", {});
@@ -128,7 +128,7 @@ void add_prefill(Subjects& subjects) {
   const Table prefill(subjects, "gdn_prefill");
   prefill.legal("plain", {});
   prefill.legal("token-by-token", {.chunk = 0});
-  prefill.legal("declared-token-by-token", {.chunk = 0, .math = fast_math()}).recipe = "plain";
+  prefill.legal("declared-token-by-token", {.chunk = 0, .math = fast_math()}).kernel.recipe = "plain";
   prefill.legal("vllm", narrowing_pipeline({.math = fast_math(), .mixing_keys = to_tf32, .solver = by_blocks}));
   prefill.legal("gfx1201", narrowing_pipeline({.pads_chunks = true,
                                                .rounding = ties_away,

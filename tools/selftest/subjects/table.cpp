@@ -8,18 +8,18 @@
 
 namespace radiance::selftest {
 
-Kernel& Table::fault(Kind kind, const char* name, const Design& design, std::optional<Incident> incident) const {
-  return subjects_.emplace_back(Subject{make_kernel(op_, name, design), kind, incident}).kernel;
+Subject& Table::fault(Kind kind, const char* name, const Design& design, std::optional<Incident> incident) const {
+  return subjects_.emplace_back(Subject{make_kernel(op_, name, design), kind, incident});
 }
 
-Kernel& Table::legal(const char* name, const Design& design) const {
-  return subjects_.emplace_back(Subject{make_kernel(op_, name, design)}).kernel;
+Subject& Table::legal(const char* name, const Design& design) const {
+  return subjects_.emplace_back(Subject{make_kernel(op_, name, design)});
 }
 
 Subjects emulator_subjects() {
   Subjects subjects;
   for (const auto add : {add_conv_faults, add_linear_faults, add_glue_faults, add_decode_faults, add_chunk_faults,
-                         add_block_subjects, add_legal_variants})
+                         add_block_subjects, add_law_subjects, add_schedule_subjects, add_legal_variants})
     add(subjects);
   return subjects;
 }

@@ -13,8 +13,8 @@ class Table {
  public:
   Table(Subjects& subjects, const char* op) : subjects_(subjects), op_(op) {}
 
-  Kernel& fault(Kind kind, const char* name, const Design& design, std::optional<Incident> incident = {}) const;
-  Kernel& legal(const char* name, const Design& design) const;
+  Subject& fault(Kind kind, const char* name, const Design& design, std::optional<Incident> incident = {}) const;
+  Subject& legal(const char* name, const Design& design) const;
 
  private:
   Subjects& subjects_;
@@ -27,6 +27,8 @@ void add_glue_faults(Subjects& subjects);
 void add_decode_faults(Subjects& subjects);
 void add_chunk_faults(Subjects& subjects);
 void add_legal_variants(Subjects& subjects);
+void add_law_subjects(Subjects& subjects);
+void add_schedule_subjects(Subjects& subjects);
 
 // Roundings of an intermediate. Whether one is legal depends on where it is applied.
 void to_dtype(Matrix& values, const Task& task);

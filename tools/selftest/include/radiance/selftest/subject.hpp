@@ -54,6 +54,7 @@ struct Subject {
   Kernel kernel;
   std::optional<Kind> kind;  ///< None for a legal variant.
   std::optional<Incident> incident;
+  bool in_schedules = false;  ///< It is given serving schedules, as by `scenario`, in place of single calls.
 
   bool is_fault() const { return kind.has_value(); }
 };
@@ -61,5 +62,8 @@ using Subjects = std::vector<Subject>;
 
 /// Those that run on the emulator, named OP/WHAT-IT-DOES.
 Subjects emulator_subjects();
+/// Those that need the hardware's own concurrency, streams and memory faults. A launch throws NoDevice unless they
+/// were built for CUDA.
+Subjects gpu_subjects();
 
 }  // namespace radiance::selftest

@@ -1,0 +1,4 @@
+find_package(nlohmann_json REQUIRED)
+
+radiance_tests(selftest_tests *.cpp)
+target_link_libraries(selftest_tests PRIVATE radiance::selftest nlohmann_json::nlohmann_json)
