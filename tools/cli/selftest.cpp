@@ -3,7 +3,6 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <fstream>
 
 #include "radiance/check/run.hpp"
 #include "radiance/core/error.hpp"
@@ -65,11 +64,8 @@ struct SelftestCommand {
                                                              .seed = static_cast<std::uint64_t>(seed.value_or(0)),
                                                              .rounds = rounds.value_or(1),
                                                              .jobs = jobs.value_or(omp_get_max_threads()),
-                                                             .with_tolerance = !skips_tolerance && backend == "emulator"});
-    fmt::print(reports.json == "-" ? stderr : stdout, "{}", to_text(score, is_verbose));
-    if (reports.json == "-") fmt::print("{}", to_json(score));
-    if (reports.json.size() > 1) std::ofstream(reports.json) << to_json(score);
-    return score.ok() ? 0 : 1;
+                                                             .with_tolerance = !skips_tolerance && backend == "emulator", .on_progress = show_progress});
+    return reports.deliver(to_report(score), to_text(score, is_verbose), to_json(score));
   }
 };
 

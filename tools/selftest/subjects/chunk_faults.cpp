@@ -104,6 +104,11 @@ void narrowed_with(Matrix& values, const Task& task) {
   to_dtype(values, task);
 }
 
+void write_truncated(Array array, const Matrix& values) {
+  array.rounding = Rounding::toward_zero;
+  array.store(values);
+}
+
 void forget_between_chunks(Matrix& state, const Task& task) {
   if (task.tokens.end() < task.sequence.tokens.end()) state.clear(all);
 }
@@ -117,6 +122,9 @@ void add_prefill(const Table& table) {
     table.fault(kind, name, design, incident);
   };
   fault(abi, "scale-1-percent-off", {.launcher = [](Launch& l) { set_param(l, "scale", l.real("scale") * 1.01); }});
+  fault(precision, "decay-1-percent-off", {.sums = [](Matrix& sums, const Task&) { sums = sums.scaled(1.01F); }});
+  fault(precision, "output-truncated", {.operand = {.name = "out", .write = write_truncated}});
+  fault(tail, "one-cell-of-the-solve-lost", {.mixing = lose_one_cell});
   fault(tail, "one-mask-cell-lost", {.scores = narrowed_with<lose_one_cell>});
   fault(tail, "far-block-of-the-solve-lost", {.inverse = narrowed_with<lose_far_block>});
   fault(tail, "no-carry-between-chunks", {.chunk_state = forget_between_chunks});

@@ -137,6 +137,7 @@ void add_prefill(Subjects& subjects) {
                                                .decays_keys = true,
                                                .scales_scores = true}));
   prefill.legal("chunks-of-16", narrowing_pipeline({.chunk = 16}));
+  prefill.legal("chunks-of-128", narrowing_pipeline({.chunk = 128, .solver = by_blocks}));
   prefill.legal("chunks-of-32", narrowing_pipeline({.chunk = 32, .solver = by_halves}));
 }
 
