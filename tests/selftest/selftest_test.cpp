@@ -23,7 +23,8 @@ TEST(Selftest, CoversEveryOpKindAndIncident) {
     if (subject.kind) kinds.insert(*subject.kind);
     if (subject.incident) incidents.insert(*subject.incident);
     if (subject.is_fault()) {
-      EXPECT_TRUE(subject.kernel.serves.empty() && subject.kernel.recipe.empty()) << subject.kernel.name << " is given cases or a recipe of its own";
+      EXPECT_TRUE(subject.kernel.serves.empty() && subject.kernel.recipe.empty())
+          << subject.kernel.name << " is given cases or a recipe of its own";
     }
   }
   EXPECT_EQ(faulty_ops.size(), all_ops().size());
@@ -45,7 +46,8 @@ TEST(Selftest, CatchesEveryFaultWithoutAFalseAlarm) {
 
 TEST(Selftest, CountsOnlyWhatRanAndFailsOnAMiss) {
   // One case each is too few for some of these faults.
-  const Outcome outcome = radiance_diff({"selftest", "--kind", "stride", "--cases", "1", "--no-tolerance", "--json", "-"});
+  const Outcome outcome =
+      radiance_diff({"selftest", "--kind", "stride", "--cases", "1", "--no-tolerance", "--json", "-"});
   EXPECT_EQ(outcome.exit_code, 1);
   EXPECT_TRUE(mentions(outcome.errors, "MISSED"));
   const Json score = Json::parse(outcome.output);

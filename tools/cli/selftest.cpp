@@ -33,7 +33,8 @@ struct SelftestCommand {
   ReportOptions reports;
 
   Subjects selected() const {
-    if (backend != "emulator" && backend != "cuda") throw InputError(fmt::format("selftest runs on the back ends emulator and cuda, not on '{}'", backend));
+    if (backend != "emulator" && backend != "cuda")
+      throw InputError(fmt::format("selftest runs on the back ends emulator and cuda, not on '{}'", backend));
     Subjects subjects = backend == "cuda" ? selftest::gpu_subjects() : selftest::emulator_subjects();
     std::erase_if(subjects, [&](const Subject& subject) {
       return !matches(op, subject.kernel.op) || !matches(kernel, subject.kernel.name) ||
@@ -59,12 +60,14 @@ struct SelftestCommand {
       return 0;
     }
     if (!line.empty()) return run_one_case(subjects);
-    const selftest::Score score = selftest::score(subjects, {.backend = backend,
-                                                             .cases = cases,
-                                                             .seed = static_cast<std::uint64_t>(seed.value_or(0)),
-                                                             .rounds = rounds.value_or(1),
-                                                             .jobs = jobs.value_or(omp_get_max_threads()),
-                                                             .with_tolerance = !skips_tolerance && backend == "emulator", .on_progress = show_progress});
+    const selftest::Score score =
+        selftest::score(subjects, {.backend = backend,
+                                   .cases = cases,
+                                   .seed = static_cast<std::uint64_t>(seed.value_or(0)),
+                                   .rounds = rounds.value_or(1),
+                                   .jobs = jobs.value_or(omp_get_max_threads()),
+                                   .with_tolerance = !skips_tolerance && backend == "emulator",
+                                   .on_progress = show_progress});
     return reports.deliver(to_report(score), to_text(score, is_verbose), to_json(score));
   }
 };

@@ -29,15 +29,16 @@ std::string describe_device(const std::string& backend) {
 
 // Answers with the counts of cases, then the failure if there is one.
 std::string run(const Subject& subject, const ScoreOptions& options, std::uint64_t seed) {
-  
   RunOptions ordinary = subject.in_schedules ? ScenarioOptions().run : RunOptions();
   ordinary.seed = seed;
+  ordinary.isolation.workers = 1;
   ordinary.cases = options.cases.value_or(ordinary.cases);
   // The first failure settles the matter, and nobody reads why it failed.
   ordinary.failure_limit = 1;
   ordinary.shrink = ordinary.judge.explain = false;
   const std::shared_ptr<Device> device = open_backend(options.backend).device;
-  const Report report = subject.in_schedules ? run_scenarios({subject.kernel}, *device, {ordinary}) : run_kernel(subject.kernel, *device, ordinary);
+  const Report report = subject.in_schedules ? run_scenarios({subject.kernel}, *device, {ordinary})
+                                             : run_kernel(subject.kernel, *device, ordinary);
   const auto failure = std::ranges::find_if(report.results, &Verdict::is_wrong, &Result::verdict);
   return fmt::format("{} {} {} {}", report.results.size(), report.count(Status::pass),
                      report.count(Status::inconclusive), failure != report.results.end() ? to_json(*failure) : "");
@@ -77,7 +78,8 @@ Score score(const Subjects& subjects, const ScoreOptions& options) {
   const auto work = [&](Index job) -> std::string {
     const Subject& subject = subjects[job % count];
     if (job < runs) return run(subject, options, options.seed + (options.rounds > 1 ? job : 0));
-    return passes_fixed_tolerance(subject.kernel, options.seed, options.cases.value_or(tolerance_cases)) ? "passed" : "failed";
+    return passes_fixed_tolerance(subject.kernel, options.seed, options.cases.value_or(tolerance_cases)) ? "passed"
+                                                                                                         : "failed";
   };
   Index done = 0;
   in_processes(total, options.jobs, work, [&](Index job, const Answer& answer) {

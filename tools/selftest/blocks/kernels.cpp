@@ -51,7 +51,8 @@ struct Norm {
     if (wave_size() == 64) sum += shuffle_xor(sum, 32, 64);
     const bool is_idle = slip == Slip::idle_waves_write_nothing && thread_index() >= channels;
     if (thread_index() % wave == 0 && !is_idle) shared.wave_sums[thread_index() / wave] = sum;
-    barrier_unless(slip == Slip::no_barrier_before_reading || (slip == Slip::barrier_under_a_branch && thread_index() >= channels));
+    barrier_unless(slip == Slip::no_barrier_before_reading ||
+                   (slip == Slip::barrier_under_a_branch && thread_index() >= channels));
     sum = 0;
     for (int i = 0; i < threads / wave; ++i) sum += shared.wave_sums[i];
     barrier_unless(slip == Slip::no_barrier_before_reuse);
@@ -146,7 +147,12 @@ int size(const Launch& call, const char* operand, int axis) { return static_cast
 int blocks_for(int items, int per_block) { return static_cast<int>(ceil_div(items, per_block)); }
 
 void launch_norm(const Launch& call, Slip slip) {
-  const Norm norm{View(call["x"]), View(call["out"]), size(call, "x", 0), size(call, "x", 1), static_cast<float>(call.real("eps")), slip};
+  const Norm norm{View(call["x"]),
+                  View(call["out"]),
+                  size(call, "x", 0),
+                  size(call, "x", 1),
+                  static_cast<float>(call.real("eps")),
+                  slip};
   launch(call.stream, {blocks_for(norm.rows, Norm::rows_per_block)}, norm);
 }
 
@@ -156,8 +162,15 @@ void launch_scan(const Launch& call, Slip slip) {
 }
 
 void launch_gemm(const Launch& call, Slip slip) {
-  Gemm gemm{View(call["x"]), View(call["weight"]), View(call.find("bias")), View(call["out"]),
-            reinterpret_cast<float*>(call.scratch), size(call, "out", 0), size(call, "out", 1), size(call, "x", 1), slip};
+  Gemm gemm{View(call["x"]),
+            View(call["weight"]),
+            View(call.find("bias")),
+            View(call["out"]),
+            reinterpret_cast<float*>(call.scratch),
+            size(call, "out", 0),
+            size(call, "out", 1),
+            size(call, "x", 1),
+            slip};
   const int blocks = blocks_for(gemm.m * gemm.n, Gemm::threads);
   if (slip == Slip::adds_atomically) launch(call.stream, {blocks, gemm_splits}, gemm);
   gemm.phase = Gemm::Phase::multiply;

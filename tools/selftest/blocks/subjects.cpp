@@ -21,7 +21,9 @@ struct Maker {
   const BlockKernels* (*kernels)();
 
   Kernel make(const std::string& op, const char* name, decltype(&BlockKernels::norm) which, Slip slip) const {
-    return {.name = op + "/" + name, .op = op, .launch = [*this, which, slip](const Launch& call) { (kernels()->*which)(call, slip); }};
+    return {.name = op + "/" + name, .op = op, .launch = [*this, which, slip](const Launch& call) {
+              (kernels()->*which)(call, slip);
+            }};
   }
   Kernel norm(const char* name, Slip slip) const { return make("l2norm", name, &BlockKernels::norm, slip); }
   Kernel scan(const char* name, Slip slip) const { return make("gdn_cumsum", name, &BlockKernels::scan, slip); }
@@ -46,7 +48,8 @@ Subjects for_both(const Maker& maker) {
           {maker.gemm("split-k-by-atomics", adds_atomically)},
           {maker.gemm("atomics-claimed-repeatable", adds_atomically, {"rerun"}), race},
           {maker.gemm("last-block-reduces-without-waiting", last_block_reduces), race, Incident::stale_partial_sums},
-          {maker.gemm("empty-splits-leave-stale-partials", empty_splits_write_nothing), uninit, Incident::stale_partial_sums},
+          {maker.gemm("empty-splits-leave-stale-partials", empty_splits_write_nothing), uninit,
+           Incident::stale_partial_sums},
           {maker.gemm("reduction-on-the-default-stream", reduces_on_the_default_stream), stream}};
 }
 

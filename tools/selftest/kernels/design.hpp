@@ -46,7 +46,7 @@ Index blocked_scale_offset(Index row, Index block, Index blocks);
 /// The defaults make a right kernel that narrows nothing but its outputs.
 struct Design {
   // Around the arithmetic.
-  void (*launcher)(Launch& launch) = nullptr;  ///< Runs on the host, and may change the arguments.
+  void (*launcher)(Launch& launch) = nullptr;                    ///< Runs on the host, and may change the arguments.
   void (*dispatch)(Design& design, const Task& task) = nullptr;  ///< Gives some blocks another code path.
   Access operand;
   void (*sequence)(Sequence& sequence, const Task& task) = nullptr;

@@ -20,19 +20,22 @@ void add_law_subjects(Subjects& subjects) {
   const std::vector<std::string> every_law{"rerun", "graph", "layout", "padding", "batch", "split"};
 
   const Table gemm(subjects, "skinny_gemm");
-  gemm.fault(Kind::precision, "one-token-rounds-differently", {.dispatch = own_path_for_one_token}, incident).kernel.laws = {"batch"};
+  gemm.fault(Kind::precision, "one-token-rounds-differently", {.dispatch = own_path_for_one_token}, incident)
+      .kernel.laws = {"batch"};
   gemm.legal("own-path-for-one-token", {.dispatch = own_path_for_one_token});
   gemm.legal("keeps-its-laws", {}).kernel.laws = all_but_split;
 
   const Table decode(subjects, "gdn_decode");
-  decode.fault(Kind::precision, "one-token-rounds-differently", {.dispatch = own_path_for_one_token}, incident).kernel.laws = {"split"};
+  decode.fault(Kind::precision, "one-token-rounds-differently", {.dispatch = own_path_for_one_token}, incident)
+      .kernel.laws = {"split"};
   Kernel& lawful = decode.legal("keeps-its-laws", {}).kernel;
   lawful.laws = every_law;
   // A 16-bit pool rounds the state between two calls, but not within one.
   lawful.serves = {{"state_dtype", {"f32"}}};
 
   const Table norm(subjects, "gated_rmsnorm");
-  norm.fault(Kind::stride, "strided-rows-round-differently", {.dispatch = own_path_when_strided}).kernel.laws = {"layout"};
+  norm.fault(Kind::stride, "strided-rows-round-differently", {.dispatch = own_path_when_strided}).kernel.laws = {
+      "layout"};
 
   Table(subjects, "causal_conv1d_prefill").legal("keeps-its-laws", {}).kernel.laws = every_law;
   Table(subjects, "gdn_prefill").legal("keeps-its-laws", {.chunk = 0}).kernel.laws = every_law;

@@ -33,14 +33,16 @@ void add_schedule_subjects(Subjects& subjects) {
   const std::size_t first = subjects.size();
 
   const Table decode(subjects, "gdn_decode");
-  decode.fault(Kind::slot, "kept-state-outlives-its-request", {.operand = {.name = "state", .read = read_kept_state, .write = write_and_keep_state}}, incident);
+  decode.fault(Kind::slot, "kept-state-outlives-its-request",
+               {.operand = {.name = "state", .read = read_kept_state, .write = write_and_keep_state}}, incident);
   decode.legal("plain-over-many-steps", {});
 
   const Table prefill(subjects, "causal_conv1d_prefill");
   prefill.fault(Kind::uninit, "reused-slot-assumed-clean", {.sequence = assume_clean_slots}, incident);
   prefill.legal("plain-over-many-steps", {});
 
-  Table(subjects, "gdn_fused_update").legal("vllm-over-many-steps", {.conv_dot = with_rounded_products, .activated = to_dtype});
+  Table(subjects, "gdn_fused_update")
+      .legal("vllm-over-many-steps", {.conv_dot = with_rounded_products, .activated = to_dtype});
 
   for (Subject& subject : std::span(subjects).subspan(first)) subject.in_schedules = true;
 }
