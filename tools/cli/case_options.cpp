@@ -42,14 +42,14 @@ Shard parse_shard(const std::string& text) {
   throw InputError(fmt::format("--shard is K/N with K from 1 to N, such as 1/4, not '{}'", text));
 }
 
+}  // namespace
+
 std::optional<double> parse_timeout(const std::string& text) {
   if (text.empty()) return std::nullopt;
   const double seconds = parse_real(text, "--timeout");
   if (seconds <= 0) throw InputError("--timeout must be more than 0 seconds");
   return seconds;
 }
-
-}  // namespace
 
 void CaseOptions::declare(const Command& command) {
   command.option("--cases", cases, "Cases per kernel (default 100; 3 with --model)", 1);
