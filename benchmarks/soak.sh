@@ -6,4 +6,4 @@ set -euo pipefail
 program=${RADIANCE_DIFF:-$(dirname "$0")/../build/bin/radiance-diff}
 seed=${1:-$(date +%s)}
 echo "Seed $seed, $(nproc) cores"
-time "$program" selftest --kind legal --no-tolerance --rounds 15 --seed "$seed" "${@:2}"
+time "$program" selftest --kind legal --no-tolerance --rounds 3 --cases 500 --seed "$seed" "${@:2}"

@@ -1,6 +1,5 @@
 #include <fmt/core.h>
 #include <fnmatch.h>
-#include <omp.h>
 
 #include <algorithm>
 
@@ -44,11 +43,10 @@ struct SelftestCommand {
     return subjects;
   }
 
-  int run_one_case(const Subjects& subjects) const {
-    const Backend opened = open_backend(backend);
-    Report report{opened.device->description()};
+  int run_one_case(const Subjects& subjects, Device& device) const {
+ Report report{device.description()};
     for (const Subject& subject : subjects)
-      report.results.push_back(run_case(parse_case(find_op(op), line), subject.kernel, *opened.device));
+      report.results.push_back(run_case(parse_case(find_op(op), line), subject.kernel, device));
     return reports.deliver(report);
   }
 
@@ -59,15 +57,10 @@ struct SelftestCommand {
       for (const Subject& subject : subjects) fmt::print("{:<10}{}\n", kind_of(subject), subject.kernel.name);
       return 0;
     }
-    if (!line.empty()) return run_one_case(subjects);
-    const selftest::Score score =
-        selftest::score(subjects, {.backend = backend,
-                                   .cases = cases,
-                                   .seed = static_cast<std::uint64_t>(seed.value_or(0)),
-                                   .rounds = rounds.value_or(1),
-                                   .jobs = jobs.value_or(omp_get_max_threads()),
-                                   .with_tolerance = !skips_tolerance && backend == "emulator",
-                                   .on_progress = show_progress});
+    const std::shared_ptr<Device> device = open_backend(backend).device;
+ if (!line.empty()) return run_one_case(subjects, *device);
+    const selftest::ScoreOptions options{.cases = cases, .seed = static_cast<std::uint64_t>(seed.value_or(0)), .rounds = rounds.value_or(1), .jobs = jobs, .with_tolerance = !skips_tolerance && backend == "emulator", .on_progress = show_progress};
+    const selftest::Score score = selftest::score(subjects, *device, options);
     return reports.deliver(to_report(score), to_text(score, is_verbose), to_json(score));
   }
 };
@@ -89,7 +82,7 @@ void add_selftest(const Command& root) {
   command.option("--seed", selftest->seed, "Selects another series of cases");
   command.option("--rounds", selftest->rounds, "Run each kernel this often, every time with another seed", 1);
   command.option("--case", selftest->line, "Run this one case line, and report as `run` does");
-  command.option("--jobs", selftest->jobs, "Kernels to run at once (default: one per core)", 1);
+  command.option("--jobs", selftest->jobs, "Worker processes (default: one per core)", 1);
   command.flag("--no-tolerance", selftest->skips_tolerance, "Leave out the comparison with a fixed tolerance");
   selftest->reports.declare(command);
   command.action([selftest] { return (*selftest)(); });

@@ -2,7 +2,7 @@ find_package(nlohmann_json REQUIRED)
 
 radiance_library(selftest *.cpp kernels/*.cpp subjects/*.cpp blocks/*.cpp)
 target_link_libraries(radiance_selftest PUBLIC radiance::check
-                      PRIVATE radiance::device OpenMP::OpenMP_CXX nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+                      PRIVATE radiance::device nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 # The tables and the reports are quick to run and slow to optimise.
 file(GLOB tables subjects/*.cpp)
 set_source_files_properties(${tables} blocks/subjects.cpp PROPERTIES COMPILE_OPTIONS -O1)

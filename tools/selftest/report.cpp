@@ -54,14 +54,13 @@ struct Summary {
 };
 
 std::string verdict_on(const Outcome& outcome) {
-  if (outcome.oracle_died) return "NO VERDICT: the oracle itself died";
   if (outcome.is_caught()) {
-    const Finding& finding = outcome.failure->verdict.findings.front();
+    const Finding& finding = outcome.failures.front().verdict.findings.front();
     return fmt::format("caught by case {} ({}{}{})", outcome.longest_run, finding.kind,
                        finding.operand.empty() ? "" : " ", finding.operand);
   }
-  if (outcome.kind) return fmt::format("MISSED in {} of {} runs", outcome.runs - outcome.failed_runs, outcome.runs);
-  if (outcome.is_false_alarm()) return fmt::format("FALSE ALARM in {} of {} runs", outcome.failed_runs, outcome.runs);
+  if (outcome.kind) return fmt::format("MISSED in {} of {} runs", outcome.runs - std::ssize(outcome.failures), outcome.runs);
+  if (outcome.is_false_alarm()) return fmt::format("FALSE ALARM in {} of {} runs", std::ssize(outcome.failures), outcome.runs);
   return fmt::format("{} {} of {} cases", outcome.passed > 0 ? "passed" : "NOTHING SHOWN: passed", outcome.passed,
                      outcome.cases);
 }
@@ -95,7 +94,9 @@ std::string to_text(const Score& score, bool lists_all) {
   for (const Outcome& outcome : score.outcomes) {
     if (outcome.is_as_expected() && !lists_all) continue;
     lines += fmt::format("{:<10}{:<58}{}\n", kind_of(outcome), outcome.name, verdict_on(outcome));
-    if (outcome.is_false_alarm() && outcome.failure) lines += to_text(*outcome.failure);
+    for (const Result& failure : outcome.failures) {
+ if (!outcome.kind) lines += to_text(failure);
+}
   }
   if (!lines.empty()) text += lines + "\n";
   text += fmt::format(
@@ -139,10 +140,9 @@ std::string to_json(const Score& score) {
                                                     {"kind", kind_of(outcome)},
                                                     {"as_expected", outcome.is_as_expected()},
                                                     {"verdict", verdict_on(outcome)},
-                                                    {"cases", outcome.cases},
-                                                    {"cpu_seconds", outcome.seconds}});
+                                                    {"cases", outcome.cases}});
     if (outcome.incident) entry["incident"] = name(*outcome.incident);
-    if (outcome.failure) entry["failing_case"] = outcome.failure->subject;
+    if (!outcome.failures.empty()) entry["failing_case"] = outcome.failures.front().subject;
     if (outcome.fails_tolerance) entry["fails_fixed_tolerance"] = *outcome.fails_tolerance;
   }
   return json.dump(2) + "\n";
@@ -152,8 +152,8 @@ Report to_report(const Score& score) {
   Report report{score.device};
   for (const Outcome& outcome : score.outcomes) {
     Result& result = report.results.emplace_back(
-        Result{outcome.op, outcome.name, outcome.failure ? outcome.failure->subject : outcome.name});
-    if (outcome.is_false_alarm() && outcome.failure) result.verdict = outcome.failure->verdict;
+        Result{outcome.op, outcome.name, !outcome.failures.empty() ? outcome.failures.front().subject : outcome.name});
+    if (outcome.is_false_alarm()) result.verdict = outcome.failures.front().verdict;
     if (outcome.is_as_expected()) result.verdict.notes.push_back(verdict_on(outcome));
     if (!outcome.is_as_expected()) result.verdict.add({.kind = "selftest", .summary = verdict_on(outcome)});
   }

@@ -6,7 +6,8 @@
 #include <cmath>
 #include <cstring>
 
-#include "radiance/device/emulator.hpp"
+#include "radiance/check/workers.hpp"
+#include "radiance/core/error.hpp"
 #include "radiance/fixtures/fixture.hpp"
 #include "radiance/fixtures/generate.hpp"
 #include "radiance/reference/catalog.hpp"
@@ -19,8 +20,8 @@ constexpr double tolerance = 1e-2;
 
 GenerateOptions usual_cases(const Op& op) {
   // Slow decay shows more faults than the usual logsigmoid of a normal draw.
-  const Settings usual{{"values", "ordinary"}, {"keys", "independent"}, {"decay", "slow"}, {"poison", "nan"}};
-  GenerateOptions options{{{"layout", {"dense"}}}};
+  const Settings usual{{"values", "ordinary"}, {"keys", "independent"}, {"decay", "slow"}, {"poison", "nan"}, {"launch", "eager"}};
+  GenerateOptions options{.narrowing = {{"layout", {"dense"}}}, .reaches_far = false};
   for (const SettingSpec& spec : setting_specs(op)) {
     if (usual.contains(spec.name)) options.narrowing[spec.name] = {usual.at(spec.name)};
   }
@@ -76,8 +77,12 @@ bool passes(const Kernel& kernel, const Case& generated, Device& device) {
   const Tensor scratch = roomy_zeros(Format::u8, {kernel.scratch_bytes ? kernel.scratch_bytes(launch) : 0});
   launch.scratch = scratch.data;
   limit_processor_time(2);
-  kernel.launch(launch);
+  try {
+ kernel.launch(launch);
   device.synchronize();
+} catch (const DeviceError&) {
+ return false;
+}
   limit_processor_time(0);
   const Evaluation truth = evaluate(Call(op, capture), parse_recipe(op, op.recipes.front()));
   return std::ranges::all_of(capture.outputs,
@@ -86,14 +91,16 @@ bool passes(const Kernel& kernel, const Case& generated, Device& device) {
 
 }  // namespace
 
-bool passes_fixed_tolerance(const Kernel& kernel, std::uint64_t seed, Index cases) {
+bool fails_fixed_tolerance(const Kernel& kernel, Device& device, std::uint64_t seed, Index cases) {
   const Op& op = find_op(kernel.op);
   const GenerateOptions options = usual_cases(op);
-  const std::shared_ptr<Device> device = emulator::open_device();
-  for (Index index = 0; index < cases; ++index) {
-    if (!passes(kernel, generate_case(op, seed, index, options), *device)) return false;
-  }
-  return true;
+  const auto test = [&] {
+    for (Index index = 0; index < cases; ++index) {
+      if (!passes(kernel, generate_case(op, seed, index, options), device)) return Verdict{.status = Status::fail};
+    }
+    return Verdict();
+  };
+  return isolate(device, test).is_wrong();
 }
 
 }  // namespace radiance::selftest

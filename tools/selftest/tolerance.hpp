@@ -6,7 +6,7 @@
 namespace radiance::selftest {
 
 /// For emulator kernels. It keeps the generator's sizes, formats and options, which few hand-written tests match.
-/// A crash or a hang of the kernel ends the process.
-bool passes_fixed_tolerance(const Kernel& kernel, std::uint64_t seed, Index cases);
+/// A crash or a hang fails it too.
+bool fails_fixed_tolerance(const Kernel& kernel, Device& device, std::uint64_t seed, Index cases);
 
 }  // namespace radiance::selftest

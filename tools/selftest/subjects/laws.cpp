@@ -16,29 +16,28 @@ void own_path_when_strided(Design& design, const Task& task) {
 
 void add_law_subjects(Subjects& subjects) {
   constexpr Incident incident = Incident::decode_and_verify_differ;
-  const std::vector<std::string> all_but_split{"rerun", "graph", "layout", "padding", "batch"};
-  const std::vector<std::string> every_law{"rerun", "graph", "layout", "padding", "batch", "split"};
+  const std::vector<std::string> all_but_split{law::rerun, law::graph, law::layout, law::padding, law::batch};
 
   const Table gemm(subjects, "skinny_gemm");
   gemm.fault(Kind::precision, "one-token-rounds-differently", {.dispatch = own_path_for_one_token}, incident)
-      .kernel.laws = {"batch"};
+      .kernel.laws = {law::batch};
   gemm.legal("own-path-for-one-token", {.dispatch = own_path_for_one_token});
   gemm.legal("keeps-its-laws", {}).kernel.laws = all_but_split;
 
   const Table decode(subjects, "gdn_decode");
   decode.fault(Kind::precision, "one-token-rounds-differently", {.dispatch = own_path_for_one_token}, incident)
-      .kernel.laws = {"split"};
+      .kernel.laws = {law::split};
   Kernel& lawful = decode.legal("keeps-its-laws", {}).kernel;
-  lawful.laws = every_law;
+  lawful.laws = law::all();
   // A 16-bit pool rounds the state between two calls, but not within one.
   lawful.serves = {{"state_dtype", {"f32"}}};
 
   const Table norm(subjects, "gated_rmsnorm");
   norm.fault(Kind::stride, "strided-rows-round-differently", {.dispatch = own_path_when_strided}).kernel.laws = {
-      "layout"};
+      law::layout};
 
-  Table(subjects, "causal_conv1d_prefill").legal("keeps-its-laws", {}).kernel.laws = every_law;
-  Table(subjects, "gdn_prefill").legal("keeps-its-laws", {.chunk = 0}).kernel.laws = every_law;
+  Table(subjects, "causal_conv1d_prefill").legal("keeps-its-laws", {}).kernel.laws = law::all();
+  Table(subjects, "gdn_prefill").legal("keeps-its-laws", {.chunk = 0}).kernel.laws = law::all();
 }
 
 }  // namespace radiance::selftest

@@ -6,13 +6,12 @@
 namespace radiance::selftest {
 
 struct ScoreOptions {
-  std::string backend = "emulator";
   std::optional<Index> cases;  ///< By default, those of any run.
   std::uint64_t seed = 0;
   /// With more than one, every run of every subject has a seed of its own.
   Index rounds = 1;
-  Index jobs = 1;
-  bool with_tolerance = true;
+  std::optional<Index> jobs;  ///< Worker processes.
+  bool with_tolerance = true;  ///< On the emulator only.
   std::function<void(Index done, Index total)> on_progress;
 };
 
@@ -23,18 +22,15 @@ struct Outcome {
   std::optional<Kind> kind;
   std::optional<Incident> incident;
   Index runs = 0;
-  Index failed_runs = 0;
   Index cases = 0;
   Index passed = 0;
   Index inconclusive = 0;
   Index longest_run = 0;  ///< In cases. A run ends at its first failure.
-  double seconds = 0;     ///< Of processor time.
-  std::optional<Result> failure;
-  bool oracle_died = false;  ///< Which shows nothing either way.
+  std::vector<Result> failures;
   std::optional<bool> fails_tolerance;
 
-  bool is_caught() const { return kind && failed_runs == runs; }
-  bool is_false_alarm() const { return !kind && (failed_runs > 0 || oracle_died); }
+  bool is_caught() const { return kind && std::ssize(failures) == runs; }
+  bool is_false_alarm() const { return !kind && !failures.empty(); }
   bool is_as_expected() const { return kind ? is_caught() : !is_false_alarm() && passed > 0; }
 };
 
@@ -45,8 +41,8 @@ struct Score {
   bool ok() const;
 };
 
-/// Gives each subject the ordinary run, in a process of its own. Call it before using OpenMP or a GPU.
-Score score(const Subjects& subjects, const ScoreOptions& options);
+/// Gives each subject the ordinary run.
+Score score(const Subjects& subjects, Device& device, const ScoreOptions& options);
 
 /// With `lists_all`, one line per subject too.
 std::string to_text(const Score& score, bool lists_all);
