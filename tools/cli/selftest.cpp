@@ -44,7 +44,7 @@ struct SelftestCommand {
   }
 
   int run_one_case(const Subjects& subjects, Device& device) const {
- Report report{device.description()};
+    Report report{device.description()};
     for (const Subject& subject : subjects)
       report.results.push_back(run_case(parse_case(find_op(op), line), subject.kernel, device));
     return reports.deliver(report);
@@ -58,8 +58,13 @@ struct SelftestCommand {
       return 0;
     }
     const std::shared_ptr<Device> device = open_backend(backend).device;
- if (!line.empty()) return run_one_case(subjects, *device);
-    const selftest::ScoreOptions options{.cases = cases, .seed = static_cast<std::uint64_t>(seed.value_or(0)), .rounds = rounds.value_or(1), .jobs = jobs, .with_tolerance = !skips_tolerance && backend == "emulator", .on_progress = show_progress};
+    if (!line.empty()) return run_one_case(subjects, *device);
+    const selftest::ScoreOptions options{.cases = cases,
+                                         .seed = static_cast<std::uint64_t>(seed.value_or(0)),
+                                         .rounds = rounds.value_or(1),
+                                         .jobs = jobs,
+                                         .with_tolerance = !skips_tolerance && backend == "emulator",
+                                         .on_progress = show_progress};
     const selftest::Score score = selftest::score(subjects, *device, options);
     return reports.deliver(to_report(score), to_text(score, is_verbose), to_json(score));
   }

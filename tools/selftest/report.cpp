@@ -59,8 +59,10 @@ std::string verdict_on(const Outcome& outcome) {
     return fmt::format("caught by case {} ({}{}{})", outcome.longest_run, finding.kind,
                        finding.operand.empty() ? "" : " ", finding.operand);
   }
-  if (outcome.kind) return fmt::format("MISSED in {} of {} runs", outcome.runs - std::ssize(outcome.failures), outcome.runs);
-  if (outcome.is_false_alarm()) return fmt::format("FALSE ALARM in {} of {} runs", std::ssize(outcome.failures), outcome.runs);
+  if (outcome.kind)
+    return fmt::format("MISSED in {} of {} runs", outcome.runs - std::ssize(outcome.failures), outcome.runs);
+  if (outcome.is_false_alarm())
+    return fmt::format("FALSE ALARM in {} of {} runs", std::ssize(outcome.failures), outcome.runs);
   return fmt::format("{} {} of {} cases", outcome.passed > 0 ? "passed" : "NOTHING SHOWN: passed", outcome.passed,
                      outcome.cases);
 }
@@ -95,8 +97,8 @@ std::string to_text(const Score& score, bool lists_all) {
     if (outcome.is_as_expected() && !lists_all) continue;
     lines += fmt::format("{:<10}{:<58}{}\n", kind_of(outcome), outcome.name, verdict_on(outcome));
     for (const Result& failure : outcome.failures) {
- if (!outcome.kind) lines += to_text(failure);
-}
+      if (!outcome.kind) lines += to_text(failure);
+    }
   }
   if (!lines.empty()) text += lines + "\n";
   text += fmt::format(

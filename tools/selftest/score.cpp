@@ -46,7 +46,8 @@ Score score(const Subjects& subjects, Device& device, const ScoreOptions& option
     for (Index round = 0; round < options.rounds; ++round)
       record(outcome, run(subject, device, options, options.rounds > 1 ? seed++ : seed));
     if (options.with_tolerance)
-      outcome.fails_tolerance = fails_fixed_tolerance(subject.kernel, device, options.seed, options.cases.value_or(tolerance_cases));
+      outcome.fails_tolerance =
+          fails_fixed_tolerance(subject.kernel, device, options.seed, options.cases.value_or(tolerance_cases));
     result.outcomes.push_back(std::move(outcome));
     if (options.on_progress) options.on_progress(std::ssize(result.outcomes), std::ssize(subjects));
   }

@@ -20,7 +20,8 @@ constexpr double tolerance = 1e-2;
 
 GenerateOptions usual_cases(const Op& op) {
   // Slow decay shows more faults than the usual logsigmoid of a normal draw.
-  const Settings usual{{"values", "ordinary"}, {"keys", "independent"}, {"decay", "slow"}, {"poison", "nan"}, {"launch", "eager"}};
+  const Settings usual{
+      {"values", "ordinary"}, {"keys", "independent"}, {"decay", "slow"}, {"poison", "nan"}, {"launch", "eager"}};
   GenerateOptions options{.narrowing = {{"layout", {"dense"}}}, .reaches_far = false};
   for (const SettingSpec& spec : setting_specs(op)) {
     if (usual.contains(spec.name)) options.narrowing[spec.name] = {usual.at(spec.name)};
@@ -78,11 +79,11 @@ bool passes(const Kernel& kernel, const Case& generated, Device& device) {
   launch.scratch = scratch.data;
   limit_processor_time(2);
   try {
- kernel.launch(launch);
-  device.synchronize();
-} catch (const DeviceError&) {
- return false;
-}
+    kernel.launch(launch);
+    device.synchronize();
+  } catch (const DeviceError&) {
+    return false;
+  }
   limit_processor_time(0);
   const Evaluation truth = evaluate(Call(op, capture), parse_recipe(op, op.recipes.front()));
   return std::ranges::all_of(capture.outputs,
@@ -95,10 +96,11 @@ bool fails_fixed_tolerance(const Kernel& kernel, Device& device, std::uint64_t s
   const Op& op = find_op(kernel.op);
   const GenerateOptions options = usual_cases(op);
   const auto test = [&] {
-    for (Index index = 0; index < cases; ++index) {
-      if (!passes(kernel, generate_case(op, seed, index, options), device)) return Verdict{.status = Status::fail};
+    Verdict verdict;
+    for (Index index = 0; index < cases && !verdict.is_wrong(); ++index) {
+      if (!passes(kernel, generate_case(op, seed, index, options), device)) verdict.add({.kind = "value"});
     }
-    return Verdict();
+    return verdict;
   };
   return isolate(device, test).is_wrong();
 }

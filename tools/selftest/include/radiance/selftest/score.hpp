@@ -10,7 +10,7 @@ struct ScoreOptions {
   std::uint64_t seed = 0;
   /// With more than one, every run of every subject has a seed of its own.
   Index rounds = 1;
-  std::optional<Index> jobs;  ///< Worker processes.
+  std::optional<Index> jobs;   ///< Worker processes.
   bool with_tolerance = true;  ///< On the emulator only.
   std::function<void(Index done, Index total)> on_progress;
 };
