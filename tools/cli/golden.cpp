@@ -7,7 +7,7 @@
 #include "judge_flags.hpp"
 #include "radiance/golden/files.hpp"
 #include "radiance/golden/naming.hpp"
-#include "radiance/reference/catalog.hpp"
+#include "read_call.hpp"
 #include "report_options.hpp"
 #include "shrink_call.hpp"
 
@@ -37,12 +37,6 @@ std::string kilobytes(const fs::path& path) {
 std::string expectation(const Capture& capture) {
   const std::string finding = value_or(capture.meta, "fixture.known_bad");
   return finding.empty() ? "passes" : "known bad: " + finding;
-}
-
-Call read_call(const fs::path& path) {
-  Capture capture = read_capture(path);
-  const Op& op = find_op(capture.op);
-  return {op, std::move(capture)};
 }
 
 struct Folder {
