@@ -63,6 +63,7 @@ TEST_F(Golden, AddRecordsProvenanceAndNeverOverwritesSilently) {
   EXPECT_EQ(read_file(folder / "data/norm.h5"), first);
   EXPECT_TRUE(mentions(golden({"list"}).output, "my \\x1b[2J kernel"));
   EXPECT_TRUE(mentions(golden({"show", "norm"}).output, "call.safetensors"));
+  EXPECT_TRUE(mentions(golden({"show", call}).output, "not judged"));
   EXPECT_EQ(golden({"add", call, "--name", "norm", "--force"}).exit_code, 0);
   EXPECT_EQ(golden({"verify", "norm"}).exit_code, 0);
   EXPECT_EQ(golden({"verify", "absent"}).exit_code, 2);
@@ -175,6 +176,14 @@ TEST_F(Golden, ReplayJudgesTheKernelAndNotTheRecording) {
   EXPECT_EQ(replay("causal_conv1d_prefill").exit_code, 3);
   call.strides["x"] = {Index{1} << 50, 1};
   EXPECT_EQ(replay("skinny_gemm").exit_code, 2);
+}
+
+TEST_F(Golden, ReplayGoesOnAfterAKernelCrashes) {
+  const std::string call = record(right_capture("l2norm dtype=f32"));
+  const Outcome outcome = radiance_diff(
+      {"replay", call, call, "--plugin", std::string(PLUGIN_DIR) + "/adapters.so", "--kernel", "crashes"});
+  EXPECT_EQ(outcome.exit_code, 1);
+  EXPECT_TRUE(mentions(outcome.text(), "2 failed"));
 }
 
 // h5py wrote this file, and it is never to be rewritten.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import struct
 import subprocess
@@ -20,6 +21,7 @@ ROOT = Path(__file__).parents[2]
 PROGRAM = os.environ.get("RADIANCE_DIFF", ROOT / "build/bin/radiance-diff")
 FIXTURES = ROOT / "golden/data"
 CONV = FIXTURES / "causal_conv1d_prefill.vllm.h5"
+GEMV = FIXTURES / "nvfp4_gemv.cublas.h5"
 
 
 def run(*words):
@@ -64,9 +66,8 @@ def assert_same_call(path, source=CONV):
     for capture in (path, source):
         code, output = run("check", capture)
         assert code == 0, output
-        verdicts.append(output.replace(str(capture), "").replace(Path(capture).name, ""))
-    assert verdicts[0].count("margin") == 1
-    assert verdicts[0].split("recipe")[1].split(")")[0] == verdicts[1].split("recipe")[1].split(")")[0]
+        verdicts.append(re.search(r"recipe .*margin \d+%", output)[0])
+    assert verdicts[0] == verdicts[1]
 
 
 SPELLINGS = {
@@ -102,8 +103,7 @@ def test_spelling(tmp_path, spelling):
 
 
 def test_codes_as_bare_bytes(tmp_path):
-    source = next(FIXTURES.glob("nvfp4_gemv.*"))
-    assert_same_call(respell(tmp_path / "call.h5", source, lambda array, _: (array, None)), source)
+    assert_same_call(respell(tmp_path / "call.h5", GEMV, lambda array, _: (array, None)), GEMV)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def torch_tensors(tensors):
     return {key: tensor.view(views.get(dtype, tensor.dtype)) for key, (tensor, dtype) in plain.items()}
 
 
-@pytest.mark.parametrize("source", [CONV, *FIXTURES.glob("nvfp4_gemv.*")], ids=lambda path: path.stem)
+@pytest.mark.parametrize("source", [CONV, GEMV], ids=lambda path: path.stem)
 def test_safetensors_from_torch(tmp_path, source):
     op, params, tensors = load(source)
     metadata = {"op": op, "params": json.dumps(params, default=int), "meta": json.dumps({"shape": {"a": [1, None]}})}

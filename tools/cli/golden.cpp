@@ -36,7 +36,8 @@ std::string kilobytes(const fs::path& path) {
 
 std::string expectation(const Capture& capture) {
   const std::string finding = value_or(capture.meta, "fixture.known_bad");
-  return finding.empty() ? "passes" : "known bad: " + finding;
+  if (!finding.empty()) return "known bad: " + finding;
+  return capture.meta.contains("fixture.added") ? "known good" : "not judged";
 }
 
 struct Folder {

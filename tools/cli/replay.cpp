@@ -1,9 +1,9 @@
 #include <fmt/core.h>
 
-#include "case_options.hpp"
 #include "judge_flags.hpp"
 #include "kernel_options.hpp"
 #include "radiance/check/execute.hpp"
+#include "radiance/check/workers.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/golden/files.hpp"
 #include "read_call.hpp"
@@ -17,7 +17,7 @@ struct ReplayCommand {
   KernelOptions kernels;
   JudgeFlags flags;
   ReportOptions reports;
-  std::string timeout;
+  std::optional<Index> timeout;
   bool in_process = false;
 
   // In a worker, which outlives one file because a GPU context is slow to make. The request is "KERNEL=PATH".
@@ -54,7 +54,7 @@ struct ReplayCommand {
   int operator()() const {
     const Backend backend = kernels.open();
     Workers workers(*backend.device, [&](const std::string& request) { return serve(backend, request); },
-                    {in_process ? 0 : 1, parse_timeout(timeout)});
+                    {in_process ? 0 : 1, timeout});
     Report report{backend.device->description()};
     for (const std::filesystem::path& path : find_captures(paths)) {
       Result recorded{.subject = path.string(), .recorded = true};
@@ -77,7 +77,7 @@ void add_replay(const Command& root) {
   const auto replay = std::make_shared<ReplayCommand>();
   command.option("paths", replay->paths, "Captures, or folders of them", true);
   replay->kernels.declare(command);
-  command.option("--timeout", replay->timeout, "Seconds after which a small launch counts as hung, as in run");
+  command.option("--timeout", replay->timeout, "Seconds after which a small launch counts as hung, as in run", 1);
   command.flag("--in-process", replay->in_process, "Run kernels in this process, for a debugger");
   replay->flags.declare(command);
   replay->reports.declare(command);
