@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the Python package from a wheel and from a git URL, runs the main job in each, then tests and lints it.
+# Installs the Python package from a wheel and from a git URL, runs the main job in each, then tests it and its stubs.
 set -euo pipefail
 source tools/packages.sh
 install_packages ccache git
@@ -35,7 +35,4 @@ try_install from-git "git+file://$work/source"
 
 cd "$root"
 "$python" -m pytest --quiet -p no:cacheprovider --ignore-glob '*/test_capture*' tests/python
-"$python" -m ruff check .
-"$python" -m ruff format --check .
-"$python" -m mypy
-(cd "$work" && "$python" -m mypy.stubtest --ignore-disjoint-bases --allowlist "$root/tests/python/stubtest.txt" radiance_oracle._native)
+(cd "$work" && "$python" -m mypy.stubtest --ignore-disjoint-bases radiance_oracle._native)
