@@ -46,6 +46,7 @@ def test_each_kernel_has_its_own_process_and_failures_rerun(command):
         ("dies", "crashed"),
         ("wrong", "fail"),
     }
+    assert next(result["case"] for result in results if result["kernel"] == "dies") == results[0]["case"]
     assert "<failure" in Path("report.xml").read_text()
     assert ro.check("saved").exit_code == 1
     rerun = command(results[-1]["rerun"].removeprefix("python -m radiance_oracle"))

@@ -92,14 +92,14 @@ std::function<void()> PythonDevice::capture(const std::function<void()>& enqueue
   return [replay] { in_python(replay); };
 }
 
-void PythonDevice::launch(nb::handle function, const Launch& launch) const {
+void PythonDevice::launch(nb::handle function, const Launch& launch, const std::string& line) const {
   in_python([&] {
     const nb::dict operands;
     for (const auto& [operand, tensor] : launch.operands) {
       operands[operand.c_str()] =
           memory_.attr("view")(*locate(tensor.data), name(tensor.format), tensor.shape, tensor.strides);
     }
-    function(operands, launch.params);
+    function(operands, launch.params, line);
   });
 }
 

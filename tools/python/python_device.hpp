@@ -28,6 +28,10 @@ class PythonDevice : public Device {
   std::string description() const override { return description_; }
   std::string profile() const override { return profile_; }
 
+  void configure(const Settings& settings) override { settings_ = settings; }
+  /// Of the case that is being run. Empty for a recorded call.
+  const Settings& settings() const { return settings_; }
+
   std::shared_ptr<std::byte> allocate(Index bytes) override;
   void upload(std::byte* destination, const std::byte* source, Index bytes) override;
   void download(std::byte* destination, const std::byte* source, Index bytes) override;
@@ -35,8 +39,8 @@ class PythonDevice : public Device {
   void* stream() override { return nullptr; }
   std::function<void()> capture(const std::function<void()>& enqueue) override;
 
-  /// Calls `function(operands, params)`, with each operand as a torch view.
-  void launch(nanobind::handle function, const Launch& launch) const;
+  /// Calls `function(operands, params, line)`, with each operand as a torch view.
+  void launch(nanobind::handle function, const Launch& launch, const std::string& line) const;
 
  private:
   /// The buffer that holds an address, and the address's offset in it.
@@ -46,6 +50,7 @@ class PythonDevice : public Device {
   nanobind::object memory_;
   std::string description_;
   std::string profile_;
+  Settings settings_;
   std::map<const std::byte*, nanobind::object> buffers_;
 };
 

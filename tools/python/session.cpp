@@ -21,9 +21,13 @@ std::optional<Verdict> refuse(const PythonKernel& kernel, const Settings& settin
 }  // namespace
 
 Kernel Session::bind(const PythonKernel& kernel) const {
+  const auto launch = [this, &kernel](const Launch& arguments) {
+    const Case current{&find_op(kernel.op), device_.settings()};
+    device_.launch(kernel.launch, arguments, current.settings.empty() ? "" : current.text());
+  };
   return {.name = kernel.name,
           .op = kernel.op,
-          .launch = [this, &kernel](const Launch& launch) { device_.launch(kernel.launch, launch); },
+          .launch = launch,
           .recipe = kernel.recipe,
           .serves = kernel.serves,
           .laws = kernel.laws};

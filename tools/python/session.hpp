@@ -5,7 +5,7 @@
 
 namespace radiance::python {
 
-/// A kernel whose launch is a Python function of (operands, params).
+/// A kernel whose launch is a Python function of (operands, params, case line).
 struct PythonKernel {
   std::string name;
   std::string op;

@@ -66,7 +66,7 @@ class Kernel:
         self,
         name: str,
         op: str,
-        launch: Callable[[Mapping[str, Tensor], Mapping[str, str]], None],
+        launch: Callable[[Mapping[str, Tensor], Mapping[str, str], str], None],
         recipe: str,
         serves: Mapping[str, Sequence[str]],
         laws: Sequence[str],

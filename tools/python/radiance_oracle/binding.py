@@ -77,18 +77,18 @@ class Binding:
             *(f"{name} sets its own {choice}: {value}" for choice, (value,) in self._output_formats.items()),
         ]
 
-    def _launch(self, operands: Mapping[str, torch.Tensor], params: Mapping[str, str]) -> None:
+    def _launch(self, operands: Mapping[str, torch.Tensor], params: Mapping[str, str], case: str) -> None:
         # The kernel gets views of its own, so that an in-place squeeze or transpose leaves ours as they are.
         values: dict[str, object] = dict.fromkeys(spec.name for spec in self._op.operands)
         values |= {name: operand.detach() for name, operand in operands.items()}
         values |= {param.name: _natural(param, params[param.name]) for param in self._op.params}
         with torch.no_grad():
-            self._store(self._call(values), operands)
+            self._store(self._call(Call(self._op.name, case, values, self._memory.stream(), self._read)), operands)
         self._relearn_params()
 
-    def _call(self, values: Mapping[str, object]) -> object:
+    def _call(self, call: Call) -> object:
         try:
-            return self._kernel.function(Call(self._op.name, values, self._memory.stream(), self._read))
+            return self._kernel.function(call)
         except Exception as error:
             # A kernel that declines the default of a parameter may serve its other values.
             self._relearn_params()

@@ -11,16 +11,18 @@ class Call:
 
     Operands are torch tensors, and absent optional ones are None. Outputs arrive poisoned and states hold their earlier
     contents. Parameters are str, int or float. `stream` is the current stream's handle, for a kernel behind ctypes.
+    `case` is the case line, or empty for a recorded call.
     """
 
-    __slots__ = ("_read", "_values", "op", "stream")
+    __slots__ = ("_read", "_values", "case", "op", "stream")
     _read: set[str]
     _values: Mapping[str, Any]
     op: str
+    case: str
     stream: int
 
-    def __init__(self, op: str, values: Mapping[str, Any], stream: int, read: set[str]) -> None:
-        for name, value in {"op": op, "_values": values, "stream": stream, "_read": read}.items():
+    def __init__(self, op: str, case: str, values: Mapping[str, Any], stream: int, read: set[str]) -> None:
+        for name, value in {"op": op, "case": case, "_values": values, "stream": stream, "_read": read}.items():
             object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
@@ -37,7 +39,7 @@ class Call:
             raise AttributeError(f"assigning to call.{name} writes nothing; use call.{name}.copy_(), or return it")
 
     def __dir__(self) -> list[str]:
-        return ["op", "stream", *self._values]
+        return ["op", "case", "stream", *self._values]
 
     def __repr__(self) -> str:
         def brief(value: Any) -> str:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
+import faulthandler
 import fnmatch
+import glob
 import importlib
 import importlib.util
 import multiprocessing
@@ -15,9 +18,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from . import _native, adapters
 from ._native import InputError, NoDevice
+from .call import Call
 from .declare import Kernel
 from .report import Report
 from .runner import run
@@ -109,6 +114,18 @@ def _select(arguments: argparse.Namespace) -> dict[int, Kernel]:
     return kernels
 
 
+def _rerun_command(arguments: argparse.Namespace, kernel: Kernel) -> str:
+    words = ["python", "-m", "radiance_oracle", "run", arguments.source, "--kernel", glob.escape(kernel.name)]
+    for flag, value in {
+        "--device": arguments.device,
+        "--recipe": arguments.recipe,
+        "--max-ulp": arguments.max_ulp,
+    }.items():
+        if value not in (None, ""):
+            words += [flag, str(value)]
+    return shlex.join(words)
+
+
 def _run_kernel(arguments: argparse.Namespace, kernel: Kernel) -> Report:
     described = _native.find_op(kernel.op)
     settings = _native.intersect(described, _settings(arguments.set, kernel.op), {})
@@ -118,17 +135,13 @@ def _run_kernel(arguments: argparse.Namespace, kernel: Kernel) -> Report:
         return Report(_native.single_result(kernel.op, kernel.name, "", str(error), crashed=False))
     options = {name: value for name, value in vars(arguments).items() if name in _RUN_OPTIONS and value is not None}
     options |= settings
-    rerun = ["python", "-m", "radiance_oracle", "run", arguments.source, "--kernel", kernel.name]
-    for name in ("device", "recipe", "max_ulp"):
-        if options.get(name, "") != "":
-            rerun += [f"--{name.replace('_', '-')}", str(options[name])]
     report = run(
         kernel.op,
         kernel,
         shrink=not arguments.no_shrink,
         shard=arguments.shard,
         save_to=arguments.save,
-        rerun_command=shlex.join(rerun),
+        rerun_command=_rerun_command(arguments, kernel),
         **options,
     )
     if arguments.source in adapters.NAMES:
@@ -137,11 +150,19 @@ def _run_kernel(arguments: argparse.Namespace, kernel: Kernel) -> Report:
 
 
 def _work(arguments: argparse.Namespace, place: int, parent: Connection) -> None:
+    """Sends each case line before it runs, so that a crash has a case, and at last a report or an error."""
+    faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Standard output may carry a report.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     try:
-        parent.send(_run_kernel(arguments, _load(arguments.source)[place]))
+        kernel = _load(arguments.source)[place]
+
+        def announced(call: Call) -> Any:
+            parent.send(call.case)
+            return kernel.function(call)
+
+        parent.send(_run_kernel(arguments, dataclasses.replace(kernel, function=announced)))
     except (InputError, NoDevice) as error:
         parent.send(error)
 
@@ -151,13 +172,15 @@ def _run_isolated(arguments: argparse.Namespace, place: int, kernel: Kernel) -> 
     worker = _WORKERS.Process(target=_work, args=(arguments, place, writer))
     worker.start()
     writer.close()
+    case = ""
     try:
-        outcome: Report | Exception = reader.recv()
+        while isinstance(outcome := reader.recv(), str):
+            case = outcome
     except EOFError:
         worker.join()
         code = worker.exitcode or 0
         message = f"its process ended: {signal.strsignal(-code) if code < 0 else f'exit code {code}'}"
-        return Report(_native.single_result(kernel.op, kernel.name, arguments.case or "", message, crashed=True))
+        return Report(_native.single_result(kernel.op, kernel.name, case, message, crashed=True))
     worker.join()
     if isinstance(outcome, Exception):
         raise outcome
@@ -182,6 +205,8 @@ def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
     if arguments.jobs < 1:
         raise InputError("--jobs must be at least 1")
+    if importlib.util.find_spec("torch") is None:
+        raise InputError("running Python kernels needs torch, which is not installed in this environment")
     kernels = _select(arguments)
     if arguments.list:
         print(*(f"{kernel.name:<40}{kernel.op}" for kernel in kernels.values()), sep="\n")
