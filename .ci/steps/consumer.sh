@@ -24,7 +24,8 @@ for backend in cuda hip; do
   listing=$("$prefix/bin/radiance-diff" kernels --backend $backend 2>&1) || grep -F "there is no $backend device" <<<"$listing"
 done
 
-gpu=$(command -v "${CUDACXX:-nvcc}" >/dev/null && echo cuda || true)
+gpu=
+if command -v "${CUDACXX:-nvcc}" >/dev/null; then gpu=cuda; fi
 cmake -S examples/consumer -B installed -G Ninja -DCMAKE_PREFIX_PATH="$prefix" -DGPU="$gpu"
 cmake --build installed
 ctest --test-dir installed --output-on-failure --resource-spec-file "$work/examples/many-gpus/gpus.json" \

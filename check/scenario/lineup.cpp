@@ -53,7 +53,7 @@ void check_agreement(const Member& first, const StateUse& first_use, const Membe
     const Plan plan = plan_case(member.settings);
     const auto state =
         std::ranges::find(plan.operands, use.written.id, [](const OperandPlan& o) { return o.operand.id; });
-    const std::string shape = to_string(Shape(state->shape.begin() + 1, state->shape.end()));
+    std::string shape = to_string(Shape(state->shape.begin() + 1, state->shape.end()));
     if (!first_use.in_place() || !second_use.in_place()) return shape;
     return fmt::format("{} of {}, with null_slot {}", shape, name(state->format), member.settings.integer("null_slot"));
   };

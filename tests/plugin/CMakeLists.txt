@@ -2,7 +2,6 @@ set(examples ${PROJECT_SOURCE_DIR}/examples)
 
 radiance_tests(plugin_tests *_test.cpp)
 target_link_libraries(plugin_tests PRIVATE radiance::testing)
-target_compile_definitions(plugin_tests PRIVATE PLUGIN_DIR="${CMAKE_CURRENT_BINARY_DIR}")
 
 function(test_plugin name source)
   add_library(plugin_${name} MODULE ${source})

@@ -1,9 +1,9 @@
 #include <cmath>
 #include <fstream>
 
+#include "plugins.hpp"
 #include "radiance/check/json.hpp"
 #include "radiance/core/error.hpp"
-#include "support.hpp"
 
 namespace radiance::test {
 namespace {
@@ -14,7 +14,7 @@ class Merge : public ::testing::Test {
   std::string run(const std::string& shard, const std::string& more = "--cases 7", const std::string& command = "run") {
     std::vector<std::string> words = split(command + " --set channels=9 --shard " + shard + " " + more, " ");
     std::string path = folder / (std::to_string(++reports) + ".json");
-    words.insert(words.end(), {"--plugin", std::string(PLUGIN_DIR) + "/conv.so", "--json", path});
+    words.insert(words.end(), {"--plugin", plugin("conv"), "--json", path});
     const Outcome outcome = radiance_diff(words);
     EXPECT_NE(outcome.exit_code, 2) << outcome.text();
     return path;

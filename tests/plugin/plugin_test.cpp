@@ -1,14 +1,12 @@
 #include <fstream>
 
+#include "plugins.hpp"
 #include "radiance/check/json.hpp"
 #include "radiance/gtest.hpp"
 #include "radiance/plugin/loader.hpp"
-#include "support.hpp"
 
 namespace radiance::test {
 namespace {
-
-std::string plugin(const std::string& name) { return std::string(PLUGIN_DIR) + "/" + name + ".so"; }
 
 Outcome run_adapter(const std::string& kernel) {
   return radiance_diff({"run", "--plugin", plugin("adapters"), "--kernel", kernel, "--cases", "16", "--json", "-"});
@@ -32,8 +30,9 @@ TEST(Plugin, TakesThePlaceOfTheBuiltInKernels) {
 }
 
 TEST(Plugin, IsFoundByItsBareNameInTheCurrentFolder) {
-  expect_outcome(run_program({"env", "-C", PLUGIN_DIR, radiance_diff_path(), "kernels", "--plugin", "l2norm.so"}), 0,
-                 "c_l2norm");
+  expect_outcome(run_program({"env", "-C", plugin("l2norm").parent_path(), radiance_diff_path(), "kernels", "--plugin",
+                              "l2norm.so"}),
+                 0, "c_l2norm");
 }
 
 TEST(Plugin, MayUseScratchAndSeveralPasses) { expect_outcome(run_adapter("right"), 0, "16 passed"); }

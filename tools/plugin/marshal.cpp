@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include <array>
+#include <deque>
 #include <limits>
 
 #include "radiance/core/error.hpp"
@@ -22,11 +23,11 @@ double number_in(const std::string& word) {
 void invoke(const radiance_kernel& declared, const Launch& launch,
             const std::function<int(const radiance_call*)>& function) {
   std::vector<radiance_buffer> buffers;
+  std::deque<std::string> dtypes;
   for (const auto& [operand, tensor] : launch.operands) {
-    // The names of formats are string literals, so they end in a null.
-    buffers.push_back({operand.c_str(), tensor.data, name(tensor.format).data(),
-                       static_cast<std::int32_t>(tensor.element_bytes()), static_cast<std::int32_t>(tensor.rank()),
-                       tensor.shape.data(), tensor.strides.data()});
+    const std::string& dtype = dtypes.emplace_back(name(tensor.format));
+    buffers.push_back({operand.c_str(), tensor.data, dtype.c_str(), static_cast<std::int32_t>(tensor.element_bytes()),
+                       static_cast<std::int32_t>(tensor.rank()), tensor.shape.data(), tensor.strides.data()});
   }
   std::vector<radiance_scalar> scalars;
   for (const auto& [param, word] : launch.params) scalars.push_back({param.c_str(), word.c_str(), number_in(word)});
