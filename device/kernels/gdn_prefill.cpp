@@ -128,9 +128,13 @@ void add_gdn_prefill(std::vector<Kernel>& kernels) {
                      .op = "gdn_prefill",
                      .launch = launch_prefill,
                      .scratch_bytes = scratch_bytes,
-                     .recipe = "chunked"});
-  kernels.push_back(
-      {.name = "gdn_prefill_recurrent", .op = "gdn_prefill", .launch = launch_recurrent, .recipe = "plain"});
+                     .recipe = "chunked",
+                     .laws = law::all()});
+  kernels.push_back({.name = "gdn_prefill_recurrent",
+                     .op = "gdn_prefill",
+                     .launch = launch_recurrent,
+                     .recipe = "plain",
+                     .laws = law::all()});
 }
 
 }  // namespace radiance::kernels

@@ -72,15 +72,15 @@ struct Scan {
         if (i + thread < runs) start_copy(target + i, source + i);
       }
     }
-    close_copies();
   }
 
   RADIANCE_DEVICE void store_outputs(const Shared& shared, const Chunk& chunk) const {
     const int tokens = team() - chunk_tiles;
     const Window<T> target = chunk.of_values(out).from(side * tokens, first_value());
+    Tiles tiles;
     RADIANCE_UNROLL
-    for (int i = 0; i < value_tiles; ++i)
-      target.from(0, side * i).write(widened(shared.outputs.transposed_tile(as_left, i, tokens)));
+    for (int i = 0; i < value_tiles; ++i) tiles[i] = widened(shared.outputs.transposed_tile(as_left, i, tokens));
+    target.write(tiles);
   }
 
   // sums += left * transpose(this team's row of the triangle). Each length has its own code, whose loads can overlap.
@@ -189,6 +189,7 @@ struct Scan {
     for (int index = 0; index < ahead; ++index) {
       fetch_keys(shared.ring[index], Batch::part(sequence, index));
       fetch_rest(shared.ring[index], Batch::part(sequence, index));
+      close_copies();
     }
     int index = 0;
     for (; index * chunk_tokens < sequence.count; ++index) {
@@ -201,11 +202,12 @@ struct Scan {
       }
       await_own_copies<(ahead > 0 ? ahead - 1 : 0)>();
       sync_roles();
-      if constexpr (ahead > 0) fetch_keys(stage, coming);
+      if constexpr (ahead > 0) fetch_rest(stage, coming);
       sync_roles();
       if (index > 0) store_outputs(shared, Batch::part(sequence, index - 1));
       sync_roles();
-      if constexpr (ahead > 0) fetch_rest(stage, coming);
+      if constexpr (ahead > 0) fetch_keys(stage, coming);
+      close_copies();
     }
     sync_roles();
     if (index > 0) store_outputs(shared, Batch::part(sequence, index - 1));

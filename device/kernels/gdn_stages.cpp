@@ -246,7 +246,7 @@ void launch_chunk_o(const Launch& call) {
 
 void add_gdn_stages(std::vector<Kernel>& kernels) {
   const auto add = [&](const char* op, void (*launcher)(const Launch&), const char* recipe) {
-    kernels.push_back({.name = op, .op = op, .launch = launcher, .recipe = recipe});
+    kernels.push_back({.name = op, .op = op, .launch = launcher, .recipe = recipe, .laws = law::all()});
   };
   add("gdn_cumsum", launch_cumsum, "plain");
   add("gdn_kkt", launch_kkt, "plain");

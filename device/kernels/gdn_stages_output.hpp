@@ -27,7 +27,7 @@ struct ChunkO {
     TriangleRow scores;
   };
   struct Step {
-    Chunk chunk;
+    int head;
     int first_value;
   };
 
@@ -41,17 +41,32 @@ struct ChunkO {
   int head_steps;
   int block_steps;
 
-  RADIANCE_DEVICE Step step_at(Chunk chunk, int index) const {
-    chunk.head = chunk.key_head * ratio + index / head_steps;
-    return {chunk, index % head_steps * width};
+  RADIANCE_DEVICE Step after(Step step) const {
+    return step.first_value + width < v.columns ? Step{step.head, step.first_value + width} : Step{step.head + 1, 0};
+  }
+
+  template <class Element>
+  static RADIANCE_DEVICE Window<Element> columns_of(const Matrices<Element>& operand, const Chunk& chunk, Step step) {
+    return operand.window(chunk.first, step.head, chunk.count).from(0, step.first_value);
+  }
+  RADIANCE_DEVICE Window<T> state_of(int number, Step step) const {
+    return h.item(number, step.head).from(step.first_value, 0);
   }
 
   // Returns this thread's decay sum, which is not needed before the stage is.
-  RADIANCE_DEVICE float fetch(Stage& stage, const Step& step, int number) const {
-    stage.state.template fetch<threads>(h.item(number, step.chunk.head).from(step.first_value, 0));
-    stage.values.template fetch<threads>(step.chunk.of_values(v).from(0, step.first_value));
-    const int place = smaller(thread_index(), step.chunk.count - 1);
-    return thread_index() < chunk_tokens ? *g.at<float>(step.chunk.first + place, step.chunk.head) : 0;
+  RADIANCE_DEVICE float fetch(Stage& stage, const Chunk& chunk, int number, Step step) const {
+    stage.state.template fetch<threads>(state_of(number, step));
+    stage.values.template fetch<threads>(columns_of(v, chunk, step));
+    const int place = smaller(thread_index(), chunk.count - 1);
+    return thread_index() < chunk_tokens ? *g.at<float>(chunk.first + place, step.head) : 0;
+  }
+
+  // Keeps memory busy while the stages still hold the queries and keys.
+  RADIANCE_DEVICE void prefetch_step(const Chunk& chunk, int number, Step step) const {
+    const int row = thread_index() / 2;
+    const int column = thread_index() % 2 * (depth / 2);
+    if (const Window<T> state = state_of(number, step); state.holds(row, column)) prefetch(state.at(row, column));
+    if (column == 0 && row < chunk.count) prefetch(columns_of(v, chunk, step).at(row, 0));
   }
 
   static RADIANCE_DEVICE Fragment<T> unstaged(const Window<T>& source, int row, int key) {
@@ -70,57 +85,58 @@ struct ChunkO {
     }
   }
 
-  RADIANCE_DEVICE void attend(const Stage& stage, const Step& step, int number, const Queries& queries) const {
-    const Chunk& chunk = step.chunk;
-    Fragment<T> weights[chunk_tiles];
+  RADIANCE_DEVICE void attend(const Stage& stage, const Chunk& chunk, int number, Step step,
+                              const Queries& queries) const {
+    Accumulator sums[width / side];
+    const auto for_tiles = [&](auto visit) {
+      RADIANCE_UNROLL
+      for (int i = 0; i < width / side; ++i) visit(i);
+    };
+    RADIANCE_UNROLL
+    for (int j = 0; j < depth / side; ++j)
+      for_tiles([&](int i) { multiply(sums[i], queries.tiles[j], stage.state.tile(as_right, i, j)); });
+    RADIANCE_NO_UNROLL
+    for (int key = depth; IsDeep && key < k.columns; key += side) {
+      const Fragment<T> rows = unstaged(chunk.of_keys(q), side * team(), key);
+      for_tiles([&](int i) { multiply(sums[i], rows, unstaged(state_of(number, step), side * i, key)); });
+    }
+    for_tiles([&](int i) {
+      sums[i] =
+          map(sums[i], [&](float sum, int row, int) { return sum * fast_exp(stage.decay_sums[side * team() + row]); });
+    });
     RADIANCE_UNROLL
     for (int j = 0; j < chunk_tiles; ++j) {
-      if (j <= team()) weights[j] = narrowed<T>(decayed(queries.scores.tiles[j], team(), j, stage.decay_sums));
+      if (j > team()) break;
+      const Fragment<T> weights = narrowed<T>(decayed(queries.scores.tiles[j], team(), j, stage.decay_sums));
+      for_tiles([&](int i) { multiply(sums[i], weights, stage.values.transposed_tile(as_right, j, i)); });
     }
-    const Accumulator decays =
-        map({}, [&](float, int row, int) { return fast_exp(stage.decay_sums[side * team() + row]); });
-    RADIANCE_NO_UNROLL
-    for (int i = 0; side * i < smaller(v.columns - step.first_value, width); ++i) {
-      const int column = step.first_value + side * i;
-      Accumulator sums;
-      RADIANCE_UNROLL
-      for (int j = 0; j < depth / side; ++j) multiply(sums, queries.tiles[j], stage.state.tile(as_right, i, j));
-      RADIANCE_NO_UNROLL
-      for (int key = depth; IsDeep && key < k.columns; key += side)
-        multiply(sums, unstaged(chunk.of_keys(q), side * team(), key),
-                 unstaged(h.item(number, chunk.head), column, key));
-      RADIANCE_UNROLL
-      for (int e = 0; e < lane_elements; ++e) sums.values[e] *= decays.values[e];
-      RADIANCE_UNROLL
-      for (int j = 0; j < chunk_tiles; ++j) {
-        if (j <= team()) multiply(sums, weights[j], stage.values.transposed_tile(as_right, j, i));
-      }
-      sums = map(sums, [&](float sum, int, int) { return sum * scale; });
-      if (out.data != nullptr) {
-        chunk.of_values(out).from(side * team(), column).write(sums);
-      } else {
-        chunk.of_values(wide_out).from(side * team(), column).write(sums);
-      }
-    }
+    for_tiles([&](int i) { sums[i] = map(sums[i], [&](float sum, int, int) { return sum * scale; }); });
+    if (out.data != nullptr) return columns_of(out, chunk, step).from(side * team(), 0).write(sums);
+    columns_of(wide_out, chunk, step).from(side * team(), 0).write(sums);
   }
 
   RADIANCE_DEVICE void operator()(Shared& shared) const {
+    admit_next_kernel();
     const Chunk chunk = batch.find_chunk();
     if (chunk.count <= 0) return;
     const bool has_rows = side * team() < chunk.count;
     shared.stages[0].state.template fetch<threads>(chunk.of_keys(q));
     shared.stages[1].state.template fetch<threads>(chunk.of_keys(k));
     const int number = batch.number_of(chunk);
+    const int first = block_steps * block_index().y;
+    const int steps = smaller(block_steps, ratio * head_steps - first);
+    Step coming{chunk.key_head * ratio + first / head_steps, first % head_steps * width};
+    prefetch_step(chunk, number, coming);
     await_copies();
     Queries queries;
     if (has_rows) read_queries(shared, chunk, queries);
 
-    const int first = block_steps * block_index().y;
-    const int end = smaller(first + block_steps, ratio * head_steps);
-    for (int index = first; index <= end; ++index) {
+    Step current = coming;
+    RADIANCE_NO_UNROLL
+    for (int index = 0; index <= steps; ++index, current = coming, coming = after(coming)) {
       await_copies();
-      const float decay_sum = index < end ? fetch(shared.stages[index & 1], step_at(chunk, index), number) : 0;
-      if (index > first && has_rows) attend(shared.stages[~index & 1], step_at(chunk, index - 1), number, queries);
+      const float decay_sum = index < steps ? fetch(shared.stages[index & 1], chunk, number, coming) : 0;
+      if (index > 0 && has_rows) attend(shared.stages[~index & 1], chunk, number, current, queries);
       if (thread_index() < chunk_tokens) shared.stages[index & 1].decay_sums[thread_index()] = decay_sum;
     }
   }

@@ -1,5 +1,5 @@
-// A block computes one small tile of the output. Its teams split K, and read their operands straight into registers.
-// Their sums meet in shared memory in a fixed order, so there is no second launch, no scratch and no atomic.
+// A block computes one small tile of the output, and its teams split K. Their sums meet in shared memory in a fixed
+// order, so there is no second launch, no scratch and no atomic.
 #include "batch.hpp"
 #include "kernels.hpp"
 #include "radiance/device/matrix_memory.hpp"
@@ -10,40 +10,52 @@ namespace {
 using namespace gpu;
 using namespace gpu::matrix;
 
-// What is fetched ahead must stay in the cache until it is used.
+constexpr int splits = 8;
+constexpr int slabs_in_flight = 5;
+constexpr int stages = 6;
+constexpr int stage_columns = 4 * side * splits;
+// Fetching more than this ahead holds up the loads of the kernel that is still running.
 constexpr Index most_prefetched_bytes = Index{4} << 20;
 
-// Few features would make few blocks. So each token and each feature takes 2^fold rows of the matrix instruction, for
-// as many stretches of K, and a block covers that many times fewer of both.
 struct Configuration {
+  // Few features would make few blocks. So each token and each feature takes 2^fold rows of the matrix instruction, for
+  // as many stretches of K, and a block covers that many times fewer of both.
   int fold;
-  int blocks;  // The features are shared out evenly, at most 16 >> fold to a block.
+  bool is_staged;  // The operands pass through shared memory. Never with a fold.
+  int blocks;      // The features are shared out evenly, at most 16 >> fold to a block.
 };
 
 // The choice ignores M, so a token's result does not depend on its batch.
-Configuration configuration_for(Index features, Index inner) {
+Configuration configuration_for(int features, int inner) {
+  constexpr int multiprocessors = 132;  // Of the H100 that the table was tuned on.
   struct Tuned {
-    Index features, inner;
+    int features, inner;
     Configuration configuration;
   };
-  constexpr Tuned table[] = {
-      {48, 5120, {2, 12}}, {96, 5120, {2, 24}}, {256, 2048, {1, 32}}, {256, 5120, {1, 32}}, {1280, 5120, {0, 80}}};
+  constexpr Tuned table[] = {{48, 5120, {2, false, 12}},
+                             {96, 5120, {2, false, 24}},
+                             {256, 2048, {1, false, 32}},
+                             {1280, 5120, {0, true, 128}}};
   for (const Tuned& tuned : table) {
     if (tuned.features == features && tuned.inner == inner) return tuned.configuration;
   }
-  const int fold = inner < 1024 || features > 512 ? 0 : features > 128 ? 1 : 2;
-  return {fold, blocks_for(features, side >> fold)};
+  if (inner < 1024) return {0, false, blocks_for(features, side)};
+  if (features > 1024) return {0, true, blocks_for(features, side * multiprocessors) * multiprocessors};
+  const int fold = features > 128 ? 1 : 2;
+  return {fold, false, blocks_for(features, side >> fold)};
 }
 
-template <class T>
+template <class T, bool IsStaged>
 struct Gemm {
-  static constexpr int splits = 8;
   static constexpr int threads = splits * team_lanes;
   static constexpr int resident_blocks = 2;
-  static constexpr int slabs_in_flight = 5;
 
-  struct Shared {
+  struct Stage {
+    Panel<T, side, stage_columns> tokens, features;
+  };
+  union Shared {
     float partials[splits][side][side + 8];
+    std::conditional_t<IsStaged, Stage, char> ring[stages];
   };
 
   Window<T> x, weight;
@@ -114,7 +126,7 @@ struct Gemm {
   }
 
   // Aligned or not, the same terms are added in the same order.
-  RADIANCE_DEVICE Accumulator split_sum(int first_token) const {
+  RADIANCE_DEVICE Accumulator direct_sum(int first_token) const {
     const int width = Slab<T>::columns << fold;
     const int start = team() * split_columns;
     int columns = larger(smaller(split_columns, x.columns - start), 0);
@@ -131,10 +143,44 @@ struct Gemm {
     return sums;
   }
 
-  // The weights come from memory at full speed and ahead of the loads, even while the kernel before is still running.
+  // Many weights must stream without a pause, which takes more loads in flight than registers can receive.
+  RADIANCE_DEVICE Accumulator staged_sum(Shared& shared, int first_token) const {
+    Window<T> tokens = x.from(first_token, 0);
+    Window<T> features = weight.from(first_feature(), 0);
+    features.rows = feature_count();
+    const auto fetch = [&](Stage& stage) {
+      if (tokens.columns > 0) {
+        stage.features.template fetch<threads, false>(features);
+        stage.tokens.template fetch<threads, false>(tokens);
+        tokens = tokens.from(0, stage_columns);
+        features = features.from(0, stage_columns);
+      }
+      close_copies();
+    };
+    RADIANCE_NO_UNROLL
+    for (int slot = 0; slot < stages - 1; ++slot) fetch(shared.ring[slot]);
+    Accumulator sums;
+    RADIANCE_NO_UNROLL
+    for (int left = x.columns, slot = stages - 1; left > 0; left -= stage_columns) {
+      await_own_copies<stages - 2>();
+      sync_block();
+      fetch(shared.ring[slot]);
+      slot = slot + 1 < stages ? slot + 1 : 0;
+      const Stage& stage = shared.ring[slot];
+      RADIANCE_UNROLL
+      for (int i = 0; i < stage_columns / side; i += splits)
+        multiply(sums, stage.tokens.tile(as_left, 0, i + team()), stage.features.tile(as_right, 0, i + team()));
+    }
+    sync_block();
+    return sums;
+  }
+
+  // The weights can be on their way while the kernel before is still running.
   RADIANCE_DEVICE void warm_cache() const {
     if (!prefetches || block_index().y > 0) return;
+    RADIANCE_NO_UNROLL
     for (int column = 64 * thread_index(); column < weight.columns; column += 64 * threads) {
+      RADIANCE_NO_UNROLL
       for (int row = 0; row < feature_count(); ++row) prefetch(weight.at(first_feature() + row, column));
     }
   }
@@ -151,7 +197,12 @@ struct Gemm {
     const bool is_output = token < block_tokens && first_token + token < x.rows && feature < feature_count();
     const T addend = is_output && bias ? *bias.at<T>(first_feature() + feature) : T{};
 
-    const Accumulator sums = split_sum(first_token);
+    Accumulator sums;
+    if constexpr (IsStaged) {
+      sums = staged_sum(shared, first_token);
+    } else {
+      sums = direct_sum(first_token);
+    }
     RADIANCE_UNROLL
     for (int i = 0; i < lane_elements; ++i) shared.partials[team()][row_of(i)][column_of(i)] = sums.values[i];
     sync_block();
@@ -178,29 +229,41 @@ Window<T> whole(const Tensor& tensor) {
           holds_packs(&tensor, format_of<T>, lane_elements)};
 }
 
-void launch_gemm(const Launch& call) {
-  const Tensor& x = call["x"];
-  const Tensor& weight = call["weight"];
-  const Tensor* const bias = call.find("bias");
-  const Configuration configuration = configuration_for(weight.shape[0], weight.shape[1]);
-  const Index token_blocks = ceil_div(x.shape[0], side >> configuration.fold);
-  const Index layers = std::max<Index>(ceil_div(token_blocks, 65535), 1);
+template <class T, bool IsStaged>
+void launch_as(const Launch& call, const Configuration& configuration) {
+  using Kernel = Gemm<T, IsStaged>;
+  const Window<T> x = whole<T>(call["x"]);
+  const Window<T> weight = whole<T>(call["weight"]);
   const int blocks = configuration.blocks;
-  if (blocks == 0) return;
-  with_matrix_type(call, {"x", "weight", "out", bias != nullptr ? "bias" : "x"}, [&]<class T>(T) {
-    const Window<T> weights = whole<T>(weight);
-    const Index split_columns = round_up(ceil_div(x.shape[1], Gemm<T>::splits), Slab<T>::columns << configuration.fold);
-    launch(call.stream, {blocks, blocks_for(token_blocks, layers), static_cast<int>(layers)},
-           Gemm<T>{whole<T>(x), weights, View(bias), View(call["out"]), configuration.fold,
-                   static_cast<int>(split_columns), weights.rows / blocks, weights.rows % blocks,
-                   weights.whole_runs && weight.bytes() <= most_prefetched_bytes});
+  const int token_blocks = blocks_for(x.rows, side >> configuration.fold);
+  if (blocks == 0 || token_blocks == 0) return;
+  const int layers = blocks_for(token_blocks, 65535);
+  const Index split_columns = round_up(ceil_div(x.columns, splits), Slab<T>::columns << configuration.fold);
+  launch(
+      call.stream, {blocks, blocks_for(token_blocks, layers), layers},
+      Kernel{x, weight, View(call.find("bias")), View(call["out"]), configuration.fold, static_cast<int>(split_columns),
+             weight.rows / blocks, weight.rows % blocks, call["weight"].bytes() <= most_prefetched_bytes});
+}
+
+void launch_gemm(const Launch& call) {
+  const Configuration configuration = configuration_for(extent(call, "weight", 0), extent(call, "weight", 1));
+  with_matrix_type(call, {"x", "weight", "out", call.find("bias") != nullptr ? "bias" : "x"}, [&]<class T>(T) {
+  // AMD GPUs cannot copy to shared memory in the background, so staging would only slow them.
+#ifndef RADIANCE_HIP
+    if (configuration.is_staged) return launch_as<T, true>(call, configuration);
+#endif
+    launch_as<T, false>(call, configuration);
   });
 }
 
 }  // namespace
 
 void add_gemm(std::vector<Kernel>& kernels) {
-  kernels.push_back({.name = "skinny_gemm", .op = "skinny_gemm", .launch = launch_gemm, .recipe = "plain"});
+  kernels.push_back({.name = "skinny_gemm",
+                     .op = "skinny_gemm",
+                     .launch = launch_gemm,
+                     .recipe = "plain",
+                     .laws = {law::rerun, law::graph, law::layout, law::padding, law::batch}});
 }
 
 }  // namespace radiance::kernels

@@ -92,6 +92,19 @@ struct Window {
     for_each_cell(tile, [](T* cell, float value) { *cell = narrow<T>(value); });
   }
 
+  /// The same for a row of tiles.
+  template <int Count>
+  RADIANCE_DEVICE void write(const Accumulator (&tiles)[Count]) const {
+    if (whole_runs) {
+      RADIANCE_UNROLL
+      for (int i = 0; i < Count; ++i)
+        Window{corner + side * i, pitch, 1, rows, columns - side * i, true}.write(tiles[i]);
+    } else {
+      RADIANCE_UNROLL
+      for (int i = 0; i < Count; ++i) from(0, side * i).write(tiles[i]);
+    }
+  }
+
  private:
   template <class Word>
   using Pair = Vector<Word, 2>;
@@ -191,27 +204,30 @@ class alignas(128) Panel {
           fragment.words[i];
   }
 
-  /// Starts to fill the panel. An aligned group of `Threads` threads shares the work.
-  template <int Threads>
+  /// Starts to fill the panel. An aligned group of `Threads` threads shares the work. Rows that the source lacks can
+  /// be left as they are where only their own results would suffer.
+  template <int Threads, bool ClearsMissingRows = true>
   RADIANCE_DEVICE void fetch(const Window<T>& source) {
     constexpr int runs = Columns / 8;
     constexpr int rows_at_once = Threads / runs;
-    static_assert(Threads % runs == 0 && rows_at_once % 8 == 0 && Rows % rows_at_once == 0);
+    static_assert(Threads % runs == 0 && Rows % rows_at_once == 0);
     const unsigned thread = static_cast<unsigned>(thread_index()) % Threads;
     const int first_row = static_cast<int>(thread / runs);
     const int column = static_cast<int>(thread % runs * 8);
     const int rows = column < source.columns ? source.rows - first_row : 0;
     const T* run = source.at(first_row, column);
-    T* const target = cells_ + offset(0, 0, first_row, column);
+    const auto target = [&](int row) {
+      return cells_ + (row & ~7) * Columns + offset(0, 0, first_row + (row & 7), column);
+    };
     if (source.whole_runs) {
       RADIANCE_UNROLL
       for (int row = 0; row < Rows; row += rows_at_once, run += rows_at_once * source.pitch)
-        start_copy(target + row * Columns, run, row < rows);
+        if (ClearsMissingRows || first_row + row < source.rows) start_copy(target(row), run, row < rows);
       return;
     }
     RADIANCE_NO_UNROLL
     for (int row = 0; row < Rows; row += rows_at_once, run += rows_at_once * source.pitch) {
-      *reinterpret_cast<Fragment<T>*>(target + row * Columns) =
+      *reinterpret_cast<Fragment<T>*>(target(row)) =
           gather_run(run, source.step, row < rows ? source.columns - column : 0);
     }
   }

@@ -1,0 +1,1 @@
+radiance_tests(matrix_tests *.cpp)
