@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -40,18 +41,50 @@ void describe(Element& element, double expected, double low, double high) {
   element.ulps = ulp_distance(element.format, element.bits, encode(element.format, expected));
 }
 
-std::pair<double, double> squared_error_and_size(const double* observed, const double* expected, Index count) {
+struct RowError {
+  double error = 0;  // Squared, as is the size.
+  double size = 0;
+  double along = 0;  // The error's dot product with the reference.
+};
+
+RowError row_error(const double* observed, const double* expected, Index count) {
   double error = 0;
   double size = 0;
-#pragma omp simd reduction(+ : error, size)
+  double along = 0;
+#pragma omp simd reduction(+ : error, size, along)
   for (Index i = 0; i < count; ++i) {
     error += (observed[i] - expected[i]) * (observed[i] - expected[i]);
     size += expected[i] * expected[i];
+    along += (observed[i] - expected[i]) * expected[i];
   }
-  return {error, size};
+  return {error, size, along};
+}
+
+// Unrelated rows that land in one group only make the test more cautious.
+constexpr std::size_t gain_groups = 1024;
+
+// A row weighs the inverse of its relative variance, and less if the tile has fewer independent terms than rows.
+void add_gain(OutputTally& output, const NoisyTile& tile, Index row, const RowError& found) {
+  if (tile.row_keys.empty() || found.size == 0 || !std::isfinite(found.error)) return;
+  output.gains.resize(gain_groups);
+  output.gain_bias = tile.bias;
+  GainGroup& group = output.gains[Random(std::bit_cast<std::uint64_t>(tile.row_keys[row])).bits() % gain_groups];
+  const double weight = std::min(1.0, tile.noise.terms / static_cast<double>(tile.values.rows)) * found.size / tile.row_variance[row];
+  group.weighted_sum += weight * found.along / found.size;
+  group.weight += weight;
+  ++group.rows;
 }
 
 }  // namespace
+
+std::vector<Operand> outputs_of(const Op& op) {
+  std::vector<Operand> outputs;
+  for (int id = 0; id < std::ssize(op.operands); ++id) {
+    if (op.operands[id].direction != Direction::input) outputs.push_back({id});
+  }
+  return outputs;
+}
+
 
 CellMap empty_map(const Call& call, Operand operand) {
   const Shape& shape = call.output(operand)->shape;
@@ -98,6 +131,13 @@ void Tally::join(Sink& forked) {
     OutputTally& from = dynamic_cast<Tally&>(forked).outputs_[id];
     into.screen += from.screen;
     merge(into.stragglers, from.stragglers);
+    into.gain_bias = std::max(into.gain_bias, from.gain_bias);
+    into.gains.resize(std::max(into.gains.size(), from.gains.size()));
+    for (std::size_t i = 0; i < from.gains.size(); ++i) {
+      into.gains[i].weighted_sum += from.gains[i].weighted_sum;
+      into.gains[i].weight += from.gains[i].weight;
+      into.gains[i].rows += from.gains[i].rows;
+    }
     into.covered += from.covered;
     into.basis = std::max(into.basis, from.basis);
     into.noise_used = std::max(into.noise_used, from.noise_used);
@@ -231,8 +271,8 @@ double Tally::expect_noisy(const Region& region, const NoisyTile& tile) {
   double squared_error = 0;
   double squared_size = 0;
   for (Index row = 0; row < values.rows; ++row) {
-    const auto [error, size] =
-        squared_error_and_size(observed.mid + row * values.columns, values.mid + row * values.columns, values.columns);
+    const RowError found = row_error(observed.mid + row * values.columns, values.mid + row * values.columns, values.columns);
+    const auto [error, size, along] = found;
     const Noise noise{tile.row_variance[row]};
     // Nothing is known of a row that had non-finite inputs, or that may overflow its format.
     if (!std::isfinite(size + noise.variance) ||
@@ -240,7 +280,8 @@ double Tally::expect_noisy(const Region& region, const NoisyTile& tile) {
       output.screen.unbounded += static_cast<double>(values.columns);
       continue;
     }
-    Region one_row = region;
+        add_gain(output, tile, row, found);
+Region one_row = region;
     one_row.origin = region.position(row, 0);
     one_row.rows = 1;
     const Balls expected = values.slice({row, 1});

@@ -20,15 +20,27 @@ struct Faults {
   std::vector<double> cells;
 };
 
+/// The relative errors along the reference, of rows that may share theirs.
+struct GainGroup {
+  double weighted_sum = 0;
+  double weight = 0;
+  double rows = 0;
+};
+
 struct OutputTally {
   Screen screen;
   Stragglers stragglers;
+  std::vector<GainGroup> gains;
+  double gain_bias = 0;
   Index covered = 0;
   Basis basis = Basis::exact;
   double noise_used = 0;  ///< The largest error of a row or group, as a share of its limit.
   std::set<Index> claimed_slots;
   std::map<std::string, Faults> faults;  ///< By kind.
 };
+
+/// Outputs and states.
+std::vector<Operand> outputs_of(const Op& op);
 
 /// The grid that an operand's faults are counted in, with no cells.
 CellMap empty_map(const Call& call, Operand operand);

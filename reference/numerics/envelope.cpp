@@ -94,7 +94,7 @@ class DeltaScan::Head {
   Head(const Balls& state, double scale, DeltaFormats formats, Index probes)
       : values_(state.columns),
         probes_(probes),
-        scale_(scale),
+        scale_(scale), operands_(formats.operands),
         narrowing_(formats.operands == Format::f32 ? RoundingNoise::tf32() : RoundingNoise::nearest(formats.operands)),
         out_rounding_(RoundingNoise::nearest(formats.out)),
         state_rounding_(RoundingNoise::nearest(formats.state)),
@@ -112,6 +112,7 @@ class DeltaScan::Head {
     const Balls updates = solve(chunk, keys, v, recalled.slice({0, chunk.tokens}));
     NoisyTile out = attend(chunk, keys, v, updates, recalled.slice({chunk.tokens, chunk.tokens}));
     carry(chunk, keys, updates);
+    describe_gain(chunk, keys, out);
     return out;
   }
 
@@ -294,7 +295,19 @@ class DeltaScan::Head {
     return tile;
   }
 
-  // state = decay * state + transpose(keys) * (decay * d), with the last factor narrowed.
+    // A rounded coefficient scales a whole row, and rows share it where the coefficient repeats: the token's own score,
+  // a constant beta, or the few values of coarse queries. Truncation to TF32 is the one biased rounding of right
+  // kernels. It shrinks a factor by 0.035% on average; three may be in series, or a dozen if the inputs are f32.
+  void describe_gain(const Chunk& chunk, const DeltaKeys& keys, NoisyTile& tile) const {
+    for (Index i = 0; i < chunk.tokens; ++i) {
+      const double beta = chunk.beta[i];
+      const bool repeats = chunk.tokens > 1 && beta == chunk.beta[i > 0 ? i - 1 : 1] && beta != round_to(operands_, beta);
+      tile.row_keys.push_back(keys.stacked.grain != 0 ? 0 : repeats ? beta : std::abs(row(chunk.scores, i)[i]));
+    }
+    tile.bias = 0.00035 * (operands_ == Format::f32 ? 12 : 3);
+  }
+
+// state = decay * state + transpose(keys) * (decay * d), with the last factor narrowed.
   void carry(const Chunk& chunk, const DeltaKeys& keys, const Balls& updates) {
     const Index last = chunk.tokens - 1;
     Vector key_noise(state_.rows);
@@ -323,6 +336,7 @@ class DeltaScan::Head {
   Index values_;
   Index probes_;
   double scale_;
+  Format operands_;
   RoundingNoise narrowing_;
   RoundingNoise out_rounding_;
   RoundingNoise state_rounding_;

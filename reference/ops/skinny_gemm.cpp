@@ -20,7 +20,9 @@ Op skinny_gemm() {
   const Operand bias = op.optional(op.input("bias", "Added in f32", {n}, "dtype", fills::weight()));
   const Operand out = op.output("out", "The products", {m, n}, "dtype");
   declare_accumulation(op);
-  op.step({"narrow-before-bias", "the product is rounded to the output's format before the bias is added"});
+  op.step({"narrow-before-bias", "the product is rounded to the output's format before the bias is added, as in cuBLASLt's split-K path",
+           [bias](const Call& call) { return call.input(bias) != nullptr; }});
+  op->recipes = {"plain", "narrow-before-bias"};
   op->propagates_nan = true;
   op->work = [=](const Sizes& s) { return s[m] * s[n] * s[k] / 16; };
   op->preset = [](const Model& model, Index) {
@@ -39,7 +41,8 @@ Op skinny_gemm() {
         dot.add(f.load(x(tokens, inner)), f.load(weight(features, inner)));
       }
       if (f.has(bias) && f.uses("narrow-before-bias")) {
-        return f.expect(out(tokens, features), f.narrow(dot.total(), f.format(out)) + f.load(bias(features)));
+        const auto finish = [&](const Balls& sums) { return f.narrow(sums, f.format(out)) + f.load(bias(features)); };
+        return f.expect(out(tokens, features), through_each_radius(dot.total(), finish));
       }
       if (f.has(bias)) dot.add_term(f.load(bias(features)));
       f.expect(out(tokens, features), dot.total());

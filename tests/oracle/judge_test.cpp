@@ -154,6 +154,14 @@ TEST(Judge, CountsEveryElementInItsHistogram) {
   EXPECT_EQ(output.heat.cells.at(2 * 64 + 5), 5);
 }
 
+TEST(Judge, FindsAGainBelowTheNoise) {
+  Capture capture = right_capture("gdn_prefill key_size=64 value_size=32 key_heads=3 ratio=2 lengths=300 scale=1");
+  capture.params["scale"] = "1.0005";
+  EXPECT_EQ(judge(call_of(capture)).status, Status::pass);
+  capture.params["scale"] = "1.003";
+  EXPECT_TRUE(mentions(text_of(judge(call_of(capture))), "0.30% too small"));
+}
+
 TEST(Judge, DoesNotDependOnTheThreadCount) {
   for (const char* line : {"causal_conv1d_prefill channels=600 taps=4 lengths=300",
                            "gdn_prefill key_size=128 value_size=128 ratio=3 lengths=200"}) {

@@ -163,6 +163,13 @@ TEST_P(LongSum, FailsWithBf16Partials) {
   EXPECT_EQ(judge(call, {.recipe = "narrow-partials"}).status, Status::pass);
 }
 
+TEST_P(LongSum, KeepsItsPowerWithABias) {
+  const Case biased = generated.with("bias", "yes");
+  EXPECT_EQ(judge(gemm_by(biased, split)).status, Status::pass);
+  EXPECT_EQ(judge(gemm_by(biased, split, Rounding::toward_zero)).status, Status::fail);
+}
+
+
 TEST_P(LongSum, FailsWithATruncatedOutput) {
   const Call call = gemm_by(generated, split, Rounding::toward_zero);
   EXPECT_EQ(judge(call).status, Status::fail);

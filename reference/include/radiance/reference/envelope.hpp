@@ -18,6 +18,9 @@ struct NoisyTile {
   Balls values;
   std::vector<double> row_variance;
   Noise noise;
+  /// For the test of the gain, if the tile takes part: rows with equal keys may share a relative error.
+  std::vector<double> row_keys;
+  double bias = 0;  ///< The most that a right kernel's gain differs from one, on average.
 };
 
 /// The queries and keys of one chunk, which the value heads of a key head share.

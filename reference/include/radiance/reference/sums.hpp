@@ -69,6 +69,9 @@ class LongDot {
   Balls squares_;  ///< Of the stretches' sums.
 };
 
+/// Takes a LongDot's total through further operations, which on their own would keep only the proven radius.
+Balls through_each_radius(const Balls& total, const std::function<Balls(const Balls&)>& operations);
+
 /// One row of NVFP4 operands: two codes a byte, and one scale per 16 codes.
 struct Fp4Row {
   const std::byte* codes;

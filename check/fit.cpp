@@ -1,0 +1,123 @@
+#include "fit.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "overall.hpp"
+
+namespace radiance {
+namespace {
+
+constexpr Index endless = std::numeric_limits<Index>::max();
+
+// A cheap noise estimate settles clear passes. Anything nearer the limit is judged again with an accurate one.
+std::unique_ptr<Tally> attempt(const Call& call, const Recipe& recipe, Index patience, bool locates = false) {
+  const auto run = [&](bool thorough) {
+    auto tally = std::make_unique<Tally>(call, recipe.rounding(), patience, locates);
+    Frame frame(call, recipe, *tally, thorough);
+    call.op().reference(frame);
+    return tally;
+  };
+  auto screened = run(false);
+  return screened->is_statistical_close_call() ? run(true) : std::move(screened);
+}
+
+std::vector<StepSpec> steps_that_matter(const Call& call) {
+  std::vector<StepSpec> steps = common_steps();
+  steps.insert(steps.end(), call.op().steps.begin(), call.op().steps.end());
+  std::erase_if(steps, [&](const StepSpec& step) { return step.matters && !step.matters(call); });
+  return steps;
+}
+
+// All with ties to even, then all with ties away from zero.
+std::vector<Recipe> known_recipes(const Call& call, std::string_view profile) {
+  const std::vector<StepSpec> steps = steps_that_matter(call);
+  std::vector<Recipe> recipes;
+  for (const std::string_view ties : {std::string_view(), step::ties_away}) {
+    for (const std::string& text : call.op().recipes) {
+      Recipe recipe = parse_recipe(call.op(), text).with(ties).with(profile);
+      std::erase_if(recipe.steps,
+                    [&](const std::string& name) { return std::ranges::count(steps, name, &StepSpec::name) == 0; });
+      if (std::ranges::count(recipes, recipe.steps, &Recipe::steps) == 0) recipes.push_back(recipe);
+    }
+  }
+  return recipes;
+}
+
+// Stops at the first wrong element.
+Fit try_recipe(const Call& call, const Recipe& recipe) {
+  Fit fit{recipe, attempt(call, recipe, 0)};
+  const auto truncated = [&] { return attempt(call, recipe.with(step::truncate), endless); };
+  if (fit.tally->wrong() == 0) fit.overall = overall_findings(call, recipe, *fit.tally, truncated);
+  return fit;
+}
+
+}  // namespace
+
+Fit best_fit(const Call& call, const JudgeOptions& options) {
+  std::vector<Recipe> recipes = options.recipe.empty() ? known_recipes(call, options.profile)
+                                                       : std::vector{parse_recipe(call.op(), options.recipe).with(options.profile)};
+  std::vector<Index> reached;
+  std::optional<Fit> nearly;
+  for (std::size_t i = 0; i < recipes.size(); ++i) {
+    Fit fit = try_recipe(call, recipes[i]);
+    if (fit.holds()) return fit;
+    reached.push_back(fit.tally->covered());
+    // The tie rule makes no difference to noise.
+    if (fit.tally->is_statistical_close_call() && !recipes[i].has(step::ties_away)) {
+      std::erase_if(recipes, [](const Recipe& other) { return other.has(step::ties_away); });
+    }
+    if (!nearly && !fit.overall.empty()) nearly = std::move(fit);
+  }
+  if (nearly) return std::move(*nearly);
+  // The recipe that got furthest is likely the best, and its count lets the others give up early.
+  const auto likely = static_cast<std::size_t>(std::ranges::max_element(reached) - reached.begin());
+  auto located = attempt(call, recipes[likely], endless, true);
+  std::pair best{located->wrong(), likely};
+  for (std::size_t i = 0; i < recipes.size(); ++i) {
+    const Index patience = best.first - (i > best.second ? 1 : 0);
+    if (i != likely && patience > 0) best = std::min(best, {attempt(call, recipes[i], patience)->wrong(), i});
+  }
+  return {recipes[best.second],
+          best.second == likely ? std::move(located) : attempt(call, recipes[best.second], endless, true)};
+}
+
+void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOptions& options, Verdict& verdict) {
+  const Op& op = call.op();
+  
+  if (!options.recipe.empty()) {
+    for (const Recipe& recipe : known_recipes(call, options.profile)) {
+      if (try_recipe(call, recipe).holds())
+        return verdict.notes.push_back(
+            fmt::format("it fits the recipe {}, but {} was asked for", recipe.text(), failed.text()));
+    }
+  }
+  for (const StepSpec& step : steps_that_matter(call)) {
+    if (step.name == step::ties_away && options.recipe.empty()) continue;
+    // The best fit under the wrong rounding need not be the kernel's recipe, so truncation is tried on each.
+    std::vector<Recipe> bases{failed};
+    if (step.name == step::truncate && options.recipe.empty()) {
+      bases = known_recipes(call, options.profile);
+      bases.resize(bases.size() / 2);
+    }
+    for (const Recipe& base : bases) {
+      if (base.has(step.name)) continue;
+      const Recipe recipe = base.with(step.name);
+      const Fit fit = try_recipe(call, recipe);
+      if (!fit.holds()) continue;
+      const Tally& tally = *fit.tally;
+      // A step that only widens the bounds admits many faults, so it is no more than a hint.
+      const bool matches = std::ranges::all_of(outputs_of(op), [&](Operand operand) {
+        const Screen& screen = tally[operand].screen;
+        return call.output(operand)->format == Format::f32 ||
+               10 * screen.misrounded <= static_cast<double>(tally[operand].covered);
+      });
+      const char* const lead = matches ? "it matches if" : "one possible cause of errors this small is that";
+      return verdict.notes.push_back(
+          fmt::format("{} {}. That is a fault unless the recipe {} is asked for", lead, step.doc, recipe.text()));
+    }
+  }
+}
+
+}  // namespace radiance

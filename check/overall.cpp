@@ -1,0 +1,68 @@
+#include "overall.hpp"
+
+#include <fmt/core.h>
+
+#include <cmath>
+
+namespace radiance {
+namespace {
+
+// The wide interval of a long sum can hide a truncated output, but truncation has a signature that accumulated error
+// cannot forge: half the outputs are misrounded, and nearly all are the exact value cut short. An accumulator that
+// drifts toward zero gives the same only if its drift is half a ULP everywhere, which cannot hold over three binades.
+bool may_be_truncated(const Tensor& output, const OutputTally& tally) {
+  const Screen& screen = tally.screen;
+  return tally.basis == Basis::statistical && output.element_bytes() == 2 && screen.misrounded >= 24 &&
+         screen.misrounded >= screen.inexact / 4 && screen.largest_misrounded >= 8 * screen.smallest_misrounded;
+}
+
+std::string truncation(const Screen& rounded, const Screen& truncated) {
+  if (truncated.misrounded > rounded.misrounded / 20) return "";
+  return fmt::format("{} outputs are misrounded, but only {} differ from the truncated value: the output is truncated",
+                     rounded.misrounded, truncated.misrounded);
+}
+
+// A right kernel's count of stragglers is at most Poisson with the expected mean m, which passes 2 m + 6 sqrt(m) + 10
+// with probability below 1e-12. Repeated rows err alike, so equal values count once.
+std::string excess(const Stragglers& stragglers) {
+  const std::size_t count = std::set(stragglers.values.begin(), stragglers.values.end()).size();
+  const double limit = 2 * stragglers.expected + 6 * std::sqrt(stragglers.expected) + 10;
+  if (static_cast<double>(count) <= limit) return "";
+  return fmt::format("{} outputs are further off than f32 accumulation typically leaves them, where these inputs explain {:.0f} "
+                     "at most: some partial result has too few bits", count, limit);
+}
+
+// Noise has no direction, so a gain far below it still shows in the mean over many rows. Each group counts as one row
+// whose whole variance lies along the reference, and the mean may stray by six such deviations beyond the bias.
+std::string gain(const OutputTally& tally) {
+  double sum = 0;
+  double weight = 0;
+  for (const GainGroup& group : tally.gains) {
+    if (group.rows == 0) continue;
+    sum += group.weighted_sum / group.rows;
+    weight += group.weight / group.rows;
+  }
+  if (weight == 0) return "";
+  const double limit = tally.gain_bias + 6 / std::sqrt(weight);
+  if (std::abs(sum / weight) <= limit) return "";
+  return fmt::format("the outputs are {:.2f}% too {} on average, where rounding explains {:.2f}%: a wrong scale{}", 100 * std::abs(sum / weight),
+                     sum < 0 ? "small" : "large", 100 * limit, sum < 0 ? ", or truncation" : "");
+}
+
+}  // namespace
+
+std::vector<Finding> overall_findings(const Call& call, const Recipe& recipe, const Tally& tally,
+                                      const std::function<std::unique_ptr<Tally>()>& truncated) {
+  std::vector<Finding> findings;
+  if (recipe.has(step::truncate)) return findings;
+  for (const Operand operand : outputs_of(call.op())) {
+    const OutputTally& output = tally[operand];
+    std::string summary = gain(output);
+    if (may_be_truncated(*call.output(operand), output)) summary = truncation(output.screen, (*truncated())[operand].screen);
+    if (summary.empty()) summary = excess(output.stragglers);
+    if (!summary.empty()) findings.push_back({"rounding", call.op()[operand].name, summary, Basis::statistical});
+  }
+  return findings;
+}
+
+}  // namespace radiance

@@ -1,0 +1,12 @@
+// Tests over a whole output, for faults that leave each single element plausible.
+#pragma once
+
+#include "tally.hpp"
+
+namespace radiance {
+
+/// `truncated` compares the outputs again, as if they had been truncated.
+std::vector<Finding> overall_findings(const Call& call, const Recipe& recipe, const Tally& tally,
+                                      const std::function<std::unique_ptr<Tally>()>& truncated);
+
+}  // namespace radiance
