@@ -56,13 +56,15 @@ Fit try_recipe(const Call& call, const Recipe& recipe) {
 }  // namespace
 
 Fit best_fit(const Call& call, const JudgeOptions& options) {
-  std::vector<Recipe> recipes = options.recipe.empty() ? known_recipes(call, options.profile)
-                                                       : std::vector{parse_recipe(call.op(), options.recipe).with(options.profile)};
+  std::vector<Recipe> recipes = options.recipe.empty()
+                                    ? known_recipes(call, options.profile)
+                                    : std::vector{parse_recipe(call.op(), options.recipe).with(options.profile)};
   std::vector<Index> reached;
   std::optional<Fit> nearly;
   for (std::size_t i = 0; i < recipes.size(); ++i) {
     Fit fit = try_recipe(call, recipes[i]);
-    if (fit.holds()) return fit;
+    // Outputs that match the truncated values are no other recipe's, however loosely it bounds them.
+    if (fit.holds() || (!fit.overall.empty() && fit.overall.front().kind == "truncation")) return fit;
     reached.push_back(fit.tally->covered());
     // The tie rule makes no difference to noise.
     if (fit.tally->is_statistical_close_call() && !recipes[i].has(step::ties_away)) {
@@ -85,7 +87,7 @@ Fit best_fit(const Call& call, const JudgeOptions& options) {
 
 void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOptions& options, Verdict& verdict) {
   const Op& op = call.op();
-  
+
   if (!options.recipe.empty()) {
     for (const Recipe& recipe : known_recipes(call, options.profile)) {
       if (try_recipe(call, recipe).holds())

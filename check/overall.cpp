@@ -28,8 +28,10 @@ std::string excess(const Stragglers& stragglers) {
   const std::size_t count = std::set(stragglers.values.begin(), stragglers.values.end()).size();
   const double limit = 2 * stragglers.expected + 6 * std::sqrt(stragglers.expected) + 10;
   if (static_cast<double>(count) <= limit) return "";
-  return fmt::format("{} outputs are further off than f32 accumulation typically leaves them, where these inputs explain {:.0f} "
-                     "at most: some partial result has too few bits", count, limit);
+  return fmt::format(
+      "{} outputs are further off than f32 accumulation typically leaves them, where these inputs explain {:.0f} "
+      "at most: some partial result has too few bits",
+      count, limit);
 }
 
 // Noise has no direction, so a gain far below it still shows in the mean over many rows. Each group counts as one row
@@ -45,8 +47,9 @@ std::string gain(const OutputTally& tally) {
   if (weight == 0) return "";
   const double limit = tally.gain_bias + 6 / std::sqrt(weight);
   if (std::abs(sum / weight) <= limit) return "";
-  return fmt::format("the outputs are {:.2f}% too {} on average, where rounding explains {:.2f}%: a wrong scale{}", 100 * std::abs(sum / weight),
-                     sum < 0 ? "small" : "large", 100 * limit, sum < 0 ? ", or truncation" : "");
+  return fmt::format("the outputs are {:.2f}% too {} on average, where rounding explains {:.2f}%: a wrong scale{}",
+                     100 * std::abs(sum / weight), sum < 0 ? "small" : "large", 100 * limit,
+                     sum < 0 ? ", or truncation" : "");
 }
 
 }  // namespace
@@ -57,10 +60,15 @@ std::vector<Finding> overall_findings(const Call& call, const Recipe& recipe, co
   if (recipe.has(step::truncate)) return findings;
   for (const Operand operand : outputs_of(call.op())) {
     const OutputTally& output = tally[operand];
-    std::string summary = gain(output);
-    if (may_be_truncated(*call.output(operand), output)) summary = truncation(output.screen, (*truncated())[operand].screen);
-    if (summary.empty()) summary = excess(output.stragglers);
-    if (!summary.empty()) findings.push_back({"rounding", call.op()[operand].name, summary, Basis::statistical});
+    const auto add = [&](const char* kind, const std::string& summary) {
+      if (!summary.empty()) findings.push_back({kind, call.op()[operand].name, summary, Basis::statistical});
+      return !summary.empty();
+    };
+    if (may_be_truncated(*call.output(operand), output) &&
+        add("truncation", truncation(output.screen, (*truncated())[operand].screen)))
+      continue;
+    add("rounding", excess(output.stragglers));
+    add("gain", gain(output));
   }
   return findings;
 }

@@ -69,7 +69,8 @@ void add_gain(OutputTally& output, const NoisyTile& tile, Index row, const RowEr
   output.gains.resize(gain_groups);
   output.gain_bias = tile.bias;
   GainGroup& group = output.gains[Random(std::bit_cast<std::uint64_t>(tile.row_keys[row])).bits() % gain_groups];
-  const double weight = std::min(1.0, tile.noise.terms / static_cast<double>(tile.values.rows)) * found.size / tile.row_variance[row];
+  const double weight =
+      std::min(1.0, tile.noise.terms / static_cast<double>(tile.values.rows)) * found.size / tile.row_variance[row];
   group.weighted_sum += weight * found.along / found.size;
   group.weight += weight;
   ++group.rows;
@@ -84,7 +85,6 @@ std::vector<Operand> outputs_of(const Op& op) {
   }
   return outputs;
 }
-
 
 CellMap empty_map(const Call& call, Operand operand) {
   const Shape& shape = call.output(operand)->shape;
@@ -271,7 +271,8 @@ double Tally::expect_noisy(const Region& region, const NoisyTile& tile) {
   double squared_error = 0;
   double squared_size = 0;
   for (Index row = 0; row < values.rows; ++row) {
-    const RowError found = row_error(observed.mid + row * values.columns, values.mid + row * values.columns, values.columns);
+    const RowError found =
+        row_error(observed.mid + row * values.columns, values.mid + row * values.columns, values.columns);
     const auto [error, size, along] = found;
     const Noise noise{tile.row_variance[row]};
     // Nothing is known of a row that had non-finite inputs, or that may overflow its format.
@@ -280,8 +281,8 @@ double Tally::expect_noisy(const Region& region, const NoisyTile& tile) {
       output.screen.unbounded += static_cast<double>(values.columns);
       continue;
     }
-        add_gain(output, tile, row, found);
-Region one_row = region;
+    add_gain(output, tile, row, found);
+    Region one_row = region;
     one_row.origin = region.position(row, 0);
     one_row.rows = 1;
     const Balls expected = values.slice({row, 1});

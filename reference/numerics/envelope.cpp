@@ -94,7 +94,8 @@ class DeltaScan::Head {
   Head(const Balls& state, double scale, DeltaFormats formats, Index probes)
       : values_(state.columns),
         probes_(probes),
-        scale_(scale), operands_(formats.operands),
+        scale_(scale),
+        operands_(formats.operands),
         narrowing_(formats.operands == Format::f32 ? RoundingNoise::tf32() : RoundingNoise::nearest(formats.operands)),
         out_rounding_(RoundingNoise::nearest(formats.out)),
         state_rounding_(RoundingNoise::nearest(formats.state)),
@@ -295,19 +296,20 @@ class DeltaScan::Head {
     return tile;
   }
 
-    // A rounded coefficient scales a whole row, and rows share it where the coefficient repeats: the token's own score,
+  // A rounded coefficient scales a whole row, and rows share it where the coefficient repeats: the token's own score,
   // a constant beta, or the few values of coarse queries. Truncation to TF32 is the one biased rounding of right
   // kernels. It shrinks a factor by 0.035% on average; three may be in series, or a dozen if the inputs are f32.
   void describe_gain(const Chunk& chunk, const DeltaKeys& keys, NoisyTile& tile) const {
     for (Index i = 0; i < chunk.tokens; ++i) {
       const double beta = chunk.beta[i];
-      const bool repeats = chunk.tokens > 1 && beta == chunk.beta[i > 0 ? i - 1 : 1] && beta != round_to(operands_, beta);
+      const bool repeats =
+          chunk.tokens > 1 && beta == chunk.beta[i > 0 ? i - 1 : 1] && beta != round_to(operands_, beta);
       tile.row_keys.push_back(keys.stacked.grain != 0 ? 0 : repeats ? beta : std::abs(row(chunk.scores, i)[i]));
     }
     tile.bias = 0.00035 * (operands_ == Format::f32 ? 12 : 3);
   }
 
-// state = decay * state + transpose(keys) * (decay * d), with the last factor narrowed.
+  // state = decay * state + transpose(keys) * (decay * d), with the last factor narrowed.
   void carry(const Chunk& chunk, const DeltaKeys& keys, const Balls& updates) {
     const Index last = chunk.tokens - 1;
     Vector key_noise(state_.rows);

@@ -108,10 +108,11 @@ Balls through_each_radius(const Balls& total, const std::function<Balls(const Ba
   Balls result = Balls::allocate(total.rows, total.columns, 4);
   Balls input = total.midpoints();
   std::copy_n(operations(input).mid, result.size(), result.mid);
-  for (double* Balls::*const radius : {&Balls::radius, &Balls::plausible, &Balls::typical}) {
+  for (double* Balls::* const radius : {&Balls::radius, &Balls::plausible, &Balls::typical}) {
     input.radius = total.*radius;
     const Balls output = operations(input);
-    for (Index i = 0; i < result.size(); ++i) (result.*radius)[i] = std::abs(output.mid[i] - result.mid[i]) + output.radius[i];
+    for (Index i = 0; i < result.size(); ++i)
+      (result.*radius)[i] = std::abs(output.mid[i] - result.mid[i]) + output.radius[i];
   }
   return result;
 }

@@ -20,7 +20,8 @@ Op skinny_gemm() {
   const Operand bias = op.optional(op.input("bias", "Added in f32", {n}, "dtype", fills::weight()));
   const Operand out = op.output("out", "The products", {m, n}, "dtype");
   declare_accumulation(op);
-  op.step({"narrow-before-bias", "the product is rounded to the output's format before the bias is added, as in cuBLASLt's split-K path",
+  op.step({"narrow-before-bias",
+           "the product is rounded to the output's format before the bias is added, as in cuBLASLt's split-K path",
            [bias](const Call& call) { return call.input(bias) != nullptr; }});
   op->recipes = {"plain", "narrow-before-bias"};
   op->propagates_nan = true;

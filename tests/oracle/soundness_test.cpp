@@ -169,7 +169,6 @@ TEST_P(LongSum, KeepsItsPowerWithABias) {
   EXPECT_EQ(judge(gemm_by(biased, split, Rounding::toward_zero)).status, Status::fail);
 }
 
-
 TEST_P(LongSum, FailsWithATruncatedOutput) {
   const Call call = gemm_by(generated, split, Rounding::toward_zero);
   EXPECT_EQ(judge(call).status, Status::fail);

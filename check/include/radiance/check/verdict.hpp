@@ -45,7 +45,8 @@ struct CellMap {
 
 /// One way in which one operand is wrong. Shrinking keeps the kind and the operand.
 struct Finding {
-  std::string kind;  ///< value, noise, rounding, ulp-limit, bits, pad-row, other-slot, input, guard, crash
+  std::string
+      kind;  ///< value, noise, rounding, truncation, gain, ulp-limit, bits, pad-row, other-slot, input, guard, crash
   std::string operand;
   std::string summary;
   Basis basis = Basis::exact;
