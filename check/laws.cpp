@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "radiance/core/error.hpp"
 #include "unequal.hpp"
@@ -77,25 +78,30 @@ class LawTest {
                            "the two poisons, against the law 'padding'");
   }
 
+  // Another order of f32 sums shows in few 16-bit outputs, so several members of the batch are tried.
   std::vector<Finding> batch() const {
-    if (op_.batch) {
-      const Index n = pick_sequence(1);
-      const Capture part = cut_sequence(done_, n, {0, done_.batch().sequences[n].tokens.count});
-      return compare(part, run(part), fmt::format("sequence {} in the batch and alone, against the law 'batch'", n));
+    constexpr std::size_t most_members = 8;
+    const Axis rows = std::ranges::find(op_.operands, Direction::output, &OperandSpec::direction)->forms[0].axes[0];
+    std::vector<Index> members = op_.batch ? sequences_of(1) : std::vector<Index>(done_.sizes()[rows]);
+    if (!op_.batch) std::iota(members.begin(), members.end(), 0);
+    if (done_.sizes()[rows] < 2) throw Decline("the batch has one row");
+    random().shuffle(members);
+    members.resize(std::min(members.size(), most_members));
+    for (const Index n : members) {
+      const Capture part = op_.batch ? cut_sequence(done_, n, {0, done_.batch().sequences[n].tokens.count})
+                                     : cut_call(done_, {{rows.id, {n, 1}}});
+      std::vector<Finding> findings = compare(part, run(part),
+                                              fmt::format("{} {} in the batch and alone, against the law 'batch'",
+                                                          op_.batch ? "sequence" : op_[rows].item, n));
+      if (!findings.empty()) return findings;
     }
-    const auto output = std::ranges::find(op_.operands, Direction::output, &OperandSpec::direction);
-    const Axis axis = output->forms[0].axes[0];
-    if (done_.sizes()[axis] < 2) throw Decline("the batch has one row");
-    const Index row = random().between(0, done_.sizes()[axis] - 1);
-    const Capture part = cut_call(done_, {{axis.id, {row, 1}}});
-    return compare(part, run(part),
-                   fmt::format("{} {} in the batch and alone, against the law 'batch'", op_[axis].item, row));
+    return {};
   }
 
   std::vector<Finding> split() const {
     if (!op_.batch) throw Decline("the op has no sequences");
     const Index chunk = std::max<Index>(op_.batch->chunk, 1);
-    const Index n = pick_sequence(chunk + 1);
+    const Index n = random().pick(sequences_of(chunk + 1));
     const Index length = done_.batch().sequences[n].tokens.count;
     const Index cut = chunk * random().between(1, (length - 1) / chunk);
     // The whole runs alone too, so that the law 'batch' plays no part.
@@ -112,14 +118,14 @@ class LawTest {
  private:
   Random random() const { return Random(fixture_.source().integer("seed")).fork("law"); }
 
-  Index pick_sequence(Index least_tokens) const {
+  std::vector<Index> sequences_of(Index least_tokens) const {
     std::vector<Index> candidates;
     for (Index n = 0; n < std::ssize(done_.batch().sequences); ++n) {
       const Sequence& sequence = done_.batch().sequences[n];
       if (sequence.live() && sequence.tokens.count >= least_tokens) candidates.push_back(n);
     }
     if (candidates.empty()) throw Decline("no sequence is long enough");
-    return random().pick(candidates);
+    return candidates;
   }
 
   Call run(const Capture& capture) const {

@@ -83,8 +83,9 @@ class Campaign {
       }
       if (ahead.empty()) break;
       const auto& [generated, ticket] = ahead.front();
+      Verdict verdict = workers_.wait(ticket);
       Result& result =
-          report.results.emplace_back(Result{op_.name, name_, generated.text(), false, workers_.wait(ticket)});
+          report.results.emplace_back(Result{op_.name, name_, generated.text(), false, std::move(verdict)});
       if (!run_.only) count_features(generated, result.verdict, report.coverage[name_]);
       if (result.verdict.is_wrong()) {
         ++failures;
@@ -119,12 +120,10 @@ class Campaign {
     }
     // A race on a GPU shows only now and then, and a launch there is cheap.
     if (device_.backend() == "cuda" || device_.backend() == "hip")
-      generate.repeats.insert(generate.repeats.end(), {2, 3, 8});
-    std::vector<std::string> laws = run_.kernel.laws;
+      generate.repeats.insert(generate.repeats.end(), {2, 6});
+    generate.laws = run_.kernel.laws;
     // That law is tested wherever a case has launch=graph.
-    std::erase(laws, law::graph);
-    laws.resize(std::max<std::size_t>(2 * laws.size(), laws.size() + 3), "none");
-    unless_set("law", laws);
+    std::erase(generate.laws, law::graph);
     return generate;
   }
 

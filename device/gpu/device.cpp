@@ -7,6 +7,7 @@
 #include <bit>
 #include <cerrno>
 #include <map>
+#include <utility>
 
 #include "../kernels/kernels.hpp"
 #include "../mappings.hpp"
@@ -22,9 +23,13 @@ namespace {
 #ifdef RADIANCE_CUDA
 using Properties = cudaDeviceProp;
 constexpr const char* backend_name = "cuda";
+cudaError_t allocate_pinned(void** memory, Index bytes) { return cudaMallocHost(memory, bytes); }
+constexpr auto free_pinned = cudaFreeHost;
 #else
 using Properties = hipDeviceProp_t;
 constexpr const char* backend_name = "hip";
+hipError_t allocate_pinned(void** memory, Index bytes) { return hipHostMalloc(memory, bytes); }
+constexpr auto free_pinned = hipHostFree;
 #endif
 
 struct Probe {
@@ -63,6 +68,7 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
   GpuDevice& operator=(const GpuDevice&) = delete;
   ~GpuDevice() override {
     for (const auto& [bytes, memory] : spare_) (void)API(Free)(memory);
+    if (pinned_ != nullptr) (void)free_pinned(pinned_);
     if (stream_ != nullptr) (void)API(StreamDestroy)(stream_);
   }
 
@@ -74,9 +80,10 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
   }
 #endif
 
-  // Each has a context of its own, and with its buffers takes about 1 GiB.
+  // Each has a context of its own, and with its buffers takes about 1 GiB. Contexts take turns on the GPU, so more
+  // than 8 only wait for each other.
   Index most_workers() const override {
-    return runtime_has_started() ? 0 : std::clamp<Index>(static_cast<Index>(properties_.totalGlobalMem >> 32), 1, 16);
+    return runtime_has_started() ? 0 : std::clamp<Index>(static_cast<Index>(properties_.totalGlobalMem >> 32), 1, 8);
   }
 
   Index page_bytes() override { return virtual_memory().page_bytes(); }
@@ -98,12 +105,21 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
             [self = shared_from_this(), size](std::byte* used) { self->spare_.emplace(size, used); }};
   }
   void upload(std::byte* destination, const std::byte* source, Index bytes) override {
-    check(API(MemcpyAsync)(destination, source, bytes, API(MemcpyHostToDevice), opened()));
+    std::byte* const staged = stage(bytes);
+    if (staged != nullptr) std::memcpy(staged, source, bytes);
+    check(API(MemcpyAsync)(destination, staged != nullptr ? staged : source, bytes, API(MemcpyHostToDevice), opened()));
   }
   void download(std::byte* destination, const std::byte* source, Index bytes) override {
-    check(API(MemcpyAsync)(destination, source, bytes, API(MemcpyDeviceToHost), opened()));
+    std::byte* const staged = stage(bytes);
+    check(API(MemcpyAsync)(staged != nullptr ? staged : destination, source, bytes, API(MemcpyDeviceToHost), opened()));
+    if (staged != nullptr) arrivals_.push_back({destination, staged, bytes});
   }
-  void synchronize() override { check(API(DeviceSynchronize)()); }
+  void synchronize() override {
+    const std::vector<Arrival> arrivals = std::exchange(arrivals_, {});
+    check(API(DeviceSynchronize)());
+    for (const Arrival& arrival : arrivals) std::memcpy(arrival.destination, arrival.staged, arrival.bytes);
+    staged_bytes_ = 0;
+  }
   void* stream() override { return opened(); }
 
   std::function<void()> capture(const std::function<void()>& enqueue) override {
@@ -133,6 +149,21 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
   }
 
  private:
+  struct Arrival {
+    std::byte* destination;
+    const std::byte* staged;
+    Index bytes;
+  };
+
+  // A copy through pinned memory does not block, so a case waits for the GPU once instead of once per operand. Null if
+  // there is no room.
+  std::byte* stage(Index bytes) {
+    constexpr Index capacity = Index{8} << 20;
+    if (staged_bytes_ + bytes > capacity) return nullptr;
+    if (pinned_ == nullptr) check(allocate_pinned(&pinned_, capacity));
+    return static_cast<std::byte*>(pinned_) + std::exchange(staged_bytes_, staged_bytes_ + round_up(bytes, 256));
+  }
+
   API(Stream_t) opened() {
     if (stream_ == nullptr) check(API(StreamCreateWithFlags)(&stream_, API(StreamNonBlocking)));
     return stream_;
@@ -148,6 +179,9 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
   API(Stream_t) stream_ {};
   std::shared_ptr<VirtualMemory> virtual_memory_;
   Mappings mappings_;
+  void* pinned_ = nullptr;
+  Index staged_bytes_ = 0;
+  std::vector<Arrival> arrivals_;
   std::multimap<std::size_t, void*> spare_;
 };
 

@@ -83,18 +83,19 @@ void CaseOptions::check(const std::vector<Kernel>& kernels) const {
 
 KernelRun CaseOptions::run_of(const Kernel& kernel, const JudgeOptions& judge, const std::string& command) const {
   const Op& op = find_op(kernel.op);
-  const RunOptions defaults;
-  return {.kernel = kernel,
-          .options = {.cases = cases.value_or(model.empty() ? defaults.cases : 3),
-                      .seed = static_cast<std::uint64_t>(seed.value_or(0)),
-                      .shard = parse_shard(shard),
-                      .generate = {narrowing_of(*this, op)},
-                      .judge = judge,
-                      .failure_limit = failure_limit.value_or(defaults.failure_limit),
-                      .shrink = !skips_shrinking,
-                      .rerun_command = command + (timeout.empty() ? "" : " --timeout " + shell_word(timeout)),
-                      .isolation = {workers, parse_timeout(timeout), was_interrupted}},
-          .only = line.empty() ? std::nullopt : std::optional(parse_case(op, line))};
+  KernelRun run{kernel};
+  RunOptions& options = run.options;
+  options.cases = cases.value_or(model.empty() ? options.cases : 3);
+  options.seed = static_cast<std::uint64_t>(seed.value_or(0));
+  options.shard = parse_shard(shard);
+  options.generate.narrowing = narrowing_of(*this, op);
+  options.judge = judge;
+  options.failure_limit = failure_limit.value_or(options.failure_limit);
+  options.shrink = !skips_shrinking;
+  options.rerun_command = command + (timeout.empty() ? "" : " --timeout " + shell_word(timeout));
+  options.isolation = {workers, parse_timeout(timeout), was_interrupted};
+  if (!line.empty()) run.only = parse_case(op, line);
+  return run;
 }
 
 bool was_interrupted() { return interrupted != 0; }

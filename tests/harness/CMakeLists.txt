@@ -1,0 +1,1 @@
+radiance_tests(harness_tests *.cpp)
