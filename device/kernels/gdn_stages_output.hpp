@@ -11,7 +11,8 @@ template <class T, bool IsDeep>
 struct ChunkO {
   static constexpr int threads = chunk_threads;
   static constexpr int resident_blocks = IsDeep ? 2 : 4;
-  static constexpr int depth = 128;  // A deep kernel reads further keys straight from global memory.
+  // A deep kernel reads further keys straight from global memory, which takes the registers of some staged ones.
+  static constexpr int depth = IsDeep ? 64 : 128;
   static constexpr int width = chunk_tokens;
 
   struct Stage {
@@ -63,10 +64,8 @@ struct ChunkO {
 
   // Keeps memory busy while the stages still hold the queries and keys.
   RADIANCE_DEVICE void prefetch_step(const Chunk& chunk, int number, Step step) const {
-    const int row = thread_index() / 2;
-    const int column = thread_index() % 2 * (depth / 2);
-    if (const Window<T> state = state_of(number, step); state.holds(row, column)) prefetch(state.at(row, column));
-    if (column == 0 && row < chunk.count) prefetch(columns_of(v, chunk, step).at(row, 0));
+    state_of(number, step).prefetch_rows(2);
+    columns_of(v, chunk, step).prefetch_rows(1);
   }
 
   static RADIANCE_DEVICE Fragment<T> unstaged(const Window<T>& source, int row, int key) {
@@ -96,9 +95,16 @@ struct ChunkO {
     for (int j = 0; j < depth / side; ++j)
       for_tiles([&](int i) { multiply(sums[i], queries.tiles[j], stage.state.tile(as_right, i, j)); });
     RADIANCE_NO_UNROLL
-    for (int key = depth; IsDeep && key < k.columns; key += side) {
-      const Fragment<T> rows = unstaged(chunk.of_keys(q), side * team(), key);
-      for_tiles([&](int i) { multiply(sums[i], rows, unstaged(state_of(number, step), side * i, key)); });
+    for (int i = 0; IsDeep && i < width / side; ++i) {
+      Accumulator more;
+      RADIANCE_NO_UNROLL
+      for (int key = depth; key < k.columns; key += side)
+        multiply(more, unstaged(chunk.of_keys(q), side * team(), key), unstaged(state_of(number, step), side * i, key));
+      // Registers cannot be indexed.
+      for_tiles([&](int j) {
+        RADIANCE_UNROLL
+        for (int e = 0; e < lane_elements; ++e) sums[j].values[e] += j == i ? more.values[e] : 0;
+      });
     }
     for_tiles([&](int i) {
       sums[i] =

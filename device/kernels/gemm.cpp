@@ -13,7 +13,6 @@ using namespace gpu::matrix;
 constexpr int splits = 8;
 constexpr int slabs_in_flight = 5;
 constexpr int stages = 6;
-constexpr int stage_columns = 4 * side * splits;
 // Fetching more than this ahead holds up the loads of the kernel that is still running.
 constexpr Index most_prefetched_bytes = Index{4} << 20;
 
@@ -45,16 +44,19 @@ Configuration configuration_for(int features, int inner) {
   return {fold, false, blocks_for(features, side >> fold)};
 }
 
-template <class T, bool IsStaged>
+// A block covers `Tiles` tiles of tokens, and as many of features. Only a staged kernel has more than one.
+template <class T, bool IsStaged, int Tiles>
 struct Gemm {
   static constexpr int threads = splits * team_lanes;
   static constexpr int resident_blocks = 2;
 
   struct Stage {
-    Panel<T, side, stage_columns> tokens, features;
+    static constexpr int columns = 4 * side * splits / Tiles;
+
+    Panel<T, side * Tiles, columns> tokens, features;
   };
   union Shared {
-    float partials[splits][side][side + 8];
+    float partials[splits][side * Tiles][side * Tiles + 8];
     std::conditional_t<IsStaged, Stage, char> ring[stages];
   };
 
@@ -144,7 +146,7 @@ struct Gemm {
   }
 
   // Many weights must stream without a pause, which takes more loads in flight than registers can receive.
-  RADIANCE_DEVICE Accumulator staged_sum(Shared& shared, int first_token) const {
+  RADIANCE_DEVICE void add_staged(Accumulator (&sums)[Tiles * Tiles], Shared& shared, int first_token) const {
     Window<T> tokens = x.from(first_token, 0);
     Window<T> features = weight.from(first_feature(), 0);
     features.rows = feature_count();
@@ -152,27 +154,34 @@ struct Gemm {
       if (tokens.columns > 0) {
         stage.features.template fetch<threads, false>(features);
         stage.tokens.template fetch<threads, false>(tokens);
-        tokens = tokens.from(0, stage_columns);
-        features = features.from(0, stage_columns);
+        tokens = tokens.from(0, Stage::columns);
+        features = features.from(0, Stage::columns);
       }
       close_copies();
     };
     RADIANCE_NO_UNROLL
     for (int slot = 0; slot < stages - 1; ++slot) fetch(shared.ring[slot]);
-    Accumulator sums;
     RADIANCE_NO_UNROLL
-    for (int left = x.columns, slot = stages - 1; left > 0; left -= stage_columns) {
+    for (int rest = x.columns, slot = stages - 1; rest > 0; rest -= Stage::columns) {
       await_own_copies<stages - 2>();
       sync_block();
       fetch(shared.ring[slot]);
       slot = slot + 1 < stages ? slot + 1 : 0;
       const Stage& stage = shared.ring[slot];
       RADIANCE_UNROLL
-      for (int i = 0; i < stage_columns / side; i += splits)
-        multiply(sums, stage.tokens.tile(as_left, 0, i + team()), stage.features.tile(as_right, 0, i + team()));
+      for (int k = 0; k < Stage::columns / side; k += splits) {
+        Fragment<T> left[Tiles];
+        Fragment<T> right[Tiles];
+        RADIANCE_UNROLL
+        for (int i = 0; i < Tiles; ++i) {
+          left[i] = stage.tokens.tile(as_left, i, k + team());
+          right[i] = stage.features.tile(as_right, i, k + team());
+        }
+        RADIANCE_UNROLL
+        for (int i = 0; i < Tiles * Tiles; ++i) multiply(sums[i], left[i / Tiles], right[i % Tiles]);
+      }
     }
     sync_block();
-    return sums;
   }
 
   // The weights can be on their way while the kernel before is still running.
@@ -187,35 +196,44 @@ struct Gemm {
 
   RADIANCE_DEVICE void operator()(Shared& shared) const {
     admit_next_kernel();
-    const int block_tokens = side >> fold;
+    constexpr int width = side * Tiles;
+    const int block_tokens = width >> fold;
     const int first_token = (block_index().z * grid_size().y + block_index().y) * block_tokens;
+    const int token_count = smaller(block_tokens, x.rows - first_token);
 
     // Afterwards a thread adds up one stretch of one feature. Rows of different stretches have no product.
-    const int stretch = thread_index() & ((1 << fold) - 1);
-    const int feature = (thread_index() & (side - 1)) >> fold;
-    const int token = thread_index() >> 4;
-    const bool is_output = token < block_tokens && first_token + token < x.rows && feature < feature_count();
-    const T addend = is_output && bias ? *bias.at<T>(first_feature() + feature) : T{};
+    const int column = thread_index() & (width - 1);
+    const int stretch = column & ((1 << fold) - 1);
+    const int feature = column >> fold;
+    const bool has_feature = feature < feature_count();
+    const T addend = has_feature && bias ? *bias.at<T>(first_feature() + feature) : T{};
 
-    Accumulator sums;
+    Accumulator sums[Tiles * Tiles];
     if constexpr (IsStaged) {
-      sums = staged_sum(shared, first_token);
+      add_staged(sums, shared, first_token);
     } else {
-      sums = direct_sum(first_token);
+      sums[0] = direct_sum(first_token);
     }
     RADIANCE_UNROLL
-    for (int i = 0; i < lane_elements; ++i) shared.partials[team()][row_of(i)][column_of(i)] = sums.values[i];
+    for (int i = 0; i < Tiles * Tiles; ++i) {
+      RADIANCE_UNROLL
+      for (int e = 0; e < lane_elements; ++e)
+        shared.partials[team()][i / Tiles * side + row_of(e)][i % Tiles * side + column_of(e)] = sums[i].values[e];
+    }
     sync_block();
 
-    if (team() * team_lanes >= block_tokens * side) return;
-    float total = 0;
     RADIANCE_UNROLL
-    for (const auto& partial : shared.partials)
-      total += partial[(token << fold) + stretch][(feature << fold) + stretch];
-    RADIANCE_NO_UNROLL
-    for (int mask = 1; mask < 1 << fold; mask *= 2) total += shuffle_xor(total, mask);
-    if (is_output && stretch == 0)
-      *out.at<T>(first_token + token, first_feature() + feature) = narrow<T>(total + widen(addend));
+    for (int done = 0; done < width; done += threads / width) {
+      if (done + team() * (team_lanes / width) >= token_count) return;
+      const int token = done + thread_index() / width;
+      float total = 0;
+      RADIANCE_UNROLL
+      for (const auto& partial : shared.partials) total += partial[(token << fold) + stretch][column];
+      RADIANCE_NO_UNROLL
+      for (int mask = 1; mask < 1 << fold; mask *= 2) total += shuffle_xor(total, mask);
+      if (has_feature && stretch == 0 && token < token_count)
+        *out.at<T>(first_token + token, first_feature() + feature) = narrow<T>(total + widen(addend));
+    }
   }
 };
 
@@ -229,13 +247,13 @@ Window<T> whole(const Tensor& tensor) {
           holds_packs(&tensor, format_of<T>, lane_elements)};
 }
 
-template <class T, bool IsStaged>
+template <class T, bool IsStaged, int Tiles = 1>
 void launch_as(const Launch& call, const Configuration& configuration) {
-  using Kernel = Gemm<T, IsStaged>;
+  using Kernel = Gemm<T, IsStaged, Tiles>;
   const Window<T> x = whole<T>(call["x"]);
   const Window<T> weight = whole<T>(call["weight"]);
-  const int blocks = configuration.blocks;
-  const int token_blocks = blocks_for(x.rows, side >> configuration.fold);
+  const int token_blocks = blocks_for(x.rows, side * Tiles >> configuration.fold);
+  const int blocks = blocks_for(configuration.blocks, token_blocks > 1 ? Tiles : 1);
   if (blocks == 0 || token_blocks == 0) return;
   const int layers = blocks_for(token_blocks, 65535);
   const Index split_columns = round_up(ceil_div(x.columns, splits), Slab<T>::columns << configuration.fold);
@@ -250,6 +268,8 @@ void launch_gemm(const Launch& call) {
   with_matrix_type(call, {"x", "weight", "out", call.find("bias") != nullptr ? "bias" : "x"}, [&]<class T>(T) {
   // AMD GPUs cannot copy to shared memory in the background, so staging would only slow them.
 #ifndef RADIANCE_HIP
+    // Larger tiles add the same terms in the same order.
+    if (configuration.is_staged && extent(call, "x", 0) > side) return launch_as<T, true, 2>(call, configuration);
     if (configuration.is_staged) return launch_as<T, true>(call, configuration);
 #endif
     launch_as<T, false>(call, configuration);

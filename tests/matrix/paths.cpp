@@ -25,6 +25,7 @@ INSTANTIATE_TEST_SUITE_P(TunedGemm, MatrixPath,
 
 INSTANTIATE_TEST_SUITE_P(OtherGemm, MatrixPath,
                          ::testing::Values("skinny_gemm m=17 n=1030 k=1096 bias=yes fence=end",
+                                           "skinny_gemm m=50 n=2100 k=1024 bias=yes law=batch",
                                            "skinny_gemm m=3 n=1030 k=1032 x.layout=offset:1 law=layout",
                                            "skinny_gemm m=9 n=20 k=1100 weight.layout=transposed",
                                            "skinny_gemm m=200 n=24 k=72"));

@@ -68,6 +68,13 @@ struct Window {
     return {at(row, column), pitch, step, rows - row, columns - column, whole_runs};
   }
 
+  /// Asks the cache for the first `lines` lines of each row, a line to each thread of the block.
+  RADIANCE_DEVICE void prefetch_rows(int lines) const {
+    const int row = thread_index() / lines;
+    const int column = thread_index() % lines * (128 / static_cast<int>(sizeof(T)));
+    if (holds(row, column)) prefetch(at(row, column));
+  }
+
   /// The tile at the corner.
   RADIANCE_DEVICE Accumulator read() const {
     Accumulator tile;
@@ -236,8 +243,8 @@ class alignas(128) Panel {
   static constexpr int line = Columns < 64 ? Columns : 64;  // Runs move within this many columns.
 
   static RADIANCE_DEVICE int offset(int down, int across, int row, int column) {
-    const int permuted = row * Columns + (column ^ (row & 7) * line / 64 * 8);
-    return (permuted ^ (side * across & (line - 1))) + (side * across & -line) + side * down * Columns;
+    const int moves = ((row & 7) * line / 64 * 8) ^ (side * across & (line - 1));
+    return row * Columns + (column ^ moves) + (side * across & -line) + side * down * Columns;
   }
 
   T cells_[Rows * Columns];
