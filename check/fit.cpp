@@ -61,18 +61,22 @@ Fit best_fit(const Call& call, const JudgeOptions& options) {
                                     : std::vector{parse_recipe(call.op(), options.recipe).with(options.profile)};
   std::vector<Index> reached;
   std::optional<Fit> nearly;
+  bool is_noisy = false;
   for (std::size_t i = 0; i < recipes.size(); ++i) {
     Fit fit = try_recipe(call, recipes[i]);
     // Outputs that match the truncated values are no other recipe's, however loosely it bounds them.
     if (fit.holds() || (!fit.overall.empty() && fit.overall.front().kind == "truncation")) return fit;
     reached.push_back(fit.tally->covered());
     // The tie rule makes no difference to noise.
-    if (fit.tally->is_statistical_close_call() && !recipes[i].has(step::ties_away)) {
+    is_noisy = is_noisy || fit.tally->has_noise();
+    if (is_noisy && !recipes[i].has(step::ties_away)) {
       std::erase_if(recipes, [](const Recipe& other) { return other.has(step::ties_away); });
     }
     if (!nearly && !fit.overall.empty()) nearly = std::move(fit);
   }
   if (nearly) return std::move(*nearly);
+  // Counts of noisy rows say little about which recipe is nearer.
+  if (is_noisy) return {recipes.front(), attempt(call, recipes.front(), endless, true)};
   // The recipe that got furthest is likely the best, and its count lets the others give up early.
   const auto likely = static_cast<std::size_t>(std::ranges::max_element(reached) - reached.begin());
   auto located = attempt(call, recipes[likely], endless, true);
@@ -96,7 +100,10 @@ void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOption
     }
   }
   for (const StepSpec& step : steps_that_matter(call)) {
-    if (step.name == step::ties_away && options.recipe.empty()) continue;
+    const bool was_tried =
+        options.recipe.empty() && std::ranges::any_of(known_recipes(call, options.profile),
+                                                      [&](const Recipe& known) { return known.has(step.name); });
+    if (was_tried) continue;
     // The best fit under the wrong rounding need not be the kernel's recipe, so truncation is tried on each.
     std::vector<Recipe> bases{failed};
     if (step.name == step::truncate && options.recipe.empty()) {

@@ -152,6 +152,10 @@ Index Tally::covered() const {
   return total;
 }
 
+bool Tally::has_noise() const {
+  return std::ranges::any_of(outputs_, [](const OutputTally& output) { return output.noise_used > 0; });
+}
+
 bool Tally::is_statistical_close_call() const {
   return std::ranges::any_of(outputs_, [](const OutputTally& output) { return output.noise_used > 0.8; });
 }

@@ -67,6 +67,7 @@ class Tally final : public Sink {
   void start_locating() { locates_ = true; }
   Index wrong() const { return *wrong_; }
   Index covered() const;
+  bool has_noise() const;
   bool is_statistical_close_call() const;
   const OutputTally& operator[](Operand operand) const { return outputs_[operand.id]; }
 

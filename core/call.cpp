@@ -163,7 +163,12 @@ void Call::bind_params() {
     }
     value = canonical_value(*param, value);
   }
-  for (const ParamSpec& param : op().params) capture_.params.emplace(param.name, param.values.front());
+  for (const ParamSpec& param : op().params) {
+    const bool is_absent = capture_.params.emplace(param.name, param.values.front()).second;
+    if (is_absent && capture_.meta.contains("root." + param.name)) {
+      throw InputError(fmt::format("{} is an attribute of the root, but parameters belong to params", param.name));
+    }
+  }
 }
 
 void Call::bind_shapes() {

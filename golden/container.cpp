@@ -138,6 +138,11 @@ Capture to_capture(const Container& container) {
         "the root attribute op is missing, so it is not a capture; `radiance-diff pack` makes one from loose tensors");
   }
   Capture capture{*op, attributes_of(container, "params"), attributes_of(container, "meta")};
+  for (const auto& [name, value] : attributes_of(container, "")) {
+    const bool is_known =
+        contains({"op", "format_version", "params", "meta", "strides", "dtypes", "pools", "format"}, name);
+    if (!is_known) capture.meta.emplace("root." + name, value);
+  }
   for (const auto& [key, stored] : container.tensors) {
     if (!is_operand_key(key)) continue;
     const std::string name = key.substr(key.find('/') + 1);

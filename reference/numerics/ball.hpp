@@ -68,6 +68,7 @@ class Rounder {
   }
   double ulp(double value) const { return binade(value) * precision_; }
   double smallest() const { return lowest_binade_ * precision_; }
+  double largest() const { return largest_; }
   /// How far from an output, in ULPs, the value that was rounded to it can lie.
   double reach() const { return 0.5 + 0.5 * step_back_; }
 

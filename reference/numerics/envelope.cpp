@@ -256,6 +256,8 @@ class DeltaScan::Head {
     const double state_energy = total(key_size, [&](Index k) { return state_energy_[k]; });
     Vector write_energy(chunk.tokens);
     for (Index i = 0; i < chunk.tokens; ++i) write_energy[i] = row(keys.gram, i)[i] * update_energy_[i];
+    // A kernel may scale the scores before it narrows them, and then they underflow sooner.
+    const double scaled_underflow = narrowing_.underflow() / (scale_ * scale_);
     NoisyTile tile;
     Steadiness steadiness(probes_);
     Shares shares;
@@ -265,9 +267,10 @@ class DeltaScan::Head {
       const double* const inter = row(recalled, i);
       const double gate = chunk.since_start(i);
       // Equal scores round alike, and then their errors add up as their terms do.
-      const double of_scores =
-          std::max(narrowing_.relative() * squares(result, values_),
-                   total(i + 1, [&](Index j) { return narrowing_(scores[j]) * update_energy_[j]; }));
+      const double of_scores = std::max(
+          narrowing_.relative() * squares(result, values_), total(i + 1, [&](Index j) {
+            return larger(narrowing_(scores[j]), smaller(scores[j] * scores[j], scaled_underflow)) * update_energy_[j];
+          }));
       const double of_decay = chunk.decay_noise[i] * (gate * gate * squares(inter, values_) + total(i, [&](Index j) {
                                                         return scores[j] * scores[j] * update_energy_[j];
                                                       }));

@@ -16,11 +16,14 @@ class RoundingNoise {
   /// Truncation has four times the mean square of rounding, and TF32 cuts both factors of a product.
   static RoundingNoise tf32() { return {Rounder(10, flushed, f32_max, Rounding::toward_zero), 2.0 / 3}; }
 
-  /// A value below the subnormals loses itself and no more.
+  /// A value below the subnormals loses itself and no more. Of one near overflow nothing is known, since a kernel
+  /// also holds sums of a few such values.
   double operator()(double value) const {
     const double step = rounder_.ulp(value);
-    return smaller(value * value, share_ * step * step);
+    return std::abs(value) < rounder_.largest() / 4 ? smaller(value * value, share_ * step * step) : infinity;
   }
+  /// Of a subnormal value.
+  double underflow() const { return share_ * rounder_.smallest() * rounder_.smallest(); }
   /// The error of narrowing a value that was first moved by `phase` ULPs. Over all phases it has the mean square above,
   /// and values that would round alike get the same error.
   double error(double value, double phase) const {

@@ -5,6 +5,10 @@
 namespace radiance::ops {
 namespace {
 
+// Where a kernel's chunks begin decides which tokens see a narrowed snapshot, and which a deep solve.
+constexpr std::array<Index, 3> other_chunks{128, 32, 16};
+std::string chunk_step(Index size) { return "chunks-of-" + std::to_string(size); }
+
 struct Prefill {
   Heads heads;
   Operand q, k, v, g, beta, initial, out, final;
@@ -25,8 +29,10 @@ struct Prefill {
       scans.emplace_back(transpose(first_state(f, n, head)), f.real(scale), formats, f.thorough() ? 256 : 16);
     }
     std::vector<double> errors(scans.size());
-    for (Index c = 0; c * chunk_tokens < sequence.count && !f.satisfied(); ++c) {
-      const Span tokens = piece_of(sequence, c, chunk_tokens);
+    Index chunk = chunk_tokens;
+    for (const Index size : other_chunks) chunk = f.uses(chunk_step(size)) ? size : chunk;
+    for (Index c = 0; c * chunk < sequence.count && !f.satisfied(); ++c) {
+      const Span tokens = piece_of(sequence, c, chunk);
       const DeltaKeys keys(f.load(q(tokens, key_head, all)), f.load(k(tokens, key_head, all)));
       for (Index i = 0; i < value_heads.count; ++i) {
         const Index head = value_heads.begin + i;
@@ -79,6 +85,10 @@ Op gdn_prefill() {
        "any operand of a matrix product may be narrowed to the format of k, or to TF32; judged by the noise envelope, "
        "in which less error is never a fault. Without this step the token-by-token f32 bound applies"});
   op->recipes = {"chunked"};
+  for (const Index size : other_chunks) {
+    op.step({chunk_step(size), "chunks have " + std::to_string(size) + " tokens, not 64"});
+    op->recipes.push_back("chunked+" + chunk_step(size));
+  }
   return op.reference([=](Frame& frame) {
     const Index sequences = std::ssize(frame.sequences());
     const Index value_heads = frame[prefill.heads.value_heads];

@@ -25,6 +25,8 @@ const std::vector<BadInput> bad_inputs{
     {"missing_state", conv, [](Capture& c) { c.outputs.erase("conv_state"); }, "outputs/conv_state is missing"},
     {"misspelt_operand", conv, [](Capture& c) { c.inputs["bais"] = c.inputs["x"]; }, "no operand 'bais'"},
     {"misspelt_param", conv, [](Capture& c) { c.params["act"] = "silu"; }, "no parameter 'act'"},
+    {"misplaced_param", conv, [](Capture& c) { c.params.clear(), c.meta["root.activation"] = "none"; },
+     "activation is an attribute of the root"},
     {"bad_param", conv, [](Capture& c) { c.params["activation"] = "relu"; }, "one of silu, none"},
     {"wrong_rank", conv, [](Capture& c) { c.inputs["x"] = c.inputs["x"].select(0, 0); }, "must be [tokens, channels]"},
     {"wrong_dtype", conv, [](Capture& c) { c.inputs["slot"].format = Format::f32; }, "inputs/slot has dtype f32"},

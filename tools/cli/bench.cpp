@@ -82,7 +82,8 @@ struct BenchCommand {
   std::optional<Index> tensor_parallel, tokens;
   std::string json;
 
-  std::vector<Case> cases_for(const Op& op, bool is_emulated) const {
+  std::vector<Case> cases_for(const Kernel& kernel, bool is_emulated) const {
+    const Op& op = find_op(kernel.op);
     std::vector<Case> cases;
     for (const std::string& line : lines) {
       if (find_op(case_op_name(line)).name == op.name) cases.push_back(parse_case(op, line));
@@ -92,6 +93,10 @@ struct BenchCommand {
     const Model shapes = find_model(model, tensor_parallel.value_or(2));
     for (const auto& [name, values] : op.preset(shapes, tokens.value_or(is_emulated ? 64 : 3296))) {
       if (shaped.settings.contains(name)) shaped.settings[name] = values.front();
+    }
+    for (const auto& [name, values] : kernel.serves) {
+      if (shaped.settings.contains(name) && !contains(values, shaped.settings[name]))
+        shaped.settings[name] = checked_value(op, name, values.front());
     }
     return {shaped};
   }
@@ -104,7 +109,7 @@ struct BenchCommand {
     nlohmann::ordered_json rows = nlohmann::ordered_json::array();
     fmt::print(table, "On {}:\n{:<34} {:>10} {:>8}  case\n", device.description(), "kernel", "us", "GB/s");
     for (const Kernel& kernel : backend.kernels) {
-      for (const Case& timed : cases_for(find_op(kernel.op), device.backend() == "emulator")) {
+      for (const Case& timed : cases_for(kernel, device.backend() == "emulator")) {
         const Fixture fixture = make_fixture(timed);
         const Result& result = report.results.emplace_back(
             Result{kernel.op, kernel.name, timed.text(), false, try_kernel(fixture, kernel, device)});
