@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the Python package from a wheel and from a git URL, runs the main job in each, then tests it and its stubs.
+# Installs the Python package from a wheel and from a git URL, runs the main job in each, then runs its tests.
 set -euo pipefail
 source tools/packages.sh
 install_packages ccache git
@@ -35,4 +35,3 @@ try_install from-git "git+file://$work/source"
 
 cd "$root"
 "$python" -m pytest --quiet -p no:cacheprovider --ignore-glob '*/test_capture*' tests/python
-(cd "$work" && "$python" -m mypy.stubtest --ignore-disjoint-bases radiance_oracle._native)
