@@ -13,7 +13,8 @@ from vllm.third_party.flash_linear_attention.ops.chunk_o import chunk_fwd_o
 
 CHUNK_TOKENS = 64
 TUNED_GEMMS = [(m, n, k) for n, k in [(48, 5120), (96, 5120), (256, 2048), (1280, 5120)] for m in (6, 16)]
-OTHER_GEMMS = [(12, 32, 1024), (12, 64, 2048), (12, 512, 4096), (64, 256, 2048), (32, 1280, 5120), (64, 1280, 5120), (12, 4096, 4096)]
+TUNED_GEMMS += [(32, 1280, 5120), (64, 1280, 5120)]
+OTHER_GEMMS = [(12, 32, 1024), (12, 64, 2048), (12, 512, 4096), (64, 256, 2048), (12, 4096, 4096)]
 
 
 def linear(m: int, n: int, k: int) -> Launch:

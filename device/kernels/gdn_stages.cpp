@@ -204,7 +204,7 @@ void launch_wu(const Launch& call) {
 }
 
 void launch_chunk_h(const Launch& call) {
-  require_f32(call, {"g", "initial_state", "final_state"});
+  require_f32(call, {"initial_state", "final_state"});
   require_state_to_fit(call["k"]);
   const Batch batch(call, "g", "k");
   with_matrix_type(call, {"k", "w", "u", "h", "v_new"}, [&]<class T>(T) {

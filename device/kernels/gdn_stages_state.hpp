@@ -43,14 +43,6 @@ struct ChunkH {
     shared.panels[step & 1].template fetch<threads>(source.from(0, (step & shift) * depth));
   }
 
-  // The walk is a chain of waits, which are shorter for the cache than for memory.
-  RADIANCE_DEVICE void prefetch_chunk(const Chunk& chunk, int first_value) const {
-    chunk.of_values(w).prefetch_rows(2);
-    chunk.of_keys(k).prefetch_rows(2);
-    chunk.of_values(u).from(0, first_value).prefetch_rows(1);
-    if (thread_index() < chunk.count) prefetch(g.at<float>(chunk.first + thread_index(), chunk.head));
-  }
-
   RADIANCE_DEVICE void operator()(Shared& shared) const {
     const Chunk sequence = batch.find_sequence();
     const int first_value = side * block_index().y;
@@ -64,7 +56,6 @@ struct ChunkH {
 
     for (int index = 0; index * chunk_tokens < sequence.count; ++index) {
       const Chunk chunk = Batch::part(sequence, index);
-      prefetch_chunk(Batch::part(sequence, index + 2), first_value);
       const Accumulator values = chunk.of_values(u).from(side * team(), first_value).read();
       const float last = chunk.gate(g, chunk_tokens);
       const Accumulator sums = map({}, [&](float, int row, int) { return chunk.gate(g, side * team() + row); });
