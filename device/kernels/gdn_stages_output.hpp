@@ -74,7 +74,7 @@ struct ChunkO {
 
   RADIANCE_DEVICE void read_queries(const Shared& shared, const Chunk& chunk, Queries& queries) const {
     RADIANCE_UNROLL
-    for (int j = 0; j < depth / side; ++j) {
+    for (int j = 0; j < depth / side && is_worth_multiplying(side * j < k.columns); ++j) {
       queries.tiles[j] = shared.stages[0].state.tile(as_left, team(), j);
       queries.scores.add(queries.tiles[j], [&](int i) { return shared.stages[1].state.tile(as_right, i, j); });
     }
@@ -89,10 +89,12 @@ struct ChunkO {
     Accumulator sums[width / side];
     const auto for_tiles = [&](auto visit) {
       RADIANCE_UNROLL
-      for (int i = 0; i < width / side; ++i) visit(i);
+      for (int i = 0; i < width / side; ++i) {
+        if (is_worth_multiplying(step.first_value + side * i < v.columns)) visit(i);
+      }
     };
     RADIANCE_UNROLL
-    for (int j = 0; j < depth / side; ++j)
+    for (int j = 0; j < depth / side && is_worth_multiplying(side * j < k.columns); ++j)
       for_tiles([&](int i) { multiply(sums[i], queries.tiles[j], stage.state.tile(as_right, i, j)); });
     RADIANCE_NO_UNROLL
     for (int i = 0; IsDeep && i < width / side; ++i) {

@@ -46,6 +46,15 @@ RADIANCE_DEVICE void sync_roles() {
 #endif
 }
 
+/// Whether to multiply a tile that may hold only zeros. A GPU is faster without the branch, and the emulator with it.
+RADIANCE_DEVICE bool is_worth_multiplying([[maybe_unused]] bool has_data) {
+#ifdef RADIANCE_EMULATOR
+  return has_data;
+#else
+  return true;
+#endif
+}
+
 /// Eight 16-bit elements: a lane's share of an operand, or a run of neighbours in memory.
 template <class T>
 using Fragment = Pack<T, lane_elements>;
