@@ -24,8 +24,14 @@ struct Integers {
     if (tensor->rank() > 1) column_bytes = tensor->strides[1] * tensor->element_bytes();
   }
 
-  RADIANCE_DEVICE int operator()(int row, int column = 0) const {
+  RADIANCE_DEVICE int operator()(unsigned row, unsigned column = 0) const {
     return *reinterpret_cast<const Low*>(data + row * row_bytes + column * column_bytes);
+  }
+  /// For warm_cache(), where the entry may still change: it is kept within [0, limit), and out of the first-level
+  /// cache.
+  RADIANCE_DEVICE int guess(unsigned row, int limit) const {
+    const int entry = *reinterpret_cast<const volatile Low*>(data + row * row_bytes);
+    return gpu::larger(gpu::smaller(entry, limit - 1), 0);
   }
   RADIANCE_DEVICE int value_or(int row, int absent) const { return data != nullptr ? (*this)(row) : absent; }
 };
@@ -45,6 +51,7 @@ struct Sequences {
   Integers<std::uint8_t> has_initial_state;
   int count, rows, null_slot;
   bool zeroes_pad_rows;
+  bool is_plain;  ///< One token each, with history.
 
   Sequences(const Launch& call, std::string_view token_operand)
       : cu_seqlens(call.find("cu_seqlens")),
@@ -54,7 +61,8 @@ struct Sequences {
         count(extent(call, "slot", 0)),
         rows(extent(call, token_operand, 0)),
         null_slot(static_cast<int>(call.integer("null_slot"))),
-        zeroes_pad_rows(call.word("pad_rows") == "zero") {}
+        zeroes_pad_rows(call.word("pad_rows") == "zero"),
+        is_plain(cu_seqlens.data == nullptr && num_accepted.data == nullptr && has_initial_state.data == nullptr) {}
 
   /// How many sequences a grid must cover, with the trailing one if there can be such rows and they are to be written.
   int to_cover(bool writes_trailing_rows) const {
@@ -64,13 +72,15 @@ struct Sequences {
   RADIANCE_DEVICE int boundary(int n) const { return cu_seqlens.value_or(n, n); }
 
   RADIANCE_DEVICE Sequence operator[](int n) const {
+    if (n == count) return {boundary(n), rows - boundary(n), 1, null_slot, false, true};
+    int slot = slots(n);
+    if (is_plain) return {n, 1, 1, slot, true, slot == null_slot};
     const int begin = boundary(n);
-    if (n == count) return {begin, rows - begin, 1, null_slot, false, true};
     const int length = boundary(n + 1) - begin;
     const int accepted = num_accepted.value_or(n, 1);
     const bool has_history = has_initial_state.value_or(n, 1) != 0;
-    // The count of an empty sequence may be anything. A vector of slots need not wait for either.
-    const int slot = slots.column_bytes == 0 ? slots(n) : length > 0 ? slots(n, accepted - 1) : null_slot;
+    // The count of an empty sequence may be anything.
+    if (accepted > 1 && length > 0 && slots.column_bytes != 0) slot = slots(n, accepted - 1);
     return {begin, length, accepted, slot, has_history, slot == null_slot};
   }
 

@@ -1,5 +1,7 @@
 #include "conv.hpp"
 
+#include <bit>
+
 #include "kernels.hpp"
 
 namespace radiance::kernels {
@@ -17,26 +19,22 @@ struct ActivatedConv {
   explicit ActivatedConv(const Launch& call)
       : sequences(call, "x"), conv(call), out(call["out"]), activates(call.word("activation") == "silu") {}
 
-  RADIANCE_DEVICE void store(int row, int channel, const Floats<Width>& values) const {
-    Run(out, 1, out.offset(row, channel), Width).store<T>(values);
+  RADIANCE_DEVICE Run row(unsigned index, unsigned channel) const {
+    return {out, 1, out.offset(index, channel), Width};
   }
 
-  template <int Rows>
-  RADIANCE_DEVICE void write_rows(const Sequence& sequence, int position, int channel) const {
-    const int first = sequence.begin + position;
-    if (sequence.is_padded) {
-      const int count = sequences.zeroes_pad_rows ? smaller(Rows, sequence.length - position) : 0;
-      RADIANCE_NO_UNROLL
-      for (int i = 0; i < count; ++i) store(first + i, channel, {});
-      return;
+  RADIANCE_DEVICE void write(const Run& destination, Floats<Width> sums) const {
+    if (activates) {
+      RADIANCE_UNROLL
+      for (int c = 0; c < Width; ++c) sums[c] = silu(sums[c]);
     }
-    conv.template for_each_sum<Rows>(sequence, position, channel, [&](int i, Floats<Width> sums) {
-      if (activates) {
-        RADIANCE_UNROLL
-        for (int c = 0; c < Width; ++c) sums[c] = silu(sums[c]);
-      }
-      store(first + i, channel, sums);
-    });
+    destination.store<T>(sums);
+  }
+
+  RADIANCE_DEVICE void pad(int first, int count, int channel) const {
+    RADIANCE_NO_UNROLL
+    for (int i = 0; sequences.zeroes_pad_rows && i < count; ++i)
+      row(first + i, channel).template store<T>(Floats<Width>{});
   }
 };
 
@@ -49,44 +47,73 @@ struct ConvPrefill {
   static constexpr int width = is_any<T> ? 1 : thread_channels;
 
   ActivatedConv<T, width> op;
-  int lanes;  // Threads across a block's channels.
+  int lanes_log2;  // Of the threads across a block's channels.
+
+  RADIANCE_DEVICE int first_channel() const {
+    return (block_index().x << lanes_log2) * thread_channels + (thread_index() & ((1 << lanes_log2) - 1)) * width;
+  }
+  RADIANCE_DEVICE int tile() const {
+    return (block_index().z * grid_size().y + block_index().y) * (threads >> lanes_log2) +
+           (thread_index() >> lanes_log2);
+  }
+
+  // This gets the memory going while the thread still looks for its sequence. Eight neighbours share eight lines.
+  RADIANCE_DEVICE void warm_cache() const {
+    const int row = tile() * conv_tile_rows + thread_index() % conv_tile_rows;
+    const int channel = first_channel();
+    if (channel < op.conv.channels && row < op.sequences.rows) op.conv.token(row, channel).template prefetch<T>();
+  }
 
   RADIANCE_DEVICE void operator()() const {
     admit_next_kernel();
-    const int block_channels = lanes * thread_channels;
-    const int across = (op.conv.channels + block_channels - 1) / block_channels;
-    const int first = block_index().x % across * block_channels + thread_index() % lanes * width;
-    const int tile = block_index().x / across * (threads / lanes) + thread_index() / lanes;
     RADIANCE_NO_UNROLL
     for (int part = 0; part < thread_channels / width; ++part) {
-      const int channel = first + part * lanes;
+      const int channel = first_channel() + (part << lanes_log2);
       if (channel >= op.conv.channels) return;
-      op.sequences.template for_each_tile<conv_tile_rows>(tile, [&](const Sequence& sequence, int position) {
-        op.template write_rows<conv_tile_rows>(sequence, position, channel);
-        if (position == 0 && !sequence.is_padded)
-          op.conv.store_state(sequence, channel, op.conv.carry(sequence, channel));
+      op.sequences.template for_each_tile<conv_tile_rows>(tile(), [&](const Sequence& sequence, int position) {
+        const int first = sequence.begin + position;
+        if (sequence.is_padded) return op.pad(first, smaller(conv_tile_rows, sequence.length - position), channel);
+        op.conv.for_each_row(sequence, position, channel,
+                             [&, rows = op.row(first, channel)](int i, const Floats<width>& sums) {
+                               op.write(rows + i * op.out.strides[0], sums);
+                             });
+        if (position == 0) op.conv.keep_end(sequence, channel);
       });
     }
   }
 };
 
-// A thread takes one channel of one sequence, since a decode step is bound by latency.
+// A thread takes few channels of one sequence, since a decode step is bound by latency.
 template <class T>
 struct ConvUpdate {
-  static constexpr int threads = 256;
+  static constexpr int threads = 128;
+  static constexpr int width = is_any<T> ? 1 : 4;
 
-  ActivatedConv<T, 1> op;
+  ActivatedConv<T, width> op;
+
+  RADIANCE_DEVICE int first_channel() const { return (block_index().y * threads + thread_index()) * width; }
+
+  RADIANCE_DEVICE void warm_cache() const {
+    const int n = block_index().x;
+    const int channel = first_channel();
+    if (n < smaller(op.sequences.count, op.sequences.rows) && channel < op.conv.channels && channel % 16 == 0)
+      op.conv.prefetch(n, op.sequences.slots.guess(n, op.conv.slots), channel);
+  }
 
   RADIANCE_DEVICE void operator()() const {
     admit_next_kernel();
-    const int channel = block_index().y * threads + thread_index();
+    const int channel = first_channel();
     if (channel >= op.conv.channels) return;
     const Sequence sequence = op.sequences[block_index().x];
+    if (sequence.length == 0) return;
+    if (sequence.is_padded) return op.pad(sequence.begin, sequence.length, channel);
+    auto window = op.conv.template load<1>(sequence, 0, channel);
     RADIANCE_NO_UNROLL
-    for (int position = 0; position < sequence.length; ++position)
-      op.template write_rows<1>(sequence, position, channel);
-    if (sequence.length > 0 && !sequence.is_padded)
-      op.conv.store_state(sequence, channel, op.conv.carry(sequence, channel));
+    for (int position = 0; position < sequence.length; ++position) {
+      if (position > 0) op.conv.slide(window, sequence, position, channel);
+      op.conv.keep(window, sequence, position, channel);
+      op.write(op.row(sequence.begin + position, channel), op.conv.sums(window));
+    }
   }
 };
 
@@ -97,18 +124,24 @@ bool is_typed(const Launch& call, int width) {
 void launch_prefill(const Launch& call, int block_channels) {
   with_element_type(call["x"].format, is_typed(call, ConvPrefill<Bf16>::width), [&]<class T>(T) {
     using Prefill = ConvPrefill<T>;
-    const Prefill prefill{decltype(Prefill::op)(call), block_channels / Prefill::thread_channels};
-    const int down = blocks_for(prefill.op.sequences.rows, Prefill::threads / prefill.lanes * conv_tile_rows);
-    launch(call.stream, {down * blocks_for(prefill.op.conv.channels, block_channels)}, prefill);
+    const unsigned lanes = block_channels / Prefill::thread_channels;
+    const int down = blocks_for(extent(call, "x", 0), Prefill::threads / lanes * conv_tile_rows);
+    // Neighbouring blocks take neighbouring channels. The rows of blocks may not fit in y alone.
+    const int layers = std::max(blocks_for(down, 65535), 1);
+    launch(call.stream,
+           {blocks_for(extent(call, "x", 1), lanes * Prefill::thread_channels), blocks_for(down, layers), layers},
+           Prefill{decltype(Prefill::op)(call), std::countr_zero(lanes)});
   });
 }
 
 void launch_update(const Launch& call) {
-  with_element_type(call["x"].format, is_typed(call, 1), [&]<class T>(T) {
-    const ActivatedConv<T, 1> op(call);
+  with_element_type(call["x"].format, is_typed(call, ConvUpdate<Bf16>::width), [&]<class T>(T) {
+    using Update = ConvUpdate<T>;
+    const decltype(Update::op) op(call);
     launch(call.stream,
-           {op.sequences.to_cover(op.sequences.zeroes_pad_rows), blocks_for(op.conv.channels, ConvUpdate<T>::threads)},
-           ConvUpdate<T>{op});
+           {op.sequences.to_cover(op.sequences.zeroes_pad_rows),
+            blocks_for(op.conv.channels, Update::threads * Update::width)},
+           Update{op});
   });
 }
 
@@ -121,10 +154,14 @@ void add_conv(std::vector<Kernel>& kernels) {
     kernels.push_back({.name = block == default_block ? prefill : prefill + ".block" + std::to_string(block),
                        .op = prefill,
                        .launch = [block](const Launch& call) { launch_prefill(call, block); },
-                       .recipe = "plain"});
+                       .recipe = "plain",
+                       .laws = law::all()});
   }
-  kernels.push_back(
-      {.name = "causal_conv1d_update", .op = "causal_conv1d_update", .launch = launch_update, .recipe = "plain"});
+  kernels.push_back({.name = "causal_conv1d_update",
+                     .op = "causal_conv1d_update",
+                     .launch = launch_update,
+                     .recipe = "plain",
+                     .laws = law::all()});
 }
 
 }  // namespace radiance::kernels

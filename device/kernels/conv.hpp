@@ -10,8 +10,9 @@ struct ConvOperands {
   static constexpr int served_taps = 4;
 
   gpu::View x, weight, bias, state;
-  int channels, taps;
+  int channels, taps, slots;
   bool is_speculative;
+  bool state_is_packed;  ///< Its channels are contiguous and aligned, as serving stores them by default.
 
   explicit ConvOperands(const Launch& call)
       : x(call["x"]),
@@ -20,7 +21,10 @@ struct ConvOperands {
         state(call["conv_state"]),
         channels(extent(call, "x", 1)),
         taps(extent(call, "weight", 1)),
-        is_speculative(call.find("num_accepted") != nullptr) {
+        slots(extent(call, "conv_state", 0)),
+        is_speculative(call.find("num_accepted") != nullptr),
+        state_is_packed(state.strides[1] == 1 && state.strides[0] % 8 == 0 && state.strides[2] % 8 == 0 &&
+                        gpu::is_aligned(state.data, 16)) {
     if (taps > most_taps) throw Decline("at most 6 taps");
   }
 
@@ -34,7 +38,11 @@ struct ConvOperands {
   }
 };
 
-/// A position counts tokens from the start of a sequence. Negative ones lie in its history.
+/// Rows per thread in a prefill. They span the longest history, so only a sequence's first tile meets its state.
+inline constexpr int conv_tile_rows = 8;
+static_assert(conv_tile_rows >= ConvOperands::most_taps - 1);
+
+/// A position counts tokens from the start of a sequence.
 template <class T, int Width>
 struct Conv : ConvOperands {
   using ConvOperands::ConvOperands;
@@ -44,79 +52,126 @@ struct Conv : ConvOperands {
   static constexpr int reach = gpu::is_any<T> ? most_taps : served_taps;
   static_assert(!gpu::is_any<T> || Width == 1);
 
-  /// The first columns of a sequence's next state.
-  struct Carried {
-    Inputs columns[reach - 1];
+  /// All that `Rows` tokens need, in registers: their inputs come last, after those that precede them.
+  template <int Rows>
+  struct Window {
+    Inputs inputs[reach - 1 + Rows];
+    gpu::Pack<T, Width * reach> weights;
+    Inputs bias;
   };
 
-  /// Calls `emit(row, sums)` for up to `Rows` tokens. Every load is issued before the first is used.
-  template <int Rows, class Emit>
-  RADIANCE_DEVICE void for_each_sum(const Sequence& sequence, int position, int channel, const Emit& emit) const {
-    Inputs window[reach - 1 + Rows];
-    RADIANCE_UNROLL
-    for (int i = 0; i < Rows; ++i)
-      window[reach - 1 + i] = token(sequence, gpu::smaller(position + i, sequence.length - 1), channel);
-    RADIANCE_UNROLL
-    for (int j = 0; j < reach - 1; ++j)
-      window[j] = has_tap(j) ? input(sequence, position - (reach - 1) + j, channel) : Inputs{};
-    const gpu::Pack<T, Width * reach> weights = load_weights(channel);
-    const Inputs offsets = bias ? gpu::Run(bias, 0, bias.offset(channel), Width).template load<T, Width>() : Inputs{};
+  /// `position` is zero, or past the reach of the history.
+  template <int Rows>
+  RADIANCE_DEVICE Window<Rows> load(const Sequence& sequence, int position, int channel) const {
+    Window<Rows> window{};
+    const gpu::Run first = token(sequence.begin + position, channel);
     RADIANCE_UNROLL
     for (int i = 0; i < Rows; ++i) {
-      if (i > 0 && position + i >= sequence.length) break;
-      gpu::Floats<Width> sums;
-      RADIANCE_UNROLL
-      for (int c = 0; c < Width; ++c) {
-        sums[c] = offsets[c];
-        RADIANCE_UNROLL
-        for (int j = 0; j < reach; ++j) {
-          if (has_tap(j)) sums[c] = gpu::multiply_add(weights[c * reach + j], window[i + j][c], sums[c]);
-        }
+      if (i == 0 || position + i < sequence.length)
+        window.inputs[reach - 1 + i] = (first + i * x.strides[0]).load<T, Width>();
+    }
+    window.weights = load_weights(channel);
+    if (bias) window.bias = gpu::Run(bias, 0, bias.offset(channel), Width).load<T, Width>();
+    if (position > 0) {
+      for_each_earlier([&](int j, int index) {
+        window.inputs[j] = (first + (index - history()) * x.strides[0]).template load<T, Width>();
+      });
+    } else if (sequence.has_history) {
+      const gpu::Run oldest = column(sequence.slot, channel, sequence.accepted - 1);
+      const auto run = [&](int index) { return oldest + index * state.strides[2]; };
+      if (Width > 1 && state_is_packed) {
+        for_each_earlier([&](int j, int index) { window.inputs[j] = run(index).template load<T, Width>(); });
+      } else {
+        for_each_earlier([&](int j, int index) { window.inputs[j] = run(index).template gather<T, Width>(); });
       }
-      emit(i, sums);
+    }
+    return window;
+  }
+
+  /// Moves a window on by one token, to `position`.
+  RADIANCE_DEVICE void slide(Window<1>& window, const Sequence& sequence, int position, int channel) const {
+    RADIANCE_UNROLL
+    for (int j = 0; j < reach - 1; ++j) window.inputs[j] = window.inputs[j + 1];
+    window.inputs[reach - 1] = token(sequence.begin + position, channel).template load<T, Width>();
+  }
+
+  template <int Rows>
+  RADIANCE_DEVICE gpu::Floats<Width> sums(const Window<Rows>& window, int row = 0) const {
+    gpu::Floats<Width> result;
+    RADIANCE_UNROLL
+    for (int c = 0; c < Width; ++c) {
+      result[c] = window.bias[c];
+      RADIANCE_UNROLL
+      for (int j = 0; j < reach; ++j) {
+        if (has_tap(j))
+          result[c] = gpu::multiply_add(window.weights[c * reach + j], window.inputs[row + j][c], result[c]);
+      }
+    }
+    return result;
+  }
+
+  /// Updates the state after a token. A speculative step keeps every one, so that the next can roll back to any.
+  RADIANCE_DEVICE void keep(const Window<1>& window, const Sequence& sequence, int position, int channel) const {
+    if (!is_speculative && position + 1 < sequence.length) return;
+    const gpu::Run first = column(sequence.slot, channel, is_speculative ? position : 0);
+    const auto run = [&](int index) { return first + index * state.strides[2]; };
+    if (Width > 1 && state_is_packed) {
+      for_each_earlier([&](int j, int index) { run(index).store(window.inputs[j + 1]); });
+    } else {
+      for_each_earlier([&](int j, int index) { run(index).scatter(window.inputs[j + 1]); });
     }
   }
 
-  /// The state is updated in two steps, so that a kernel can wait for other readers between them.
-  RADIANCE_DEVICE Carried carry(const Sequence& sequence, int channel) const {
-    Carried carried{};
+  /// Calls `emit(row, sums)` for a tile of a prefill.
+  template <class Emit>
+  RADIANCE_DEVICE void for_each_row(const Sequence& sequence, int position, int channel, const Emit& emit) const {
+    const auto window = load<conv_tile_rows>(sequence, position, channel);
     RADIANCE_UNROLL
-    for (int j = 0; j < reach - 1; ++j) {
-      if (j < history()) carried.columns[j] = input(sequence, first_kept(sequence) + j, channel);
+    for (int i = 0; i < conv_tile_rows; ++i) {
+      if (i > 0 && position + i >= sequence.length) break;
+      emit(i, sums(window, i));
     }
-    return carried;
   }
 
-  RADIANCE_DEVICE void store_state(const Sequence& sequence, int channel, const Carried& carried) const {
-    RADIANCE_UNROLL
-    for (int j = 0; j < reach - 1; ++j) {
-      if (j < history()) column(sequence, channel, j).scatter(carried.columns[j]);
-    }
-    if constexpr (Width == 1) {
-      RADIANCE_NO_UNROLL
-      for (int position = 1; is_speculative && position < sequence.length; ++position)
-        column(sequence, channel, history() - 1 + position).scatter(token(sequence, position, channel));
-    }
+  /// Updates the state after a prefill. This falls to the thread that read it, which has the first tile.
+  RADIANCE_DEVICE void keep_end(const Sequence& sequence, int channel) const {
+    Window<1> last{};
+    for_each_earlier([&](int j, int index) {
+      const int position = sequence.length - history() + index;
+      if (position >= 0) {
+        last.inputs[j + 1] = token(sequence.begin + position, channel).template load<T, Width>();
+      } else if (sequence.has_history) {
+        last.inputs[j + 1] = column(sequence.slot, channel, history() + position).template gather<T, Width>();
+      }
+    });
+    keep(last, sequence, sequence.length - 1, channel);
   }
+
+  /// What the first token of a decode step is likely to read.
+  RADIANCE_DEVICE void prefetch(int row, int slot, int channel) const {
+    gpu::Run(weight, 1, Index{channel} * reach, 1).prefetch<T>();
+    token(row, channel).template prefetch<T>();
+    for_each_earlier(
+        [&](int, int index) { (column(slot, channel, 0) + index * state.strides[2]).template prefetch<T>(); });
+  }
+
+  RADIANCE_DEVICE gpu::Run token(unsigned row, unsigned channel) const { return {x, 1, x.offset(row, channel), Width}; }
 
  private:
   RADIANCE_DEVICE int history() const { return (gpu::is_any<T> ? taps : reach) - 1; }
   RADIANCE_DEVICE bool has_tap(int j) const { return j >= reach - 1 - history(); }
-  // A speculative step keeps every new token, so that the next one can roll back to any of them.
-  RADIANCE_DEVICE int first_kept(const Sequence& sequence) const {
-    return (is_speculative ? 1 : sequence.length) - history();
+
+  /// Calls `visit(place in a window, index)` for each input before the current one, oldest first.
+  template <class Visit>
+  RADIANCE_DEVICE void for_each_earlier(const Visit& visit) const {
+    RADIANCE_UNROLL
+    for (int j = 0; j < reach - 1; ++j) {
+      if (has_tap(j)) visit(j, j - (reach - 1 - history()));
+    }
   }
 
-  RADIANCE_DEVICE gpu::Run column(const Sequence& sequence, int channel, int index) const {
-    return {state, 1, state.offset(sequence.slot, channel, index), Width};
-  }
-  RADIANCE_DEVICE Inputs token(const Sequence& sequence, int position, int channel) const {
-    return gpu::Run(x, 1, x.offset(sequence.begin + position, channel), Width).template load<T, Width>();
-  }
-  RADIANCE_DEVICE Inputs input(const Sequence& sequence, int position, int channel) const {
-    if (position >= 0) return token(sequence, position, channel);
-    if (!sequence.has_history) return {};
-    return column(sequence, channel, sequence.accepted - 1 + history() + position).template gather<T, Width>();
+  RADIANCE_DEVICE gpu::Run column(unsigned slot, unsigned channel, unsigned index) const {
+    return {state, 1, state.offset(slot, channel, index), Width};
   }
 
   RADIANCE_DEVICE gpu::Pack<T, Width * reach> load_weights(int channel) const {
@@ -130,9 +185,5 @@ struct Conv : ConvOperands {
     }
   }
 };
-
-/// Rows per thread in a prefill. They span the longest history, so only a sequence's first tile meets its state.
-inline constexpr int conv_tile_rows = 8;
-static_assert(conv_tile_rows >= ConvOperands::most_taps - 1);
 
 }  // namespace radiance::kernels

@@ -34,22 +34,23 @@ struct ConvPrep {
     int channel, size;
     bool normalizes;
 
-    RADIANCE_DEVICE void store(int row, int element, const Floats<width>& values) const {
-      Run(out, 2, offset + out.offset(row, 0, element), width).store<T>(values);
+    RADIANCE_DEVICE void store(unsigned first, int i, unsigned element, const Floats<width>& values) const {
+      (Run(out, 2, offset + out.offset(first, 0, element), width) + i * out.strides[0]).store<T>(values);
     }
   };
 
   RADIANCE_DEVICE Head head_at(int index) const {
     const int count = heads.key_heads;
-    if (index < count) return {q, q.offset(0, index), index * heads.key_size, heads.key_size, true};
-    if (index < 2 * count) return {k, k.offset(0, index - count), index * heads.key_size, heads.key_size, true};
-    index -= 2 * count;
-    return {v, v.offset(0, index), 2 * heads.key_channels() + index * heads.value_size, heads.value_size, false};
+    const int part = index < count ? 0 : index < 2 * count ? 1 : 2;
+    const int head = index - part * count;
+    const View out = part == 0 ? q : part == 1 ? k : v;
+    return {out, out.offset(0, head), heads.channel(part, head), part < 2 ? heads.key_size : heads.value_size,
+            part < 2};
   }
 
   template <class Emit>
   RADIANCE_DEVICE void for_each_row(const Sequence& sequence, int position, int channel, const Emit& emit) const {
-    conv.template for_each_sum<conv_tile_rows>(sequence, position, channel, [&](int i, Floats<width> values) {
+    conv.for_each_row(sequence, position, channel, [&](int i, Floats<width> values) {
       RADIANCE_UNROLL
       for (int c = 0; c < width; ++c) values[c] = narrowed_silu<T>(values[c], conv.x.format);
       emit(i, values);
@@ -64,7 +65,7 @@ struct ConvPrep {
     if (sequence.is_padded) {
       RADIANCE_NO_UNROLL
       for (int i = 0; sequences.zeroes_pad_rows && i < count; ++i) {
-        for (int element = first; element < end; element += lanes) head.store(row + i, element, {});
+        for (int element = first; element < end; element += lanes) head.store(row, i, element, {});
       }
       return;
     }
@@ -91,9 +92,9 @@ struct ConvPrep {
           RADIANCE_UNROLL
           for (int c = 0; c < width; ++c) values[c] *= scale;
         }
-        head.store(row + i, element, values);
+        head.store(row, i, element, values);
       });
-      if (position == 0) conv.store_state(sequence, channel, conv.carry(sequence, channel));
+      if (position == 0) conv.keep_end(sequence, channel);
     }
   }
 
@@ -107,7 +108,7 @@ struct ConvPrep {
       for (int first = position; first < end; first += 32) {
         const int row = sequence.begin + first + lane;
         const bool exists = first + lane < end;
-        const Gate gate = exists && !sequence.is_padded ? gates(row, head) : Gate{};
+        const Gate gate = exists && !sequence.is_padded ? gates(gates.load(row, head)) : Gate{};
         float sum = gate.log_decay;
         RADIANCE_UNROLL
         for (int distance = 1; distance < 32; distance *= 2) {
@@ -121,6 +122,14 @@ struct ConvPrep {
         beta.store(gate.beta, row, head);
       }
     }
+  }
+
+  RADIANCE_DEVICE void warm_cache() const {
+    const int column = block_index().x % across;
+    const int row = block_index().x / across * chunk_tokens + thread_index() / 32 * conv_tile_rows +
+                    thread_index() % conv_tile_rows;
+    if (column > 0 && row < sequences.rows)
+      conv.token(row, ((column - 1) * 32 + thread_index() % 32) * width).template prefetch<T>();
   }
 
   RADIANCE_DEVICE void operator()() const {
@@ -157,8 +166,11 @@ void launch_conv_prep(const Launch& call) {
 }  // namespace
 
 void add_gdn_conv_prep(std::vector<Kernel>& kernels) {
-  kernels.push_back(
-      {.name = "gdn_conv_prep", .op = "gdn_conv_prep", .launch = launch_conv_prep, .recipe = "narrow-conv"});
+  kernels.push_back({.name = "gdn_conv_prep",
+                     .op = "gdn_conv_prep",
+                     .launch = launch_conv_prep,
+                     .recipe = "narrow-conv",
+                     .laws = {law::rerun, law::graph, law::padding}});
 }
 
 }  // namespace radiance::kernels

@@ -8,68 +8,65 @@ namespace {
 
 using namespace gpu;
 
-// In both sources `part` is 0 for q, 1 for k and 2 for v.
 template <class T>
 struct FromMemory {
-  static constexpr bool needs_cluster = false;
+  static constexpr bool has_history = false;
+  using Stream = Pack<T, 1>;
 
   View q, k, v;
 
   explicit FromMemory(const Launch& call) : q(call["q"]), k(call["k"]), v(call["v"]) {}
 
-  RADIANCE_DEVICE Sequence history(int /*n*/, const Sequence& sequence) const { return sequence; }
-  RADIANCE_DEVICE float operator()(const Sequence& sequence, int position, const Heads& /*heads*/, int part, int head,
-                                   int element) const {
-    const auto read = [&](const View& view) {
-      return Run(view, 2, view.offset(sequence.begin + position, head, element), 1).load<T, 1>();
-    };
-    return (part == 0 ? read(q) : part == 1 ? read(k) : read(v))[0];
+  RADIANCE_DEVICE Run run(unsigned row, const Item& item) const {
+    const View view = item.part == 0 ? q : item.part == 1 ? k : v;
+    return {view, 2, view.offset(row, item.head, item.element), 1};
   }
-  RADIANCE_DEVICE void done_reading() const {}
-  RADIANCE_DEVICE void finish(const Sequence& /*sequence*/, const Heads& /*heads*/, int /*begin*/, int /*end*/) const {}
+
+  RADIANCE_DEVICE int slot(int /*n*/) const { return 0; }
+  RADIANCE_DEVICE void prefetch(int n, const Heads& /*heads*/, const Item& item) const {
+    run(n, item).template prefetch<T>();
+  }
+  RADIANCE_DEVICE Stream open(const Sequence& sequence, const Heads& /*heads*/, const Item& item) const {
+    return run(sequence.begin, item).template load<T, 1>();
+  }
+  RADIANCE_DEVICE void advance(Stream& stream, const Sequence& sequence, int position, const Heads& /*heads*/,
+                               const Item& item) const {
+    stream = run(sequence.begin + position, item).template load<T, 1>();
+  }
+  RADIANCE_DEVICE float value(const Stream& stream) const { return stream[0]; }
 };
 
-// All blocks of a key head read the history of its q and k channels, so they form a cluster, and overwrite it only
-// once all have read it. That needs no counter in memory.
 template <class T>
 struct FromConv {
-  static constexpr bool needs_cluster = true;
+  static constexpr bool has_history = true;
+  using Stream = typename Conv<T, 1>::template Window<1>;
 
   Conv<T, 1> conv;
   Integers<int> slots;
 
   explicit FromConv(const Launch& call) : conv(call), slots(&call["conv_slot"]) {}
 
-  RADIANCE_DEVICE Sequence history(int n, Sequence sequence) const {
-    sequence.slot = slots(n);
-    return sequence;
+  static RADIANCE_DEVICE int channel(const Heads& heads, const Item& item) {
+    return heads.channel(item.part, item.head, item.element);
   }
 
-  RADIANCE_DEVICE float operator()(const Sequence& sequence, int position, const Heads& heads, int part, int head,
-                                   int element) const {
-    const int channel = part * heads.key_channels() + head * (part < 2 ? heads.key_size : heads.value_size) + element;
-    float sum = 0;
-    conv.template for_each_sum<1>(sequence, position, channel, [&](int, const Floats<1>& sums) { sum = sums[0]; });
-    return narrowed_silu<T>(sum, conv.x.format);
+  RADIANCE_DEVICE int slot(int n) const { return slots(n); }
+  RADIANCE_DEVICE void prefetch(int n, const Heads& heads, const Item& item) const {
+    conv.prefetch(n, slots.guess(n, conv.slots), channel(heads, item));
   }
-
-  RADIANCE_DEVICE void done_reading() const { arrive_in_cluster(); }
-
-  // A block updates the v channels of its own rows. The first of the cluster takes q and k too.
-  RADIANCE_DEVICE void finish(const Sequence& sequence, const Heads& heads, int begin, int end) const {
-    constexpr int threads = Decode<FromConv, Any>::threads;
-    const int keys = block_index().y == 0 ? heads.key_size : 0;
-    const int items = 2 * keys + end - begin;
-    RADIANCE_NO_UNROLL
-    for (int first = 0; first < items; first += threads) {
-      const int item = smaller(first + thread_index(), items - 1);
-      const int part = item < keys ? 0 : item < 2 * keys ? 1 : 2;
-      const int channel = part * (heads.key_channels() - keys) + (part < 2 ? block_index().z * keys : begin) + item;
-      const bool exists = first + thread_index() < items;
-      const auto carried = exists ? conv.carry(sequence, channel) : typename Conv<T, 1>::Carried{};
-      if (first == 0) wait_for_cluster();
-      if (exists) conv.store_state(sequence, channel, carried);
-    }
+  RADIANCE_DEVICE Stream open(const Sequence& sequence, const Heads& heads, const Item& item) const {
+    return conv.template load<1>(sequence, 0, channel(heads, item));
+  }
+  RADIANCE_DEVICE void advance(Stream& stream, const Sequence& sequence, int position, const Heads& heads,
+                               const Item& item) const {
+    conv.slide(stream, sequence, position, channel(heads, item));
+  }
+  RADIANCE_DEVICE float value(const Stream& stream) const {
+    return narrowed_silu<T>(conv.sums(stream)[0], conv.x.format);
+  }
+  RADIANCE_DEVICE void keep(const Stream& stream, const Sequence& sequence, int position, const Heads& heads,
+                            const Item& item) const {
+    conv.keep(stream, sequence, position, channel(heads, item));
   }
 };
 
@@ -78,18 +75,31 @@ void launch_plain(const Launch& call) {
   launch_decode<FromMemory>(call, extent(call, "q", 1), is_bf16("q") && is_bf16("k") && is_bf16("v"));
 }
 
-void launch_fused(const Launch& call) {
+int fused_key_heads(const Launch& call) {
   const int key_channels = extent(call, "x", 1) - extent(call, "state", 1) * extent(call, "state", 2);
-  launch_decode<FromConv>(call, key_channels / (2 * extent(call, "state", 3)),
+  return key_channels / (2 * extent(call, "state", 3));
+}
+
+Index fused_scratch_bytes(const Launch& call) {
+  return Index{sizeof(Arrivals::Word)} * extent(call, "slot", 0) * fused_key_heads(call);
+}
+
+void launch_fused(const Launch& call) {
+  launch_decode<FromConv>(call, fused_key_heads(call),
                           call["x"].format == Format::bf16 && ConvOperands::is_typed(call, 1));
 }
 
 }  // namespace
 
 void add_gdn_decode(std::vector<Kernel>& kernels) {
-  kernels.push_back({.name = "gdn_decode", .op = "gdn_decode", .launch = launch_plain, .recipe = "plain"});
   kernels.push_back(
-      {.name = "gdn_fused_update", .op = "gdn_fused_update", .launch = launch_fused, .recipe = "narrow-conv"});
+      {.name = "gdn_decode", .op = "gdn_decode", .launch = launch_plain, .recipe = "plain", .laws = unsplit_laws()});
+  kernels.push_back({.name = "gdn_fused_update",
+                     .op = "gdn_fused_update",
+                     .launch = launch_fused,
+                     .scratch_bytes = fused_scratch_bytes,
+                     .recipe = "narrow-conv",
+                     .laws = unsplit_laws()});
 }
 
 }  // namespace radiance::kernels

@@ -20,7 +20,7 @@ struct Gating {
     if (item >= Index{rows} * heads) return;
     const int row = static_cast<int>(item / heads);
     const int head = static_cast<int>(item % heads);
-    const Gate gate = gates(row, head);
+    const Gate gate = gates(gates.load(row, head));
     g.store(gate.log_decay, row, head);
     beta.store(gate.beta, row, head);
   }
@@ -116,9 +116,10 @@ void launch_norm(const Launch& call) {
 }  // namespace
 
 void add_glue(std::vector<Kernel>& kernels) {
-  kernels.push_back({.name = "gdn_gating", .op = "gdn_gating", .launch = launch_gating, .recipe = "plain"});
+  kernels.push_back(
+      {.name = "gdn_gating", .op = "gdn_gating", .launch = launch_gating, .recipe = "plain", .laws = unsplit_laws()});
   for (const char* op : {"l2norm", "gated_rmsnorm"})
-    kernels.push_back({.name = op, .op = op, .launch = launch_norm, .recipe = "plain"});
+    kernels.push_back({.name = op, .op = op, .launch = launch_norm, .recipe = "plain", .laws = unsplit_laws()});
 }
 
 }  // namespace radiance::kernels

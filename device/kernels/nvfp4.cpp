@@ -8,84 +8,110 @@ namespace {
 using namespace gpu;
 
 // Blocked scales come in tiles of 128 rows by 4 blocks. 16 bytes of a tile serve four rows that lie 32 apart, so those
-// make up a quad, and 32 lanes take a quad. A lane takes pairs of blocks: 16 bytes of codes from each row.
+// make up a quad. 32, 64 or 128 lanes take a quad, and a lane takes pairs of blocks: 16 bytes of codes from each row.
 // Both paths add in the same order.
 template <bool IsVector>
 struct Nvfp4Gemv {
-  static constexpr int threads = 64;
-  static constexpr int block_quads = threads / 32;
+  static constexpr int threads = 128;
+  static constexpr int resident_blocks = IsVector ? 8 : 1;
   static constexpr int quad = 4;
   static constexpr int tile_rows = 32 * quad;
   static constexpr int tile_bytes = 512;
-  static constexpr int pairs_in_flight = IsVector ? 2 : 1;
   using Codes = Vector<std::uint32_t, 4>;
+
+  struct Shared {
+    float sums[threads / 32][quad];
+  };
 
   View a, sfa, b, sfb, out;
   int rows, blocks, quads;
+  int lanes_log2;  // Of the lanes that take a quad.
   bool is_blocked;
+
+  struct Task {
+    unsigned batch, first_row, first_pair;
+  };
+
+  RADIANCE_DEVICE Task task() const {
+    const unsigned item = block_index().x * (threads >> lanes_log2) + (thread_index() >> lanes_log2);
+    return {item / quads, item % quads / 32 * tile_rows + item % 32, thread_index() & ((1U << lanes_log2) - 1)};
+  }
+  RADIANCE_DEVICE unsigned row(const Task& at, int r) const {
+    return smaller<unsigned>(at.first_row + 32 * r, rows - 1);
+  }
+
+  // The bytes of one row of an operand.
+  struct Line {
+    const std::uint8_t* data;
+    Index stride;
+
+    // The missing half of a last pair is zero.
+    template <class T>
+    RADIANCE_DEVICE T load(Index index, bool is_whole) const {
+      if constexpr (IsVector) {
+        return *reinterpret_cast<const T*>(data + index);
+      } else {
+        constexpr int size = sizeof(T);
+        Vector<std::uint8_t, size> gathered;
+        RADIANCE_UNROLL
+        for (int i = 0; i < size; ++i) gathered[i] = i < size / 2 || is_whole ? data[(index + i) * stride] : 0;
+        return bit_cast<T>(gathered);
+      }
+    }
+  };
+  struct Lines {
+    Line a[quad], sfa, b, sfb;
+  };
+
+  RADIANCE_DEVICE Lines lines(const Task& at) const {
+    using Byte = const std::uint8_t;
+    Lines found{.b = {b.at<Byte>(at.batch), b.strides[1]}, .sfb = {sfb.at<Byte>(at.batch), sfb.strides[1]}};
+    RADIANCE_UNROLL
+    for (int r = 0; r < quad; ++r) found.a[r] = {a.at<Byte>(at.batch, row(at, r)), a.strides[2]};
+    const Index tiles = Index{at.first_row / tile_rows} * ((blocks + 3) / 4);
+    found.sfa = {sfa.at<Byte>(at.batch, is_blocked ? tiles * tile_bytes + at.first_row % 32 * 16 : 0),
+                 sfa.strides[is_blocked ? 1 : 2]};
+    return found;
+  }
 
   struct Pair {
     Codes a[quad], b;
-    Vector<std::uint32_t, quad> sfa;  // On the vector path with blocked scales, all four of the tile.
+    Vector<std::uint32_t, quad> sfa;  // Blocked scales are loaded for both pairs of their tile.
     std::uint16_t sfb;
   };
 
-  // The missing half of a last pair is zero.
-  template <class T>
-  RADIANCE_DEVICE T load(const View& view, Index offset, int axis, int pair) const {
-    const auto* const bytes = reinterpret_cast<const std::uint8_t*>(view.data) + offset;
-    if constexpr (IsVector) {
-      return *reinterpret_cast<const T*>(bytes);
-    } else {
-      constexpr int size = sizeof(T);
-      Vector<std::uint8_t, size> gathered;
-      RADIANCE_UNROLL
-      for (int i = 0; i < size; ++i)
-        gathered[i] = i < size / 2 || 2 * pair + 1 < blocks ? bytes[i * view.strides[axis]] : 0;
-      return bit_cast<T>(gathered);
-    }
-  }
-
-  RADIANCE_DEVICE Index blocked_offset(int row, int pair) const {
-    return (Index{row / tile_rows} * ((blocks + 3) / 4) + pair / 2) * tile_bytes + row % 32 * 16 +
-           row % tile_rows / 32 * 4 + pair % 2 * 2;
-  }
-
-  RADIANCE_DEVICE Pair load_pair(int batch, int first_row, int pair) const {
-    const auto along = [](const View& view, int axis, Index index) {
-      return IsVector ? index : index * view.strides[axis];
-    };
+  RADIANCE_DEVICE Pair load_pair(const Task& at, const Lines& from, unsigned pair) const {
+    const bool is_whole = static_cast<int>(2 * pair + 1) < blocks;
+    const Index tile = Index{pair / 2} * tile_bytes;
     Pair loaded;
     RADIANCE_UNROLL
-    for (int r = 0; r < quad; ++r) {
-      const int row = smaller(first_row + 32 * r, rows - 1);
-      loaded.a[r] = load<Codes>(a, a.offset(batch, row) + along(a, 2, 16 * pair), 2, pair);
-      if (!is_blocked) {
-        loaded.sfa[r] = load<std::uint16_t>(sfa, sfa.offset(batch, row) + along(sfa, 2, 2 * pair), 2, pair);
-      } else if (!IsVector) {
-        loaded.sfa[r] = load<std::uint16_t>(sfa, sfa.offset(batch, blocked_offset(row, pair)), 1, pair);
-      }
+    for (int r = 0; r < quad; ++r) loaded.a[r] = from.a[r].template load<Codes>(16 * pair, is_whole);
+    loaded.b = from.b.template load<Codes>(16 * pair, is_whole);
+    loaded.sfb = from.sfb.template load<std::uint16_t>(is_blocked ? tile + pair % 2 * 2 : 2 * pair, is_whole);
+    if (is_blocked) {
+      loaded.sfa = from.sfa.template load<Codes>(tile, true);
+    } else {
+      RADIANCE_UNROLL
+      for (int r = 0; r < quad; ++r)
+        loaded.sfa[r] = Line{from.sfa.data + sfa.offset(0, row(at, r)), from.sfa.stride}.template load<std::uint16_t>(
+            2 * pair, is_whole);
     }
-    if (IsVector && is_blocked)
-      loaded.sfa = load<Codes>(sfa, sfa.offset(batch) + blocked_offset(first_row, pair & ~1), 1, pair);
-    loaded.b = load<Codes>(b, b.offset(batch) + along(b, 1, 16 * pair), 1, pair);
-    const Index scale = is_blocked ? blocked_offset(0, pair) : 2 * pair;
-    loaded.sfb = load<std::uint16_t>(sfb, sfb.offset(batch) + along(sfb, 1, scale), 1, pair);
     return loaded;
   }
 
   // A block's sum has 12 bits and the product of its scales 8, so only the additions to `sums` can round.
-  RADIANCE_DEVICE void accumulate(const Pair& loaded, Floats<quad>& sums) const {
+  RADIANCE_DEVICE void accumulate(const Pair& loaded, bool is_whole, Floats<quad>& sums) const {
     std::uint32_t vector[8];
     RADIANCE_UNROLL
     for (int i = 0; i < 8; ++i) vector[i] = signed_bytes(loaded.b[i / 2] >> i % 2 * 16);
     const Floats<2> vector_scales = widen_e4m3_pair(loaded.sfb);
-    const int shift = IsVector && is_blocked ? thread_index() % 2 * 16 : 0;
+    const int shift = is_blocked ? thread_index() % 2 * 16 : 0;
     RADIANCE_UNROLL
     for (int r = 0; r < quad; ++r) {
       const Floats<2> scales = widen_e4m3_pair(static_cast<std::uint16_t>(loaded.sfa[r] >> shift));
       RADIANCE_UNROLL
       for (int block = 0; block < 2; ++block) {
+        if (block == 1 && !is_whole) break;
         int positive = 0;
         int negative = 0;
         RADIANCE_UNROLL
@@ -99,33 +125,34 @@ struct Nvfp4Gemv {
     }
   }
 
-  RADIANCE_DEVICE void operator()() const {
+  RADIANCE_DEVICE void operator()(Shared& shared) const {
     admit_next_kernel();
-    const int item = block_index().x * block_quads + thread_index() / 32;
-    const int batch = item / quads;
-    const int first_row = item % quads / 32 * tile_rows + item % 32;
-    if (first_row >= rows) return;
-    const int pairs = (blocks + 1) / 2;
+    const Task at = task();
+    const Lines from = lines(at);
+    const int pairs = static_cast<int>(at.first_row) < rows ? (blocks + 1) / 2 : 0;
     Floats<quad> sums{};
     RADIANCE_NO_UNROLL
-    for (int first = thread_index() % 32; first < pairs; first += 32 * pairs_in_flight) {
-      Pair loaded[pairs_in_flight];
-      RADIANCE_UNROLL
-      for (int i = 0; i < pairs_in_flight; ++i)
-        loaded[i] = load_pair(batch, first_row, first + 32 * i < pairs ? first + 32 * i : first);
-      RADIANCE_UNROLL
-      for (int i = 0; i < pairs_in_flight; ++i) {
-        Floats<quad> next = sums;
-        accumulate(loaded[i], next);
-        if (first + 32 * i < pairs) sums = next;
-      }
+    for (int pair = at.first_pair; pair < pairs; pair += 1 << lanes_log2) {
+      const Pair loaded = load_pair(at, from, pair);
+      accumulate(loaded, IsVector || 2 * pair + 1 < blocks, sums);
     }
-    RADIANCE_UNROLL
-    for (int r = 0; r < quad; ++r) {
-      // Both factors were doubled.
-      const float total = lane_sum(sums[r]) / 4;
-      if (thread_index() % 32 == 0 && first_row + 32 * r < rows) out.store(total, batch, first_row + 32 * r);
+    // Each group of 8 lanes ends up with one row's sum.
+    const int lane = thread_index() % 32;
+    const auto fold = [&](float low, float high, int mask) {
+      return ((lane & mask) != 0 ? high : low) + shuffle_xor((lane & mask) != 0 ? low : high, mask);
+    };
+    const float even = fold(sums[0], sums[2], 16);
+    const float odd = fold(sums[1], sums[3], 16);
+    float total = lane_sum<8>(fold(even, odd, 8));
+    if (lanes_log2 > 5) {
+      if (lane % 8 == 0) shared.sums[thread_index() / 32][lane / 8] = total;
+      sync_block();
+      for (int i = 1; at.first_pair < 32 && i < 1 << (lanes_log2 - 5); ++i)
+        total += shared.sums[thread_index() / 32 + i][lane / 8];
     }
+    // Both factors were doubled.
+    const int own_row = at.first_row + lane / 8 * 32;
+    if (at.first_pair < 32 && lane % 8 == 0 && own_row < rows) out.store(total / 4, at.batch, own_row);
   }
 };
 
@@ -133,10 +160,17 @@ template <bool IsVector>
 void launch_as(const Launch& call, bool is_blocked) {
   using Gemv = Nvfp4Gemv<IsVector>;
   const int rows = extent(call, "a", 1);
+  const int blocks = extent(call, "a", 2) / 8;
   const int quads = 32 * blocks_for(rows, Gemv::tile_rows);
-  launch(call.stream, {extent(call, "a", 0) * (quads / Gemv::block_quads)},
-         Gemv{View(call["a"]), View(call["sfa"]), View(call["b"]), View(call["sfb"]), View(call["out"]), rows,
-              extent(call, "a", 2) / 8, quads, is_blocked});
+  const Index all_quads = Index{quads} * extent(call, "a", 0);
+  // Long rows are split until there are enough threads to fill a large GPU.
+  constexpr Index enough_threads = 100'000;
+  int lanes_log2 = 5;
+  while (1 << lanes_log2 < Gemv::threads && all_quads << lanes_log2 < enough_threads && blocks >= 8 << lanes_log2)
+    ++lanes_log2;
+  launch(call.stream, {blocks_for(all_quads << lanes_log2, Gemv::threads)},
+         Gemv{View(call["a"]), View(call["sfa"]), View(call["b"]), View(call["sfb"]), View(call["out"]), rows, blocks,
+              quads, lanes_log2, is_blocked});
 }
 
 void launch_gemv(const Launch& call) {
@@ -149,7 +183,11 @@ void launch_gemv(const Launch& call) {
 }  // namespace
 
 void add_nvfp4(std::vector<Kernel>& kernels) {
-  kernels.push_back({.name = "nvfp4_gemv", .op = "nvfp4_gemv", .launch = launch_gemv, .recipe = "plain"});
+  kernels.push_back({.name = "nvfp4_gemv",
+                     .op = "nvfp4_gemv",
+                     .launch = launch_gemv,
+                     .recipe = "plain",
+                     .laws = {law::rerun, law::graph, law::layout, law::padding}});
 }
 
 }  // namespace radiance::kernels

@@ -70,18 +70,34 @@ struct View {
   RADIANCE_DEVICE T* at(Indices... index) const {
     return reinterpret_cast<T*>(data) + offset(index...);
   }
+  /// Of an element of a float format.
+  template <class... Indices>
+  RADIANCE_DEVICE std::byte* address(Indices... index) const {
+    return data + offset(index...) * (format == Format::f32 ? 4 : 2);
+  }
+  /// Loading apart from widening lets several loads be in flight.
+  template <class... Indices>
+  RADIANCE_DEVICE std::uint32_t bits(Indices... index) const {
+    const std::byte* const element = address(index...);
+    if (format == Format::f32) return *reinterpret_cast<const std::uint32_t*>(element);
+    return *reinterpret_cast<const std::uint16_t*>(element);
+  }
+  RADIANCE_DEVICE float value_of(std::uint32_t code) const {
+    if (format == Format::f16) return widen(F16{static_cast<std::uint16_t>(code)});
+    return bit_cast<float>(format == Format::bf16 ? code << 16 : code);
+  }
   template <class... Indices>
   RADIANCE_DEVICE float operator()(Indices... index) const {
-    // Loading apart from converting lets several loads be in flight.
-    const std::uint32_t bits = format == Format::f32 ? *at<std::uint32_t>(index...) : *at<std::uint16_t>(index...);
-    if (format == Format::f16) return widen(F16{static_cast<std::uint16_t>(bits)});
-    return bit_cast<float>(format == Format::bf16 ? bits << 16 : bits);
+    return value_of(bits(index...));
   }
   template <class... Indices>
   RADIANCE_DEVICE void store(float value, Indices... index) const {
-    if (format == Format::bf16) *at<Bf16>(index...) = narrow<Bf16>(value);
-    if (format == Format::f16) *at<F16>(index...) = narrow<F16>(value);
-    if (format == Format::f32) *at<float>(index...) = value;
+    const std::uint16_t code = format == Format::f16 ? narrow<F16>(value).bits : narrow<Bf16>(value).bits;
+    if (format == Format::f32) {
+      *at<float>(index...) = value;
+    } else {
+      *at<std::uint16_t>(index...) = code;
+    }
   }
 };
 

@@ -85,6 +85,21 @@ RADIANCE_DEVICE Pack<T, Count> narrow_pack(const Floats<Count>& values) {
   return pack;
 }
 
+template <class T>
+RADIANCE_DEVICE void store_whole(void* address, const T& value) {
+#ifdef RADIANCE_CUDA
+  // nvcc sometimes splits a plain assignment into four stores.
+  if constexpr (sizeof value == sizeof(uint4)) {
+    const auto words = bit_cast<uint4>(value);
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words.x), "r"(words.y), "r"(words.z),
+                 "r"(words.w)
+                 : "memory");
+    return;
+  }
+#endif
+  *static_cast<T*>(address) = value;
+}
+
 /// The elements of a view along one axis, from some position on.
 class Run {
  public:
@@ -93,6 +108,18 @@ class Run {
       : line_(view), offset_(offset), count_(count) {
     line_.strides[1] = view.strides[axis];
     line_.strides[0] = 1;
+  }
+
+  /// The same run, moved by a distance in elements. Constant multiples of a stride are cheaper than a new offset.
+  RADIANCE_DEVICE Run operator+(Index distance) const {
+    Run moved = *this;
+    moved.offset_ += distance;
+    return moved;
+  }
+
+  template <class T>
+  RADIANCE_DEVICE void prefetch() const {
+    if constexpr (!is_any<T>) gpu::prefetch(line_.at<T>(offset_));
   }
 
   template <class T, int Count>
@@ -133,12 +160,17 @@ class Run {
   }
 
   template <class T, int Count>
-  RADIANCE_DEVICE void store(const Floats<Count>& values) const {
+  RADIANCE_DEVICE void store(const Pack<T, Count>& pack) const {
     if constexpr (is_any<T>) {
-      scatter(narrow_pack<T>(values));
+      scatter(pack);
     } else {
-      *reinterpret_cast<Pack<T, Count>*>(line_.at<T>(offset_)) = narrow_pack<T>(values);
+      store_whole(line_.at<T>(offset_), pack);
     }
+  }
+
+  template <class T, int Count>
+  RADIANCE_DEVICE void store(const Floats<Count>& values) const {
+    store(narrow_pack<T>(values));
   }
 
  private:

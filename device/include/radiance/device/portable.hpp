@@ -13,6 +13,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <string>
 
@@ -103,18 +104,20 @@ T atomic_add(T* address, T value) {
   return before;
 }
 
+template <class T>
+T atomic_compare_exchange(T* address, T expected, T value) {
+  const T before = *address;
+  if (before == expected) *address = value;
+  return before;
+}
+
 inline float fast_exp(float x) { return std::exp2(x * 1.442695041F); }
 inline float fast_log(float x) { return std::log2(x) * 0.693147181F; }
 inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
 inline float fast_divide(float x, float y) { return x * (1 / y); }
 
 template <class Kernel>
-int largest_cluster() {
-  return 1;
-}
-
-template <class Kernel>
-void launch(void* stream, Grid grid, const Kernel& kernel, int /*cluster*/ = 1) {
+void launch(void* stream, Grid grid, const Kernel& kernel) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   emulator::launch(stream, grid, Kernel::threads, shared_bytes<Kernel>(),
                    [kernel](void* shared) { run_thread(kernel, shared); });
@@ -141,6 +144,11 @@ RADIANCE_DEVICE void fence_device() { __threadfence(); }
 template <class T>
 RADIANCE_DEVICE T atomic_add(T* address, T value) {
   return atomicAdd(address, value);
+}
+/// Returns what the address held.
+template <class T>
+RADIANCE_DEVICE T atomic_compare_exchange(T* address, T expected, T value) {
+  return atomicCAS(address, expected, value);
 }
 
 #ifdef RADIANCE_CUDA
@@ -207,37 +215,28 @@ __global__ void __launch_bounds__(Kernel::threads, resident_blocks<Kernel>())
   run_thread(kernel, shared);
 }
 
-/// Whether the code that the device will run was compiled with RADIANCE_HOPPER.
+/// A launch may overlap only if the code that the device will run has the wait. Graphs can record it from CUDA 12.3 on.
 template <class Kernel>
-bool runs_as_hopper() {
+bool may_overlap() {
   static const bool answer = [] {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, entry<Kernel>));
-    return attributes.ptxVersion >= 90;
+    return attributes.ptxVersion >= 90 && CUDART_VERSION >= 12030 && std::getenv("RADIANCE_NO_OVERLAP") == nullptr;
   }();
   return answer;
 }
 
 template <class Kernel>
-int largest_cluster() {
-  return runs_as_hopper<Kernel>() ? 8 : 1;
-}
-
-/// Each `cluster` blocks along y run together, and can meet at the cluster barrier.
-template <class Kernel>
-void launch(void* stream, Grid grid, const Kernel& kernel, int cluster = 1) {
+void launch(void* stream, Grid grid, const Kernel& kernel) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   constexpr std::size_t bytes = shared_bytes<Kernel>();
   if constexpr (bytes > 48 << 10)
     check(cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
-  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
-                                       {cudaLaunchAttributeClusterDimension}};
-  // Graphs can record overlapping launches from CUDA 12.3 on.
-  attributes[0].val.programmaticStreamSerializationAllowed = CUDART_VERSION >= 12030;
-  attributes[1].val.clusterDim = {1, static_cast<unsigned>(cluster), 1};
-  cudaLaunchConfig_t configuration{dim3(grid.x, grid.y, grid.z), dim3(Kernel::threads), bytes,
-                                   static_cast<cudaStream_t>(stream), attributes};
-  if (runs_as_hopper<Kernel>()) configuration.numAttrs = cluster > 1 ? 2 : 1;
+  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t configuration{
+      dim3(grid.x, grid.y, grid.z),   dim3(Kernel::threads), bytes, static_cast<cudaStream_t>(stream), &overlap,
+      may_overlap<Kernel>() ? 1U : 0U};
   check(cudaLaunchKernelEx(&configuration, entry<Kernel>, kernel));
 }
 
@@ -250,12 +249,7 @@ __global__ void __launch_bounds__(Kernel::threads) entry(const Kernel kernel) {
 }
 
 template <class Kernel>
-int largest_cluster() {
-  return 1;
-}
-
-template <class Kernel>
-void launch(void* stream, Grid grid, const Kernel& kernel, int /*cluster*/ = 1) {
+void launch(void* stream, Grid grid, const Kernel& kernel) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   constexpr std::size_t bytes = shared_bytes<Kernel>();
   static_assert(bytes <= 64 << 10, "AMD GPUs give a block 64 KiB of shared memory");
@@ -280,16 +274,10 @@ RADIANCE_DEVICE void prefetch([[maybe_unused]] const void* address) {
 #endif
 }
 
-/// The two halves of a barrier that every thread of a cluster passes. It orders no memory: it only says that the others
-/// have got this far. Where a cluster is always one block, both do nothing, so a sync_block() must precede the arrival.
-RADIANCE_DEVICE void arrive_in_cluster() {
+/// The same for a range, which must be aligned to 16 bytes at both ends.
+RADIANCE_DEVICE void prefetch([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
 #ifdef RADIANCE_HOPPER
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-#endif
-}
-RADIANCE_DEVICE void wait_for_cluster() {
-#ifdef RADIANCE_HOPPER
-  asm volatile("barrier.cluster.wait;" ::: "memory");
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
 }
 
