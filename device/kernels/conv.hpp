@@ -68,7 +68,7 @@ struct Conv : ConvOperands {
     RADIANCE_UNROLL
     for (int i = 0; i < Rows; ++i) {
       if (i == 0 || position + i < sequence.length)
-        window.inputs[reach - 1 + i] = (first + i * x.strides[0]).load<T, Width>();
+        window.inputs[reach - 1 + i] = (first + i * x.strides[0]).template load<T, Width>();
     }
     window.weights = load_weights(channel);
     if (bias) window.bias = gpu::Run(bias, 0, bias.offset(channel), Width).load<T, Width>();

@@ -8,6 +8,8 @@ namespace {
 
 using namespace gpu;
 
+// A source gives each item a stream: opened at a sequence's first token, and advanced to each later one. With history,
+// it has a pool of its own, and keeps each stream there.
 template <class T>
 struct FromMemory {
   static constexpr bool has_history = false;

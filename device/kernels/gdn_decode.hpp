@@ -62,7 +62,7 @@ struct Decode {
       // The last wave has the fewest items. Each of its lanes asks for a sector's worth.
       const int lane = gpu::thread_index() - (threads - 32);
       const int n = gpu::block_index().x;
-      if (lane < 0 || n >= gpu::smaller(sequences.count, sequences.rows)) return;
+      if (lane < 0 || slots == 0 || n >= gpu::smaller(sequences.count, sequences.rows)) return;
       const Band band = own_band();
       const unsigned slot = sequences.slots.guess(n, slots);
       visit_item(
@@ -81,7 +81,7 @@ struct Decode {
     const int source_slot = is_trailing ? 0 : source.slot(n);
     const Sequence sequence = sequences[n];
     if (sequence.length == 0 || (sequence.is_padded && !is_trailing && !sequences.zeroes_pad_rows)) return;
-    Sequence history = sequence;
+    Sequence history = sequence;  // The same sequence, as the source's own pool knows it.
     history.slot = source_slot;
     sequence.is_padded ? zero_rows(sequence, own_band()) : walk(shared, sequence, history, own_band());
   }
