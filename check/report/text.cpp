@@ -254,7 +254,10 @@ std::string to_text(const Result& result) {
   text += details(result);
   if (shows_shrunk && result.shrunk->line != result.subject) {
     text += fmt::format("  shrunk: {}\n", printable(result.shrunk->line));
-    const Finding& finding = result.shrunk->verdict.findings.front();
+    // The finding that shrinking kept.
+    const std::vector<Finding>& findings = result.shrunk->verdict.findings;
+    const auto kept = std::ranges::find(findings, result.verdict.findings.front().operand, &Finding::operand);
+    const Finding& finding = kept != findings.end() ? *kept : findings.front();
     if (finding.worst) text += element_text(*finding.worst);
   }
   if (!result.rerun.empty()) text += fmt::format("  rerun: {}\n", printable(result.rerun));
