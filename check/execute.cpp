@@ -133,8 +133,8 @@ class Examination {
 
   // As a server does: warm up, capture once, then replay as the batch grows and shrinks.
   void replay() {
-    const Fixture other_fixture =
-        kernel_.serves.contains("lengths") ? with_other_values(fixture_) : with_smaller_batch(fixture_);
+    const bool pins_batch = kernel_.serves.contains("lengths") || kernel_.serves.contains("extra_rows");
+    const Fixture other_fixture = pins_batch ? with_other_values(fixture_) : with_smaller_batch(fixture_);
     const std::string contents =
         other_fixture.settings.contains("lengths") ? "lengths=" + other_fixture.settings.at("lengths") : "other values";
     const LaidOut other(other_fixture, device_);

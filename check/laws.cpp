@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "radiance/check/served.hpp"
 #include "radiance/core/error.hpp"
 #include "unequal.hpp"
 
@@ -129,7 +130,10 @@ class LawTest {
   }
 
   Call run(const Capture& capture) const {
-    return execute({Call(op_, capture), fixture_.offsets, fixture_.poison, fixture_.settings}, kernel_, device_).call;
+    const Fixture part{Call(op_, capture), fixture_.offsets, fixture_.poison, fixture_.settings};
+    if (const std::optional<std::string> reason = reason_unserved(part.call, kernel_.serves)) throw Decline(*reason);
+    if (kernel_.serves.contains("lengths")) throw Decline("the kernel serves only certain lengths");
+    return execute(part, kernel_, device_).call;
   }
 
   // `part` holds what the larger call gave. In a pool, only the slots that the smaller call changed are compared.

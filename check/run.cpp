@@ -130,10 +130,12 @@ class Campaign {
   void count_features(const Case& generated, const Verdict& verdict, std::map<std::string, Index>& counts) const {
     std::map<std::string, bool> features = features_of(generated);
     features["launch=graph"] &= !has_note(verdict, not_capturable);
-    for (const std::string& law : run_.twin ? std::vector<std::string>() : run_.kernel.laws) {
-      features["law=" + law] = law == law::graph
-                                   ? features["launch=graph"]
-                                   : generated.settings.at("law") == law && !has_note(verdict, law_not_tested);
+    if (!run_.twin) {
+      for (const std::string& law : run_.kernel.laws)
+        features["law=" + law] = law == law::graph && features["launch=graph"];
+      const std::string& law = generated.settings.at("law");
+      if (law != "none")
+        features["law=" + law] = !has_note(verdict, law == law::graph ? not_capturable : law_not_tested);
     }
     for (const auto& [feature, has] : features) {
       const bool is_emulator_only = feature.starts_with("wave=") || feature.starts_with("thread_order=");

@@ -37,7 +37,7 @@ class Stage {
   std::vector<Tensor> fetched_;
 };
 
-/// A kernel's scratch memory, between a guard zone and an unmapped page.
+/// A kernel's scratch memory, between two guard zones.
 class Scratch {
  public:
   Scratch(const Kernel& kernel, const Launch& launch, Device& device);

@@ -64,6 +64,8 @@ void serve_requests(int socket, Board& board, Device& device, const Workers::Ser
   if (getppid() != parent) _exit(0);
   // Ctrl-C reaches the whole process group, and is the parent's to handle.
   std::signal(SIGINT, SIG_IGN);
+  // What a kernel prints must not end up in a report on standard output.
+  dup2(STDERR_FILENO, STDOUT_FILENO);
   const rlimit no_core{};
   setrlimit(RLIMIT_CORE, &no_core);
   // A kernel that calls exit() must not run the parent's exit handlers.
