@@ -31,8 +31,11 @@ class Server {
     for (const Kernel* kernel : lineup) launchers_.emplace_back(*kernel, device);
     Ledger ledger;
     Index window = 1;
+    std::map<std::string, Index> turns;
     for (const Step& step : schedule.steps) {
       batches_.push_back(ledger.advance(step));
+      const std::string& request = std::ranges::max_element(step.entries, {}, &Entry::request)->request;
+      turns_.emplace_back(request, turns[request]++);
       if (step.action != Action::prefill)
         window = std::max(window, std::ranges::max(step.entries, {}, &Entry::tokens).tokens);
     }
@@ -99,9 +102,9 @@ class Server {
     const std::vector<Placed> batch = batch_for(number, *base.op);
     std::vector<SequencePlan> sequences;
     std::ranges::transform(batch, std::back_inserter(sequences), &Placed::plan);
-    const std::optional<Case> settings =
-        case_for(reseeded(base, "step", static_cast<Index>(number)).with("extra_rows", std::to_string(step.extra_rows)),
-                 kernel.serves, sequences, step.action == Action::verify);
+    const std::optional<Case> settings = case_for(
+        reseeded(base, turns_[number].first, turns_[number].second).with("extra_rows", std::to_string(step.extra_rows)),
+        kernel.serves, sequences, step.action == Action::verify);
     if (!settings) return {.status = Status::declined, .notes = {"it serves no mode that such a step needs"}};
     const auto [verdict, outcome] = launchers_[member].run(fixture_for(*settings, member, batch), options_);
     if (!outcome) return verdict;
@@ -146,6 +149,8 @@ class Server {
   const JudgeOptions& options_;
   std::vector<std::optional<Verdict>> totals_;
   std::vector<std::vector<Placed>> batches_;
+  /// What each step's values are drawn from: a request's name and its turn. So dropping others' steps keeps them.
+  std::vector<std::pair<std::string, Index>> turns_;
   std::deque<Graphs> launchers_;
   std::vector<Tensors> models_;
   std::map<std::string, Pool> pools_;
