@@ -24,9 +24,16 @@ PATHS = {
     "conv_state_in": "inputs/conv_state",
     "conv_state_out": "outputs/conv_state",
     "out": "outputs/out",
-} | {name: f"inputs/{name}" for name in ("x", "weight", "has_initial_state", "q", "k", "v", "a", "b", "A_log", "dt_bias")}
+} | {
+    name: f"inputs/{name}" for name in ("x", "weight", "has_initial_state", "q", "k", "v", "a", "b", "A_log", "dt_bias")
+}
 DECODE_PATHS = {"state_in": "inputs/state", "state_out": "outputs/state"}
-PREFILL_PATHS = {"state_in": "inputs/initial_state", "state_out": "outputs/final_state", "g": "inputs/g", "beta": "inputs/beta"}
+PREFILL_PATHS = {
+    "state_in": "inputs/initial_state",
+    "state_out": "outputs/final_state",
+    "g": "inputs/g",
+    "beta": "inputs/beta",
+}
 
 
 def convert(folder: Path, destination: Path) -> None:
@@ -36,7 +43,9 @@ def convert(folder: Path, destination: Path) -> None:
     with h5py.File(destination, "w") as file:
         file.attrs["op"] = op
         params = file.create_group("params").attrs
-        params.update({name: manifest["args"][name] for name in ("activation", "eps", "scale") if name in manifest["args"]})
+        params.update(
+            {name: manifest["args"][name] for name in ("activation", "eps", "scale") if name in manifest["args"]}
+        )
         for name, entry in manifest["tensors"].items():
             if name in paths:
                 file.create_dataset(paths[name], data=np.load(folder / entry["file"])).attrs["dtype"] = entry["dtype"]
