@@ -211,7 +211,8 @@ class Block {
         place.thread = order_[started_++];
         body_(shared_.data());
         for (Barrier* barrier : {&whole_, &lanes(64), &lanes(32)}) {
-          if (--barrier->members > 0 && std::ssize(barrier->waiting) == barrier->members) release(*barrier);
+          --barrier->members;
+          if (barrier->members > 0 && std::ssize(barrier->waiting) == barrier->members) release(*barrier);
         }
       }
     } catch (...) {
