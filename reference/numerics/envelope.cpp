@@ -133,8 +133,13 @@ class DeltaScan::Head {
   }
 
  private:
-  double rounding(const RoundingNoise& noise, const double* values) const {
-    return total(values_, [=](Index j) { return noise(values[j]); });
+  // A kernel's values include its earlier errors, and it rounds those too. That matters where the true value is zero.
+  double error_energy(const double* matrix_row) const {
+    return squares(matrix_row + values_, probes_) / static_cast<double>(probes_);
+  }
+  double energy(const double* matrix_row) const { return squares(matrix_row, values_) + error_energy(matrix_row); }
+  double rounding(const RoundingNoise& noise, const double* matrix_row) const {
+    return total(values_, [=](Index j) { return noise(matrix_row[j]); }) + noise.relative() * error_energy(matrix_row);
   }
   // Flushed values, with room for the factors that follow them.
   double floor() const { return static_cast<double>(values_) * 0x1p20 * flushed * flushed; }
@@ -150,7 +155,7 @@ class DeltaScan::Head {
     const Balls carried = block(state_, all, {values_, probes_});
     state_energy_.resize(state_.rows);
     for (Index k = 0; k < state_.rows; ++k) {
-      state_energy_[k] = squares(row(state_, k), values_);
+      state_energy_[k] = energy(row(state_, k));
       inject(row(state_, k), rounding(narrowing_, row(state_, k)));
     }
     Balls recalled = product(keys.stacked, state_);
@@ -185,7 +190,7 @@ class DeltaScan::Head {
     // The errors of A depend on the updates, so the probes are solved for in a second, narrow product.
     update_energy_.resize(chunk.tokens);
     for (Index i = 0; i < chunk.tokens; ++i) {
-      update_energy_[i] = squares(row(updates, i), values_);
+      update_energy_[i] = energy(row(updates, i));
       const double* const mixing = row(chunk.mixing, i);
       const double* const decay = row(chunk.decay, i);
       // Narrowing beta k moves k . k' by a share of the 2-norm of their elementwise product, which 4-norms bound.
@@ -323,8 +328,8 @@ class DeltaScan::Head {
       inject(update, rounding(narrowing_, update) + chunk.decay_noise[last] * gate * gate * update_energy_[i]);
       // A kernel may narrow the decayed key instead, or as well.
       const double* const key = row(keys.stacked, i);
-      const double energy = update_energy_[i];
-      for (Index k = 0; k < state_.rows; ++k) key_noise[k] += narrowing_(gate * key[k]) * energy;
+      const double written = update_energy_[i];
+      for (Index k = 0; k < state_.rows; ++k) key_noise[k] += narrowing_(gate * key[k]) * written;
     }
     const double gate = chunk.since_start(last);
     const double* const common = normals(random_, probes_);
