@@ -83,7 +83,7 @@ void add_selftest(const Command& root) {
   command.option("--backend", selftest->backend, "emulator (the default), or cuda for the faults that need a GPU");
   command.flag("--list", selftest->lists, "List the kernels, and run nothing");
   command.flag("--verbose", selftest->is_verbose, "Say what became of every kernel");
-  command.option("--cases", selftest->cases, "Cases per run (default: as for `run`)", 1);
+  command.option("--cases", selftest->cases, "Cases per run (default 100, and 20 for the fixed tolerance)", 1);
   command.option("--seed", selftest->seed, "Selects another series of cases");
   command.option("--rounds", selftest->rounds, "Run each kernel this often, every time with another seed", 1);
   command.option("--case", selftest->line, "Run this one case line, and report as `run` does");

@@ -85,7 +85,7 @@ bool passes(const Kernel& kernel, const Case& generated, Device& device) {
     return false;
   }
   limit_processor_time(0);
-  const Evaluation truth = evaluate(Call(op, capture), parse_recipe(op, op.recipes.front()));
+  const Evaluation truth = evaluate(Call(op, capture));
   return std::ranges::all_of(capture.outputs,
                              [&](const auto& output) { return is_close(output.second, truth.mid.at(output.first)); });
 }
