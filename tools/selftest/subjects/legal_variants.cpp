@@ -40,7 +40,8 @@ void add_linear(Subjects& subjects) {
                                          return split_in_eight(terms, start, Format::f32);
                                        }});
   gemm.legal("truncating-additions", {.dot = truncating});
-  gemm.legal("rounded-before-the-bias", {.dot = [](const Terms& terms, float start) { return narrowed(in_lanes(terms, start), terms.format); }});
+  gemm.legal("rounded-before-the-bias",
+             {.dot = [](const Terms& terms, float start) { return narrowed(in_lanes(terms, start), terms.format); }});
   gemm.legal("hopper", {.dot = on_hopper});
   gemm.legal("ampere-from-the-bias", {.dot = on_ampere, .starts_from_bias = true});
   gemm.legal("rdna4", {.dot = on_rdna4});
