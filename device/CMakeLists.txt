@@ -1,12 +1,14 @@
-set(Boost_USE_STATIC_LIBS ON)
-find_package(Boost REQUIRED COMPONENTS context)
+# Fibers need only the library's few lines of assembly, which suit the headers of any recent release.
+find_path(RADIANCE_BOOST_INCLUDE_DIR boost/context/fiber.hpp REQUIRED)
+find_library(RADIANCE_BOOST_CONTEXT NAMES libboost_context.a boost_context REQUIRED)
 
 # Each kernel is one source file, built here for the emulator and in cuda/ and hip/ for the GPUs.
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/kernels/*.cpp)
 file(GLOB gpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/*.cpp)
 
 radiance_library(device *.cpp emulator/*.cpp kernels/*.cpp)
-target_link_libraries(radiance_device PUBLIC radiance::core PRIVATE Boost::context ${CMAKE_DL_LIBS})
+target_link_libraries(radiance_device PUBLIC radiance::core PRIVATE ${RADIANCE_BOOST_CONTEXT} ${CMAKE_DL_LIBS})
+target_include_directories(radiance_device SYSTEM PRIVATE ${RADIANCE_BOOST_INCLUDE_DIR})
 # Kernels reinterpret memory as vectors, as GPU compilers allow.
 target_compile_options(radiance_device PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-fno-strict-aliasing>)
 
