@@ -16,6 +16,6 @@ for folder in /usr/include/eigen3 /usr/include/hdf5/serial \
   "$("${python[@]}" 'import sysconfig; print(sysconfig.get_path("include"))')"; do
   includes+=(-isystem "$folder")
 done
-definitions=(-DRADIANCE_VERSION='""' -DRADIANCE_DIFF='""' -DRADIANCE_SOURCE_DIR='""' -DRADIANCE_ORACLE_VERSION='""')
+definitions=(-DRADIANCE_VERSION='""' -DRADIANCE_DIFF='""' -DRADIANCE_SOURCE_DIR='""' -DRADIANCE_ORACLE_VERSION='""' -DPLUGIN_DIR='""')
 git ls-files -z '*.cpp' ':!device/gpu' |
   xargs -0 -P "$(nproc)" -I {} clang-tidy-19 --quiet {} -- -std=c++20 -fopenmp "${includes[@]}" "${definitions[@]}"

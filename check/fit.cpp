@@ -13,14 +13,14 @@ constexpr Index endless = std::numeric_limits<Index>::max();
 
 // A cheap noise estimate settles clear passes. Anything nearer the limit is judged again with an accurate one.
 std::unique_ptr<Tally> attempt(const Call& call, const Recipe& recipe, Index patience, bool locates = false) {
-  const auto run = [&](bool thorough) {
+  const auto run = [&](Effort effort) {
     auto tally = std::make_unique<Tally>(call, recipe.rounding(), patience, locates);
-    Frame frame(call, recipe, *tally, thorough);
+    Frame frame(call, recipe, *tally, effort);
     call.op().reference(frame);
     return tally;
   };
-  auto screened = run(false);
-  return screened->is_statistical_close_call() ? run(true) : std::move(screened);
+  auto screened = run(Effort::screen);
+  return screened->is_statistical_close_call() ? run(Effort::thorough) : std::move(screened);
 }
 
 std::vector<StepSpec> steps_that_matter(const Call& call) {

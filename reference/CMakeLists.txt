@@ -1,6 +1,9 @@
 find_package(Eigen3 REQUIRED NO_MODULE)
 
 file(GLOB numerics_sources CONFIGURE_DEPENDS numerics/*.cpp)
+# The envelope takes millions of short sums, in any order. No proven bound is computed in these two files.
+set_source_files_properties(numerics/envelope.cpp numerics/noise.cpp PROPERTIES
+                            COMPILE_OPTIONS "-fassociative-math;-fno-signed-zeros")
 
 function(radiance_numerics target)
   add_library(${target} SHARED ${numerics_sources})

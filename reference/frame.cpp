@@ -57,7 +57,7 @@ void Frame::parallel(Index tasks, const std::function<void(Frame&, Index)>& task
 #pragma omp parallel for schedule(dynamic) if (shares > 1 && elements > 100'000)
   for (Index share = 0; share < shares; ++share) {
     try {
-      Frame frame(call_, recipe_, *sinks[share], thorough_);
+      Frame frame(call_, recipe_, *sinks[share], effort_);
       for (Index i = tasks * share / shares; i < tasks * (share + 1) / shares && !frame.sink_.satisfied(); ++i)
         task(frame, i);
     } catch (...) {

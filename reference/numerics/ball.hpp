@@ -1,6 +1,7 @@
 // Arithmetic on one ball, inlined into the vector loops. docs/numerics.md explains the model.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -47,6 +48,11 @@ inline Ball exact_product(Ball left, Ball right) {
   return {left.mid * right.mid, left.radius * right.bound() + std::abs(left.mid) * right.radius};
 }
 
+/// The reciprocal of a power of two is its exponent negated.
+inline double reciprocal_of_power(double power) {
+  return std::bit_cast<double>(0x7FE0000000000000 - std::bit_cast<std::uint64_t>(power));
+}
+
 /// Rounds doubles to a narrower format without leaving the vector registers.
 class Rounder {
  public:
@@ -63,8 +69,10 @@ class Rounder {
       : Rounder(info(to.format).mantissa_bits, smallest_normal(to.format), largest_finite(to.format), to.rounding) {}
 
   double binade(double value) const {
-    const double power = std::bit_cast<double>(std::bit_cast<std::uint64_t>(value) & 0x7FF0000000000000);
-    return smaller(larger(power, lowest_binade_), 0x1p200);
+    // Positive doubles are ordered as their bits are, and integers clamp in fewer instructions.
+    const auto bits = [](double number) { return std::bit_cast<std::int64_t>(number); };
+    const std::int64_t power = bits(value) & 0x7FF0000000000000;
+    return std::bit_cast<double>(std::min(std::max(power, bits(lowest_binade_)), bits(0x1p200)));
   }
   double ulp(double value) const { return binade(value) * precision_; }
   double smallest() const { return lowest_binade_ * precision_; }
@@ -97,9 +105,7 @@ class Rounder {
       return std::bit_cast<double>(std::bit_cast<std::uint64_t>(power) >> 52 | 0x4330000000000000);
     };
     const double binades = field(binade(value)) - field(lowest_binade_);
-    // The reciprocal of a power of two is its exponent negated.
-    const double per_binade = std::bit_cast<double>(0x7FE0000000000000 - std::bit_cast<std::uint64_t>(binade(value)));
-    return std::copysign((binades + std::abs(value) * per_binade) * codes_per_binade_, value);
+    return std::copysign((binades + std::abs(value) * reciprocal_of_power(binade(value))) * codes_per_binade_, value);
   }
 
  private:

@@ -40,8 +40,8 @@ struct Chunk {
         beta(beta.mid),
         decay(Balls::allocate(tokens + 1, tokens, 1)),
         decay_noise(tokens),
-        mixing(Balls::allocate(tokens, tokens, 1)),
-        scores(Balls::allocate(tokens, tokens, 1)) {
+        mixing(Balls::filled(tokens, tokens, 0)),
+        scores(Balls::filled(tokens, tokens, 0)) {
     // Exponents are summed from their own first token, so that one huge gate does not blur the others.
     double* const from_start = row(decay, tokens);
     std::fill_n(decay.mid, decay.size(), 0.0);
@@ -58,9 +58,9 @@ struct Chunk {
     for (Index i = 0; i < decay.size(); ++i) decay.mid[i] = decay.mid[i] < 0x1p-150 ? 0 : decay.mid[i];
     for (Index i = 0; i < tokens; ++i) {
       const double* const between = row(decay, i);
-      for (Index j = 0; j < tokens; ++j)
-        row(mixing, i)[j] = j < i ? beta.mid[i] * row(keys.gram, i)[j] * between[j] : 0;
-      for (Index j = 0; j < tokens; ++j) row(scores, i)[j] = j <= i ? row(keys.gram, tokens + i)[j] * between[j] : 0;
+      const double strength = beta.mid[i];
+      for (Index j = 0; j < i; ++j) row(mixing, i)[j] = strength * row(keys.gram, i)[j] * between[j];
+      for (Index j = 0; j <= i; ++j) row(scores, i)[j] = row(keys.gram, tokens + i)[j] * between[j];
     }
     inverse = invert_unit_lower(mixing);
     for (Index i = 0; i < inverse.size(); ++i)
@@ -69,6 +69,8 @@ struct Chunk {
 
   double since_start(Index i) const { return row(decay, tokens)[i]; }
   double until_end(Index i) const { return row(decay, tokens - 1)[i]; }
+  // Takes in row i of a triangle, whose further cells are zero, in whole vectors.
+  Index through(Index i) const { return std::min(round_up(i + 1, 8), tokens); }
 
   Index tokens;
   const double* beta;
@@ -91,9 +93,10 @@ struct Shares {
 
 class DeltaScan::Head {
  public:
-  Head(const Balls& state, double scale, DeltaFormats formats, Index probes)
+  Head(const Balls& state, double scale, DeltaFormats formats, Index probes, bool is_rough)
       : values_(state.columns),
         probes_(probes),
+        accumulate_(is_rough ? add_rough_product : add_product),
         scale_(scale),
         operands_(formats.operands),
         narrowing_(formats.operands == Format::f32 ? RoundingNoise::tf32() : RoundingNoise::nearest(formats.operands)),
@@ -141,6 +144,12 @@ class DeltaScan::Head {
   double rounding(const RoundingNoise& noise, const double* matrix_row) const {
     return total(values_, [=](Index j) { return noise(matrix_row[j]); }) + noise.relative() * error_energy(matrix_row);
   }
+  Balls times(const Balls& left, const Balls& right, Transpose which = Transpose::neither) const {
+    Balls result = zeros_for(left, right, which);
+    accumulate_(result, left, right, which);
+    return result;
+  }
+
   // Flushed values, with room for the factors that follow them.
   double floor() const { return static_cast<double>(values_) * 0x1p20 * flushed * flushed; }
 
@@ -158,7 +167,7 @@ class DeltaScan::Head {
       state_energy_[k] = energy(row(state_, k));
       inject(row(state_, k), rounding(narrowing_, row(state_, k)));
     }
-    Balls recalled = product(keys.stacked, state_);
+    Balls recalled = times(keys.stacked, state_);
     paste(carried, state_, 0, values_);
     return recalled;
   }
@@ -185,7 +194,7 @@ class DeltaScan::Head {
           decay_noise + total(key_size, [&](Index k) { return narrowing_(gate * key[k]) * state_energy_[k]; });
       key_peak[i] = std::sqrt(total(key_size, [=](Index k) { return key[k] * key[k] * key[k] * key[k]; }));
     }
-    Balls updates = product(chunk.inverse, residuals);
+    Balls updates = times(chunk.inverse, residuals);
 
     // The errors of A depend on the updates, so the probes are solved for in a second, narrow product.
     update_energy_.resize(chunk.tokens);
@@ -208,8 +217,8 @@ class DeltaScan::Head {
     // The inverse is narrowed, and so are its products with the scaled values and keys (u and w).
     for (Index i = 0; i < chunk.tokens; ++i) {
       const double* const inverse = row(chunk.inverse, i);
-      const double of_u = total(i + 1, [&](Index j) { return inverse[j] * inverse[j] * operand_noise[j]; });
-      const double of_w = total(i + 1, [&](Index j) { return inverse[j] * inverse[j] * key_noise[j]; });
+      const double of_u = total(chunk.through(i), [&](Index j) { return inverse[j] * inverse[j] * operand_noise[j]; });
+      const double of_w = total(chunk.through(i), [&](Index j) { return inverse[j] * inverse[j] * key_noise[j]; });
       const double of_inverse = total(i, [&](Index j) { return narrowing_(inverse[j]) * residual_energy[j]; });
       inject(row(updates, i), of_u + of_w);
       shares_.elements += of_u;
@@ -231,7 +240,7 @@ class DeltaScan::Head {
       const double shift = static_cast<double>(phase) / static_cast<double>(phases);
       for (Index i = 1; i < chunk.tokens; ++i) {
         const double* const inverse = row(chunk.inverse, i);
-        const Index count = std::min(round_up(i, 8), chunk.tokens);
+        const Index count = chunk.through(i);
         for (Index j = 0; j < count; ++j) errors[j] = j < i ? narrowing_.error(inverse[j], shift) : 0;
         for (Index probe = phase; probe < probes_; probe += phases) {
           row(updates, i)[values_ + probe] +=
@@ -250,7 +259,7 @@ class DeltaScan::Head {
       inject(row(updates, i), noise);
       shares_.elements += noise;
     }
-    const Balls out = product(chunk.scores, updates);
+    const Balls out = times(chunk.scores, updates);
     paste(unnarrowed, updates, 0, values_);
 
     const double propagated_share = shares_.of_coefficients();
@@ -273,7 +282,7 @@ class DeltaScan::Head {
       const double gate = chunk.since_start(i);
       // Equal scores round alike, and then their errors add up as their terms do.
       const double of_scores = std::max(
-          narrowing_.relative() * squares(result, values_), total(i + 1, [&](Index j) {
+          narrowing_.relative() * squares(result, values_), total(chunk.through(i), [&](Index j) {
             return larger(narrowing_(scores[j]), smaller(scores[j] * scores[j], scaled_underflow)) * update_energy_[j];
           }));
       const double of_decay = chunk.decay_noise[i] * (gate * gate * squares(inter, values_) + total(i, [&](Index j) {
@@ -329,7 +338,8 @@ class DeltaScan::Head {
       // A kernel may narrow the decayed key instead, or as well.
       const double* const key = row(keys.stacked, i);
       const double written = update_energy_[i];
-      for (Index k = 0; k < state_.rows; ++k) key_noise[k] += narrowing_(gate * key[k]) * written;
+      const RoundingNoise narrowing = narrowing_;
+      for (Index k = 0; k < state_.rows; ++k) key_noise[k] += narrowing(gate * key[k]) * written;
     }
     const double gate = chunk.since_start(last);
     const double* const common = normals(random_, probes_);
@@ -340,11 +350,12 @@ class DeltaScan::Head {
       for (Index j = 0; j < state_.columns; ++j) values[j] *= gate;
       inject(values, key_noise[k]);
     }
-    add_product(state_, keys.stacked.slice({0, chunk.tokens}), updates, Transpose::left);
+    accumulate_(state_, keys.stacked.slice({0, chunk.tokens}), updates, Transpose::left);
   }
 
   Index values_;
   Index probes_;
+  void (*accumulate_)(const Balls&, const Balls&, const Balls&, Transpose);
   double scale_;
   Format operands_;
   RoundingNoise narrowing_;
@@ -363,8 +374,10 @@ class DeltaScan::Head {
 DeltaKeys::DeltaKeys(const Balls& queries, const Balls& keys)
     : stacked(stack(keys.midpoints(), queries.midpoints())), gram(product(stacked, keys, Transpose::right)) {}
 
-DeltaScan::DeltaScan(const Balls& state, double scale, DeltaFormats formats, Index probes)
-    : head_(std::make_shared<Head>(state, scale, formats, probes)) {}
+DeltaScan::DeltaScan(const Balls& state, double scale, DeltaFormats formats, Effort effort)
+    : head_(std::make_shared<Head>(
+          state, scale, formats, effort == Effort::thorough ? 256 : 16,
+          effort == Effort::screen && formats.operands != Format::f32 && formats.out != Format::f32)) {}
 
 NoisyTile DeltaScan::advance(const DeltaKeys& keys, const Balls& v, const Balls& g, const Balls& beta) {
   return head_->advance(keys, v, g, beta);

@@ -18,8 +18,7 @@ LongDot::LongDot(Index rows, Index columns, Accumulation accumulation)
       squares_(Balls::filled(rows, columns, 0)) {}
 
 void LongDot::add(const Balls& left, const Balls& right) {
-  const Balls sums = product(left, right, Transpose::right);
-  const Balls sizes = bound_product({left}, {right}, Transpose::right);
+  const auto [sums, sizes] = dots_with_magnitudes(left, right);
   const auto inherit = [&](const Balls& first, const Balls& second) {
     const Balls more = bound_product({first}, {second}, Transpose::right);
     for (Index i = 0; i < more.size(); ++i) inherited_.mid[i] += more.mid[i];

@@ -1,6 +1,8 @@
 #include "matrix.hpp"
 
 #include <Eigen/Core>
+#include <array>
+#include <cstring>
 #ifdef __SSE__
 #include <xmmintrin.h>
 #endif
@@ -68,10 +70,73 @@ class FlushingSubnormals {
 #endif
 };
 
+// One vector register.
+constexpr Index width = std::max(EIGEN_MAX_STATIC_ALIGN_BYTES, 16) / sizeof(double);
+using Lanes = double __attribute__((vector_size(width * sizeof(double))));
+using LaneBits = std::int64_t __attribute__((vector_size(sizeof(Lanes))));
+
+Lanes load_lanes(const double* values) {
+  Lanes lanes;
+  std::memcpy(&lanes, values, sizeof lanes);
+  return lanes;
+}
+Lanes magnitude(Lanes lanes) {
+  return std::bit_cast<Lanes>(std::bit_cast<LaneBits>(lanes) & std::numeric_limits<std::int64_t>::max());
+}
+double lane_sum(Lanes lanes) {
+  return Eigen::Array<double, width, 1>(std::bit_cast<std::array<double, width>>(lanes).data()).sum();
+}
+
+// Eigen's product packs both factors first, which costs as much as the arithmetic if one has only a few rows. This
+// takes the rows where they lie, in blocks that fill the registers. Rows past the end repeat the last.
+void dots_of_few_rows(const Balls& few, const Balls& many, const Balls& sums, const Balls& sizes) {
+  constexpr Index height = 3;
+  constexpr Index breadth = width == 8 ? 3 : 1;
+  const auto row = [](const Balls& rows, Index index) {
+    return rows.mid + std::min(index, rows.rows - 1) * rows.columns;
+  };
+  for (Index j = 0; j < many.rows; j += breadth) {
+    for (Index i = 0; i < few.rows; i += height) {
+      Lanes sum[height * breadth] = {};
+      Lanes size[height * breadth] = {};
+      const double* rows[height + breadth];
+      for (Index r = 0; r < height + breadth; ++r) rows[r] = r < height ? row(few, i + r) : row(many, j + r - height);
+      for (Index k = 0, end = few.columns; k < end; k += width) {
+#pragma GCC unroll 12
+        for (Index cell = 0; cell < height * breadth; ++cell) {
+          const Lanes left = load_lanes(rows[cell % height] + k);
+          const Lanes right = load_lanes(rows[height + cell / height] + k);
+          sum[cell] += left * right;
+          size[cell] += magnitude(left) * magnitude(right);
+        }
+      }
+#pragma GCC unroll 12
+      for (Index cell = 0; cell < height * breadth; ++cell) {
+        const Index place =
+            std::min(i + cell % height, few.rows - 1) * many.rows + std::min(j + cell / height, many.rows - 1);
+        sums.mid[place] = lane_sum(sum[cell]);
+        sizes.mid[place] = lane_sum(size[cell]);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void add_product(const Balls& destination, const Balls& left, const Balls& right, Transpose which) {
   accumulate(matrix(destination), matrix(left), matrix(right), which);
+}
+
+void add_rough_product(const Balls& destination, const Balls& left, const Balls& right, Transpose which) {
+  [[maybe_unused]] const FlushingSubnormals flushing;
+  FloatTile sums(destination.rows, destination.columns);
+  FloatTile left_tile(left.rows, left.columns);
+  FloatTile right_tile(right.rows, right.columns);
+  sums.cells.setZero();
+  left_tile.cells = matrix(left).cast<float>();
+  right_tile.cells = matrix(right).cast<float>();
+  accumulate(sums.cells, left_tile.cells, right_tile.cells, which);
+  matrix(destination) += sums.cells.cast<double>();
 }
 
 // A bound needs few digits, so this runs in f32, twice as fast. All terms are positive, so its roundings (two
@@ -92,6 +157,16 @@ Balls bound_product(Magnitudes left, Magnitudes right, Transpose which) {
   return result;
 }
 
+std::pair<Balls, Balls> dots_with_magnitudes(const Balls& left, const Balls& right) {
+  const auto is_plain = [](const Balls& balls) { return balls.radius == nullptr && balls.subnormal_floor == 0; };
+  if (left.rows > 24 || left.columns % width != 0 || !is_plain(left) || !is_plain(right)) {
+    return {product(left, right, Transpose::right), bound_product({left}, {right}, Transpose::right)};
+  }
+  std::pair result{Balls::allocate(left.rows, right.rows, 1), Balls::allocate(left.rows, right.rows, 1)};
+  dots_of_few_rows(left, right, result.first, result.second);
+  return result;
+}
+
 Balls radii(const Balls& balls) {
   Balls view = balls.midpoints();
   view.mid = balls.radius;
@@ -99,10 +174,15 @@ Balls radii(const Balls& balls) {
   return view;
 }
 
-Balls product(const Balls& left, const Balls& right, Transpose which) {
+Balls zeros_for(const Balls& left, const Balls& right, Transpose which) {
   Balls result = Balls::filled(which == Transpose::left ? left.columns : left.rows,
                                which == Transpose::right ? right.rows : right.columns, 0);
   result.grain = 0;
+  return result;
+}
+
+Balls product(const Balls& left, const Balls& right, Transpose which) {
+  Balls result = zeros_for(left, right, which);
   add_product(result, left, right, which);
   return result;
 }

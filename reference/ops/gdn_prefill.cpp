@@ -26,7 +26,7 @@ struct Prefill {
     const DeltaFormats formats{f.format(k), f.format(out), f.format(final)};
     std::vector<DeltaScan> scans;
     for (Index head = value_heads.begin; head < value_heads.end(); ++head) {
-      scans.emplace_back(transpose(first_state(f, n, head)), f.real(scale), formats, f.thorough() ? 256 : 16);
+      scans.emplace_back(transpose(first_state(f, n, head)), f.real(scale), formats, f.effort());
     }
     std::vector<double> errors(scans.size());
     Index chunk = chunk_tokens;

@@ -4,6 +4,13 @@
 
 namespace radiance {
 
+/// How much work a noise envelope takes.
+enum class Effort : std::uint8_t {
+  screen,    ///< Few probes, and products in f32 where outputs have 16 bits. It can only settle a clear pass.
+  exact,     ///< Few probes, and all in fp64.
+  thorough,  ///< Many probes, and all in fp64.
+};
+
 /// The squared error that rounding gives a right kernel, over some set of elements.
 struct Noise {
   double variance = 0;  ///< Its expected value.
@@ -41,8 +48,8 @@ struct DeltaFormats {
 /// The chunked gated delta rule for one value head in fp64, with an estimate of a right kernel's noise.
 class DeltaScan {
  public:
-  /// `state` is [K, V]. More `probes` give a better estimate.
-  DeltaScan(const Balls& state, double scale, DeltaFormats formats, Index probes);
+  /// `state` is [K, V].
+  DeltaScan(const Balls& state, double scale, DeltaFormats formats, Effort effort);
 
   /// `v` is [tokens, V]; `g` and `beta` hold one value per token. Returns the chunk's output.
   NoisyTile advance(const DeltaKeys& keys, const Balls& v, const Balls& g, const Balls& beta);

@@ -30,9 +30,8 @@ class Sink {
 /// What a reference function sees: the call, the recipe, and where its expectations go.
 class Frame {
  public:
-  /// A `thorough` frame asks for the most accurate noise estimate instead of the cheapest.
-  Frame(const Call& call, const Recipe& recipe, Sink& sink, bool thorough = false)
-      : call_(call), recipe_(recipe), sink_(sink), thorough_(thorough) {}
+  Frame(const Call& call, const Recipe& recipe, Sink& sink, Effort effort = Effort::exact)
+      : call_(call), recipe_(recipe), sink_(sink), effort_(effort) {}
 
   Index operator[](Axis axis) const { return call_.sizes()[axis]; }
   const std::vector<Sequence>& sequences() const { return call_.batch().sequences; }
@@ -43,7 +42,7 @@ class Frame {
   double real(Param param) const;
   Index null_slot() const;
   bool uses(std::string_view step) const { return recipe_.has(step); }
-  bool thorough() const { return thorough_; }
+  Effort effort() const { return effort_; }
   /// Whether the verdict is settled, so that a long task may stop.
   bool satisfied() const { return sink_.satisfied(); }
 
@@ -74,7 +73,7 @@ class Frame {
   const Call& call_;
   const Recipe& recipe_;
   Sink& sink_;
-  bool thorough_;
+  Effort effort_;
 };
 
 /// The piece `index` of an axis of `total` positions that is cut every `size`.
