@@ -16,6 +16,9 @@ for folder in /usr/include/eigen3 /usr/include/hdf5/serial \
   "$("${python[@]}" 'import sysconfig; print(sysconfig.get_path("include"))')"; do
   includes+=(-isystem "$folder")
 done
-definitions=(-DRADIANCE_VERSION='""' -DRADIANCE_DIFF='""' -DRADIANCE_SOURCE_DIR='""' -DRADIANCE_ORACLE_VERSION='""' -DPLUGIN_DIR='""')
+definitions=()
+for name in RADIANCE_VERSION RADIANCE_ORACLE_VERSION RADIANCE_DIFF RADIANCE_SOURCE_DIR PLUGIN_DIR; do
+  definitions+=("-D$name=\"text\"")
+done
 git ls-files -z '*.cpp' ':!device/gpu' |
   xargs -0 -P "$(nproc)" -I {} clang-tidy-19 --quiet {} -- -std=c++20 -fopenmp "${includes[@]}" "${definitions[@]}"
