@@ -52,6 +52,13 @@ std::string gain(const OutputTally& tally) {
                      sum < 0 ? ", or truncation" : "");
 }
 
+// One more rounding is below the noise, but it leaves a mark of its own.
+std::string lost_bits(const OutputTally& tally) {
+  if (tally.fine_values < 256 || tally.coarse_values < tally.fine_values) return "";
+  return "it is f32, but its every value is a bf16: it passed through bf16, or was widened for saving and needs the "
+         "dtype bf16";
+}
+
 }  // namespace
 
 std::vector<Finding> overall_findings(const Call& call, const Recipe& recipe, const Tally& tally,
@@ -69,6 +76,7 @@ std::vector<Finding> overall_findings(const Call& call, const Recipe& recipe, co
       continue;
     add("rounding", excess(output.stragglers));
     add("gain", gain(output));
+    add("rounding", lost_bits(output));
   }
   return findings;
 }

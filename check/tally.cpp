@@ -131,6 +131,8 @@ void Tally::join(Sink& forked) {
     OutputTally& from = dynamic_cast<Tally&>(forked).outputs_[id];
     into.screen += from.screen;
     merge(into.stragglers, from.stragglers);
+    into.fine_values += from.fine_values;
+    into.coarse_values += from.coarse_values;
     into.gain_bias = std::max(into.gain_bias, from.gain_bias);
     into.gains.resize(std::max(into.gains.size(), from.gains.size()));
     for (std::size_t i = 0; i < from.gains.size(); ++i) {
@@ -293,6 +295,11 @@ double Tally::expect_noisy(const Region& region, const NoisyTile& tile) {
     judge_noise(one_row, "row", noise, error, &expected);
     squared_error += std::isfinite(error) ? error : 0;
     squared_size += size;
+  }
+  for (Index i = 0; tile.fills_f32 && memory.format == Format::f32 && i < observed.size(); ++i) {
+    if (observed.mid[i] == 0) continue;
+    ++output.fine_values;
+    if ((std::bit_cast<std::uint32_t>(static_cast<float>(observed.mid[i])) & 0xFFFF) == 0) ++output.coarse_values;
   }
   judge_noise(region, "tile", tile.noise, squared_error, &values);
   output.screen.error_squares += squared_error;

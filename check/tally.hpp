@@ -32,6 +32,8 @@ struct OutputTally {
   Stragglers stragglers;
   std::vector<GainGroup> gains;
   double gain_bias = 0;
+  Index fine_values = 0;    ///< Non-zero f32 values that should need more bits than bf16 has,
+  Index coarse_values = 0;  ///< and how many of them do not.
   Index covered = 0;
   Basis basis = Basis::exact;
   double noise_used = 0;  ///< The largest error of a row or group, as a share of its limit.

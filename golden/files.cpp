@@ -110,7 +110,7 @@ void collect_captures(const fs::path& folder, std::vector<fs::path>& files) {
     const fs::path path = folder / name;
     if (fs::is_directory(fs::symlink_status(path, error))) {
       collect_captures(path, files);
-    } else if (contains({".h5", ".hdf5", ".safetensors"}, lower_case(path.extension().string()))) {
+    } else if (contains({".h5", ".hdf5", ".hdf", ".safetensors"}, lower_case(path.extension().string()))) {
       files.push_back(path);
     }
   }

@@ -111,6 +111,7 @@ class DeltaScan::Head {
 
   NoisyTile advance(const DeltaKeys& keys, const Balls& v, const Balls& g, const Balls& beta) {
     const Chunk chunk(keys, g, beta);
+    has_fine_keys_ = keys.are_fine;
     shares_ = {};
     const Balls recalled = recall(keys);
     const Balls updates = solve(chunk, keys, v, recalled.slice({0, chunk.tokens}));
@@ -131,6 +132,8 @@ class DeltaScan::Head {
       tile.row_variance.push_back(steadiness.add_row(row(state_, k) + values_, local, 0));
     }
     steadiness.weigh(most_coefficient_share_, column_spread(tile.values));
+    // The state sums products with the keys. Only coarse keys, such as one-hot ones, can keep those short.
+    tile.fills_f32 = has_fine_keys_;
     tile.noise = steadiness.noise();
     return tile;
   }
@@ -369,10 +372,13 @@ class DeltaScan::Head {
   Vector update_energy_;  // Per token of the chunk.
   Shares shares_;
   double most_coefficient_share_ = 0;
+  bool has_fine_keys_ = false;  // In the last chunk.
 };
 
 DeltaKeys::DeltaKeys(const Balls& queries, const Balls& keys)
-    : stacked(stack(keys.midpoints(), queries.midpoints())), gram(product(stacked, keys, Transpose::right)) {}
+    : stacked(stack(keys.midpoints(), queries.midpoints())),
+      gram(product(stacked, keys, Transpose::right)),
+      are_fine(keys.grain == 0) {}
 
 DeltaScan::DeltaScan(const Balls& state, double scale, DeltaFormats formats, Effort effort)
     : head_(std::make_shared<Head>(

@@ -8,7 +8,7 @@ void declare_dtype(OpBuilder& op, bool with_f32) {
 }
 
 StatefulBatch declare_prefill_batch(OpBuilder& op, Index chunk) {
-  StatefulBatch batch{op.packed({.longest = 300, .edges = {2, 4, 8, 16, 32, 64, 128}, .chunk = chunk})};
+  StatefulBatch batch{op.packed({.longest = 4200, .edges = {2, 4, 8, 16, 32, 64, 128, 1024}, .chunk = chunk})};
   batch.slot = op.slot_index("slot", {{{batch.sequences}}});
   batch.window = op.constant("window", "token", 1);
   batch.has_initial_state = op.operand({.name = "has_initial_state",

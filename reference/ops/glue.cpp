@@ -17,7 +17,11 @@ Rows declare_rows(OpBuilder& op, bool per_value_head) {
     const Index heads = per_value_head ? model.value_heads : model.key_heads;
     return pinned({{"rows", tokens * heads}, {"channels", model.head_size}}, {{"eps", "1e-06"}});
   };
-  return {op.axis({.name = "rows", .item = "row", .doc = "tokens times heads", .max = 600, .edges = {4, 16, 32, 128}}),
+  return {op.axis({.name = "rows",
+                   .item = "row",
+                   .doc = "tokens times heads",
+                   .max = 70000,
+                   .edges = {4, 16, 32, 128, 1024, 65536}}),
           op.axis({.name = "channels",
                    .item = "channel",
                    .doc = "the head size",
@@ -43,7 +47,8 @@ Op gdn_gating() {
                "g = -exp(A_log) * softplus(a + dt_bias);  softplus(x) = ln(1 + exp(x))\nbeta = sigmoid(b)");
   declare_dtype(op);
   op.choice({"beta_dtype", "The format of beta", {"f32", "dtype"}});
-  const Axis tokens = op.axis({.name = "tokens", .item = "token", .doc = "rows", .max = 600, .edges = {8, 32, 128}});
+  const Axis tokens =
+      op.axis({.name = "tokens", .item = "token", .doc = "rows", .max = 70000, .edges = {8, 32, 128, 1024, 65536}});
   const Axis heads = declare_value_heads(op);
   const Gates gates = Gates::declare(op, tokens, heads);
   const Operand g = op.output("g", "The log decay", {tokens, heads}, "f32");

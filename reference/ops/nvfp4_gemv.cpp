@@ -72,7 +72,7 @@ Op nvfp4_gemv() {
                "a blocked scale (i, j) is at 512 * (i / 128 * ceil(blocks / 4) + j / 4) + 16 * (i % 32) + 4 * (i % 128 "
                "/ 32) + j % 4");
   const Axis batches = op.axis({.name = "batches", .item = "batch", .doc = "L", .max = 4});
-  const Axis m = op.axis({.name = "m", .item = "row", .doc = "rows of a", .max = 600, .edges = {8, 32, 128, 256}});
+  const Axis m = op.axis({.name = "m", .item = "row", .doc = "rows of a", .max = 8200, .edges = {8, 32, 128, 256}});
   const Axis k = op.axis({.name = "k",
                           .doc = "codes in a row",
                           .min = 16,

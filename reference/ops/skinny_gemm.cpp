@@ -9,7 +9,7 @@ Op skinny_gemm() {
   // vLLM's own kernel serves up to 5 rows, and one matrix instruction takes 16.
   const Axis m = op.axis({.name = "m", .item = "token", .doc = "tokens", .max = 64, .edges = {5, 6, 16, 17, 32}});
   const Axis n =
-      op.axis({.name = "n", .item = "feature", .doc = "output features", .max = 1300, .edges = {16, 48, 96, 256}});
+      op.axis({.name = "n", .item = "feature", .doc = "output features", .max = 8200, .edges = {16, 48, 96, 256}});
   const Axis k = op.axis({.name = "k",
                           .item = "input",
                           .doc = "input features",

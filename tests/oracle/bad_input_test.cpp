@@ -78,6 +78,19 @@ TEST(Usage, ExitsTwo) {
   for (const auto& command : commands) EXPECT_EQ(test::radiance_diff(command).exit_code, 2) << join(command, " ");
 }
 
+TEST(Usage, AnEmptyFolderShowsNothing) {
+  const test::TemporaryFolder empty;
+  const std::string fixtures = (test::source_dir() / "golden/data").string();
+  EXPECT_EQ(test::radiance_diff({"compare", fixtures, empty.path().string()}).exit_code, 3);
+}
+
+TEST(Usage, AMissingDeviceStillWritesTheReport) {
+  const test::Outcome outcome = test::run_program(
+      {"env", "HIP_VISIBLE_DEVICES=-1", test::radiance_diff_path().string(), "run", "--backend", "hip", "--json", "-"});
+  EXPECT_EQ(outcome.exit_code, 3);
+  EXPECT_TRUE(test::mentions(outcome.output, "exit_code"));
+}
+
 TEST(Bench, TimesAKernelOnACase) {
   const test::Outcome outcome =
       test::radiance_diff({"bench", "--backend", "emulator", "--case", "skinny_gemm m=2 n=3 k=64", "--json", "-"});

@@ -162,6 +162,17 @@ TEST(Judge, FindsAGainBelowTheNoise) {
   EXPECT_TRUE(mentions(text_of(judge(call_of(capture))), "0.30% too small"));
 }
 
+TEST(Judge, FindsAFinalStateThatPassedThroughBf16) {
+  Capture capture = right_capture("gdn_prefill key_size=64 value_size=32 lengths=70");
+  const Tensor state = capture.outputs.at("final_state");
+  const Tensor narrow = Tensor::from_values(Format::bf16, state.shape, state.values());
+  capture.outputs["final_state"] = Tensor::from_values(Format::f32, state.shape, narrow.values());
+  EXPECT_EQ(judge(call_of(capture)).status, Status::fail);
+  capture.inputs.erase("final_state");
+  capture.outputs["final_state"] = narrow;
+  EXPECT_EQ(judge(call_of(capture)).status, Status::pass);
+}
+
 TEST(Judge, DoesNotDependOnTheThreadCount) {
   for (const char* line : {"causal_conv1d_prefill channels=600 taps=4 lengths=300",
                            "gdn_prefill key_size=128 value_size=128 ratio=3 lengths=200"}) {

@@ -182,8 +182,13 @@ def test_ctrl_c_stops_a_run():
             os.kill(os.getpid(), signal.SIGINT)
         return plain.l2norm(call)
 
-    with pytest.raises(KeyboardInterrupt):
-        run(plain.l2norm, interrupted, cases=10**6)
+    # A background job starts with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run(plain.l2norm, interrupted, cases=100)
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert len(calls) == 5
 
 

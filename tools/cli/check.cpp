@@ -14,8 +14,14 @@ struct CheckCommand {
   ReportOptions reports;
 
   int operator()() const {
-    const Paths files = find_captures(paths);
-    if (files.empty()) fmt::print(stderr, "radiance-diff: there are no captures in {}\n", printable(join(paths, ", ")));
+    Paths files;
+    for (const std::string& path : paths) {
+      const Paths found = find_captures({path});
+      if (found.empty())
+        fmt::print(stderr, "radiance-diff: there are no captures (.h5, .hdf5, .hdf, .safetensors) in {}\n",
+                   printable(path));
+      files.insert(files.end(), found.begin(), found.end());
+    }
     JudgeOptions options = flags.options();
     options.detail = reports.wants_detail();
     const Recordings recordings{[](const std::filesystem::path& file) { return read_capture(file); }, show_progress,

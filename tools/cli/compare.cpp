@@ -39,8 +39,10 @@ struct CompareCommand {
       const bool is_left = fs::is_directory(left);
       throw InputError(fmt::format("{} is a folder, but {} is not", is_left ? left : right, is_left ? right : left));
     }
-    return reports.deliver(compare_sides(side(left), side(right),
-                                         {read_anything, show_progress, reports.wants_every_result()},
+    const Side first = side(left);
+    const Side second = side(right);
+    if (first.files.empty() || second.files.empty()) return reports.deliver({});
+    return reports.deliver(compare_sides(first, second, {read_anything, show_progress, reports.wants_every_result()},
                                          {max_ulp, reports.wants_detail()}));
   }
 };

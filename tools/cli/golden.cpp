@@ -67,6 +67,7 @@ struct AddCommand {
   std::string capture, name, source, note;
   Folder folder;
   JudgeFlags flags;
+  ReportOptions reports;
   bool known_bad = false, shrink = false, force = false;
 
   void check_usage() const {
@@ -84,11 +85,8 @@ struct AddCommand {
     }
   }
 
-  // The exit code, if the verdict is not the one that the fixture is to keep.
-  std::optional<int> refusal(const Call& call, const Verdict& verdict) const {
-    if (known_bad ? verdict.is_wrong() : verdict.status == Status::pass) return std::nullopt;
-    const Result result{.op = call.op().name, .subject = capture, .recorded = true, .verdict = verdict};
-    fmt::print("{}", to_text(result));
+  // The verdict is not the one that the fixture is to keep. Returns the exit code.
+  static int refuse(const Verdict& verdict) {
     if (verdict.status == Status::pass) throw InputError("not added: --known-bad is for a call that fails");
     fmt::print(stderr, "radiance-diff: not added: {}\n",
                verdict.is_wrong() ? "the reference rejects these outputs; --known-bad keeps them as a regression"
@@ -118,18 +116,25 @@ struct AddCommand {
   int operator()() const {
     check_usage();
     const Call call = naming(capture, [&] { return read_call(capture); });
-    const Verdict verdict = judge(call, flags.options());
-    if (const std::optional<int> exit_code = refusal(call, verdict)) return *exit_code;
+    JudgeOptions options = flags.options();
+    options.detail = reports.wants_detail();
+    const Verdict verdict = judge(call, options);
+    const Report report{.results = {{.op = call.op().name, .subject = capture, .recorded = true, .verdict = verdict}}};
+    const bool is_expected = known_bad ? verdict.is_wrong() : verdict.status == Status::pass;
+    reports.deliver(report, is_expected ? "" : to_text(report.results.front()), to_json(report));
+    if (!is_expected) return refuse(verdict);
     const ShrunkCall kept = shrink ? shrink_call(call, verdict, flags.options()) : ShrunkCall{call, verdict};
     Capture fixture = kept.call.capture();
     fixture.meta = provenance(fixture.meta, verdict, kept.description);
     const fs::path path = folder.file(name);
     fs::create_directories(folder.path);
     write_capture(fixture, path, force ? Existing::replace : Existing::refuse, Purpose::fixture);
-    fmt::print("added {} ({}, {})\n", printable(path.string()), kilobytes(path), expectation(fixture));
-    if (!kept.description.empty()) fmt::print("  kept: {}\n", kept.description);
+    std::FILE* const stream = reports.text_stream();
+    fmt::print(stream, "added {} ({}, {})\n", printable(path.string()), kilobytes(path), expectation(fixture));
+    if (!kept.description.empty()) fmt::print(stream, "  kept: {}\n", kept.description);
     if (fs::file_size(path) > comfortable_bytes) {
-      fmt::print("  this is large for git{}\n", shrink ? ", but no further cut keeps the verdict" : "; try --shrink");
+      fmt::print(stream, "  this is large for git{}\n",
+                 shrink ? ", but no further cut keeps the verdict" : "; try --shrink");
     }
     return 0;
   }
@@ -229,6 +234,7 @@ void declare_add(const Command& command) {
   command.option("--note", add->note, "Why this fixture is kept");
   command.flag("--force", add->force, "Replace a fixture of the same name");
   add->flags.declare(command);
+  add->reports.declare(command);
   command.action([add] { return (*add)(); });
 }
 

@@ -24,6 +24,15 @@ void KernelOptions::declare(const Command& command) {
   command.option("--plugin", plugins, "Take the kernels from this shared library instead. May be repeated");
 }
 
+Backend KernelOptions::open(const ReportOptions& reports, bool with_built_ins) const {
+  try {
+    return open(with_built_ins);
+  } catch (const NoDevice&) {
+    reports.deliver({}, "", to_json(Report()));
+    throw;
+  }
+}
+
 Backend KernelOptions::open(bool with_built_ins) const {
   std::vector<PluginKernel> loaded = load_plugins(plugins);
   if (!op.empty() && op.find_first_of("*?[") == std::string::npos) find_op(op);

@@ -52,7 +52,7 @@ struct ReplayCommand {
   }
 
   int operator()() const {
-    const Backend backend = kernels.open();
+    const Backend backend = kernels.open(reports);
     Workers workers(*backend.device, [&](const std::string& request) { return serve(backend, request); },
                     {in_process ? 0 : 1, timeout});
     Report report{backend.device->description()};

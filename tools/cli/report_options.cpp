@@ -69,7 +69,7 @@ int ReportOptions::deliver(const Report& report) const {
 }
 
 int ReportOptions::deliver(const Report& report, const std::string& text, const std::string& json_text) const {
-  std::FILE* const stream = contains({json, junit, html}, "-") ? stderr : stdout;
+  std::FILE* const stream = text_stream();
   // Where the text goes elsewhere, unreadable input is still an error to be seen.
   if (stream == stdout && !(is_terminal(stdout) && is_terminal(stderr))) {
     for (const Result& result : report.results) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdio>
+
 #include "command.hpp"
 #include "radiance/check/report.hpp"
 
@@ -15,6 +17,8 @@ struct ReportOptions {
   bool wants_detail() const { return !html.empty(); }
   /// Whether a report was asked for that names every passing call.
   bool wants_every_result() const { return !json.empty() || !junit.empty() || !html.empty(); }
+  /// Standard output, unless a report goes there.
+  std::FILE* text_stream() const { return contains({json, junit, html}, "-") ? stderr : stdout; }
   /// Prints the report, writes the files asked for, and returns the exit code.
   int deliver(const Report& report) const;
   /// The same, for a command that has a text and a JSON form of its own.

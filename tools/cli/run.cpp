@@ -62,7 +62,7 @@ struct RunCommand {
 
   int operator()() {
     if (!cases.line.empty() && kernels.op.empty()) kernels.op = case_op_name(cases.line);
-    const Backend backend = kernels.open();
+    const Backend backend = kernels.open(reports);
     cases.check(backend.kernels);
     JudgeOptions options = judge.options();
     options.detail = reports.wants_detail();

@@ -23,7 +23,7 @@ struct SameBitsCommand {
   ReportOptions reports;
 
   int operator()() const {
-    const Backend backend = kernels.open(true);
+    const Backend backend = kernels.open(reports, true);
     const Kernel& kernel = kernel_named(backend, left);
     cases.check({kernel});
     KernelRun run = cases.run_of(kernel, {},

@@ -97,7 +97,7 @@ struct ScenarioCommand {
 
   int operator()() const {
     check_usage();
-    const Backend backend = kernels.open();
+    const Backend backend = kernels.open(reports);
     const ScenarioOptions options = options_for(backend);
     const Report report = generates() ? run_generated(backend, options) : run_given(backend, options);
     const int exit_code = reports.deliver(report);

@@ -27,7 +27,8 @@ struct NoisyTile {
   Noise noise;
   /// For the test of the gain, if the tile takes part: rows with equal keys may share a relative error.
   std::vector<double> row_keys;
-  double bias = 0;  ///< The most that a right kernel's gain differs from one, on average.
+  double bias = 0;         ///< The most that a right kernel's gain differs from one, on average.
+  bool fills_f32 = false;  ///< Whether a right kernel's values need more bits than bf16 has.
 };
 
 /// The queries and keys of one chunk, which the value heads of a key head share.
@@ -36,6 +37,7 @@ struct DeltaKeys {
 
   Balls stacked;  ///< Keys above queries.
   Balls gram;     ///< stacked * transpose(keys)
+  bool are_fine;  ///< Whether the keys have too many bits for any sum of them to be exact.
 };
 
 /// Where a chunked kernel narrows.
