@@ -14,8 +14,10 @@ set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/radiance-oracle)
 
 # Run paths are relative, so that the prefix can move. They also lead to the GPU modules and to glibc-hwcaps.
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-set_target_properties(radiance-diff PROPERTIES EXPORT_NAME diff INSTALL_RPATH "$ORIGIN/${bin_to_lib}"
-                      INSTALL_RPATH_USE_LINK_PATH ON)
+# They are final from the build on: CMake would else pad them with an empty entry, which means the working directory.
+set(final_run_path INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
+set_target_properties(radiance-diff PROPERTIES EXPORT_NAME diff INSTALL_RPATH "$ORIGIN/${bin_to_lib};$ORIGIN/../lib"
+                      ${final_run_path})
 set_target_properties(radiance_numerics PROPERTIES EXPORT_NAME numerics)
 
 # Plug-ins and their tests need none of the libraries' dependencies, so they have an export set of their own.
@@ -33,7 +35,7 @@ foreach(level IN LISTS levels)
 endforeach()
 foreach(module radiance_cuda radiance_hip radiance_selftest_cuda)
   if(TARGET ${module})
-    set_target_properties(${module} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+    set_target_properties(${module} PROPERTIES ${final_run_path})
     install(TARGETS ${module} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
   endif()
 endforeach()
