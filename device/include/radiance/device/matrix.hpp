@@ -16,6 +16,8 @@ namespace radiance::gpu::matrix {
 inline constexpr int side = 16;
 inline constexpr int team_lanes = 32;
 inline constexpr int lane_elements = 8;
+/// Of the H100 that the grids are shaped for. Any other count costs only speed.
+inline constexpr int multiprocessors = 132;
 
 RADIANCE_DEVICE int team() {
   const auto index = static_cast<int>(static_cast<unsigned>(thread_index()) / team_lanes);

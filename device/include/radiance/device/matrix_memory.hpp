@@ -6,15 +6,26 @@
 
 namespace radiance::gpu::matrix {
 
-/// Copies 16 aligned bytes from global to shared memory, or zeros if not `present`. On CUDA it lands later.
-RADIANCE_DEVICE void start_copy(void* destination, const void* source, bool present = true) {
+/// Copies 16 aligned bytes from global to shared memory, or zeros if not `present`. On CUDA it lands later. A copy that
+/// is not `wanted` does nothing, and costs less than a branch around it.
+RADIANCE_DEVICE void start_copy(void* destination, const void* source, bool present = true, bool wanted = true) {
 #ifdef RADIANCE_CUDA
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(destination)), "l"(source),
-               "r"(present ? 16 : 0)
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(
+                   shared_address(destination)),
+               "l"(source), "r"(present ? 16 : 0), "r"(int{wanted})
                : "memory");
 #else
   using Words = std::uint32_t __attribute__((vector_size(16)));
-  *static_cast<Words*>(destination) = present ? *static_cast<const Words*>(source) : Words{};
+  if (wanted) *static_cast<Words*>(destination) = present ? *static_cast<const Words*>(source) : Words{};
+#endif
+}
+
+/// The same for one number.
+RADIANCE_DEVICE void start_copy(float& destination, const float& source) {
+#ifdef RADIANCE_CUDA
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&destination)), "l"(&source) : "memory");
+#else
+  destination = source;
 #endif
 }
 
@@ -66,6 +77,16 @@ struct Window {
   /// `column` is a multiple of 8.
   RADIANCE_DEVICE Window from(int row, int column) const {
     return {at(row, column), pitch, step, rows - row, columns - column, whole_runs};
+  }
+  /// At most this many rows and columns. `most_columns` is a multiple of 8 if the window is to be fetched.
+  RADIANCE_DEVICE Window first(int most_rows, int most_columns) const {
+    return {corner, pitch, step, smaller(rows, most_rows), smaller(columns, most_columns), whole_runs};
+  }
+
+  /// The same window. If the host has found that it has whole runs, the compiler drops the code for any other.
+  template <bool HasWholeRuns>
+  RADIANCE_DEVICE Window known() const {
+    return HasWholeRuns ? Window{corner, pitch, 1, rows, columns, true} : *this;
   }
 
   /// Asks the cache for the first `lines` lines of each row, a line to each thread of the block.
@@ -211,36 +232,53 @@ class alignas(128) Panel {
           fragment.words[i];
   }
 
-  /// Starts to fill the panel. An aligned group of `Threads` threads shares the work. Rows that the source lacks can
-  /// be left as they are where only their own results would suffer.
-  template <int Threads, bool ClearsMissingRows = true>
+  /// Starts to fill the panel. An aligned group of `Threads` threads shares the work.
+  template <int Threads>
   RADIANCE_DEVICE void fetch(const Window<T>& source) {
-    constexpr int runs = Columns / 8;
+    fetch_share<Threads>(share_of<Threads>(source));
+  }
+
+  /// The source from this thread's first run on. A loop that moves this along spares each fetch most of its arithmetic.
+  template <int Threads>
+  static RADIANCE_DEVICE Window<T> share_of(const Window<T>& source) {
+    return source.from(first_row<Threads>(), first_column());
+  }
+
+  /// Rows that the source lacks can be left as they are where only their own results would suffer. The source must then
+  /// have no more rows than the panel.
+  template <int Threads, bool ClearsMissingRows = true>
+  RADIANCE_DEVICE void fetch_share(const Window<T>& share) {
     constexpr int rows_at_once = Threads / runs;
-    static_assert(Threads % runs == 0 && Rows % rows_at_once == 0);
-    const unsigned thread = static_cast<unsigned>(thread_index()) % Threads;
-    const int first_row = static_cast<int>(thread / runs);
-    const int column = static_cast<int>(thread % runs * 8);
-    const int rows = column < source.columns ? source.rows - first_row : 0;
-    const T* run = source.at(first_row, column);
+    static_assert(Threads % runs == 0 && (Rows % rows_at_once == 0 || !ClearsMissingRows));
+    const int rows = share.columns > 0 ? share.rows : 0;
+    const T* run = share.corner;
     const auto target = [&](int row) {
-      return cells_ + (row & ~7) * Columns + offset(0, 0, first_row + (row & 7), column);
+      return cells_ + (row & ~7) * Columns + offset(0, 0, first_row<Threads>() + (row & 7), first_column());
     };
-    if (source.whole_runs) {
+    if (share.whole_runs) {
       RADIANCE_UNROLL
-      for (int row = 0; row < Rows; row += rows_at_once, run += rows_at_once * source.pitch)
-        if (ClearsMissingRows || first_row + row < source.rows) start_copy(target(row), run, row < rows);
+      for (int row = 0; row < Rows; row += rows_at_once, run += rows_at_once * share.pitch)
+        start_copy(target(row), run, ClearsMissingRows ? row < rows : share.columns > 0,
+                   ClearsMissingRows || row < share.rows);
       return;
     }
     RADIANCE_NO_UNROLL
-    for (int row = 0; row < Rows; row += rows_at_once, run += rows_at_once * source.pitch) {
-      *reinterpret_cast<Fragment<T>*>(target(row)) =
-          gather_run(run, source.step, row < rows ? source.columns - column : 0);
-    }
+    for (int row = 0; row < (ClearsMissingRows ? Rows : share.rows);
+         row += rows_at_once, run += rows_at_once * share.pitch)
+      *reinterpret_cast<Fragment<T>*>(target(row)) = gather_run(run, share.step, row < rows ? share.columns : 0);
   }
 
  private:
   static constexpr int line = Columns < 64 ? Columns : 64;  // Runs move within this many columns.
+  static constexpr int runs = Columns / 8;
+
+  template <int Threads>
+  static RADIANCE_DEVICE int first_row() {
+    return static_cast<int>(static_cast<unsigned>(thread_index()) % Threads / runs);
+  }
+  static RADIANCE_DEVICE int first_column() {
+    return static_cast<int>(static_cast<unsigned>(thread_index()) % runs * 8);
+  }
 
   static RADIANCE_DEVICE int offset(int down, int across, int row, int column) {
     const int moves = ((row & 7) * line / 64 * 8) ^ (side * across & (line - 1));

@@ -4,6 +4,7 @@
 //   struct Scale {
 //     static constexpr int threads = 128;
 //     static constexpr int resident_blocks = 4;    // optional: CUDA leaves registers for this many per multiprocessor
+//     int cluster_blocks;                          // optional: on Hopper, this many neighbours in x form a cluster
 //     struct Shared { float tile[128]; };          // optional
 //     RADIANCE_DEVICE void operator()(Shared&) const;  // without the parameter if there is no Shared
 //     RADIANCE_DEVICE void warm_cache() const;     // optional: on Hopper, runs while the kernel before still does
@@ -232,11 +233,18 @@ void launch(void* stream, Grid grid, const Kernel& kernel) {
   constexpr std::size_t bytes = shared_bytes<Kernel>();
   if constexpr (bytes > 48 << 10)
     check(cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute options[2] = {};
+  unsigned count = 0;
+  if (may_overlap<Kernel>()) {
+    options[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    options[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if constexpr (requires { kernel.cluster_blocks; }) {
+    options[count].id = cudaLaunchAttributeClusterDimension;
+    options[count++].val.clusterDim = {static_cast<unsigned>(kernel.cluster_blocks), 1, 1};
+  }
   const cudaLaunchConfig_t configuration{
-      dim3(grid.x, grid.y, grid.z),   dim3(Kernel::threads), bytes, static_cast<cudaStream_t>(stream), &overlap,
-      may_overlap<Kernel>() ? 1U : 0U};
+      dim3(grid.x, grid.y, grid.z), dim3(Kernel::threads), bytes, static_cast<cudaStream_t>(stream), options, count};
   check(cudaLaunchKernelEx(&configuration, entry<Kernel>, kernel));
 }
 
