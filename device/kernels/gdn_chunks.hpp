@@ -48,7 +48,8 @@ class Batch {
   Batch(const Launch& call, std::string_view per_value_head, std::string_view per_key_head)
       : bounds_(&call["cu_seqlens"]),
         sequences_(extent(call, "cu_seqlens", 0) - 1),
-        slots_(sequences_ > 0 ? extent(call, per_value_head, 0) / chunk_tokens + sequences_ : 0),
+        tokens_(extent(call, per_value_head, 0)),
+        slots_(sequences_ > 0 ? tokens_ / chunk_tokens + sequences_ : 0),
         heads_(extent(call, per_value_head, 1)),
         ratio_(heads_ / extent(call, per_key_head, 1)) {}
 
@@ -61,21 +62,25 @@ class Batch {
     return Index{chunk.first / chunk_tokens + chunk.sequence} * heads_ + chunk.head;
   }
 
-  /// In a chunk_grid, this block's chunk.
-  RADIANCE_DEVICE Chunk find_chunk() const {
-    const int slot = block_index().x / heads_;
+  /// The chunk of a block of a chunk_grid. A guess is for warm_cache(): it may be wrong, but its tokens exist.
+  template <bool IsGuess = false>
+  RADIANCE_DEVICE Chunk find_chunk(int block = block_index().x) const {
+    const int slot = block / heads_;
     int low = 0;
     for (int high = sequences_; high - low > 1;) {
       const int middle = (low + high) / 2;
-      (first_slot(middle) <= slot ? low : high) = middle;
+      (first_slot(middle, bound<IsGuess>(middle)) <= slot ? low : high) = middle;
     }
-    Chunk chunk = part(whole_sequence(low), slot - first_slot(low));
+    const Chunk sequence = whole_sequence<IsGuess>(low, block);
+    Chunk chunk = part(sequence, slot - first_slot(low, sequence.first));
     if (chunk.index < 0) chunk.count = 0;
     return chunk;
   }
 
   /// In a sequence_grid, this block's sequence, as one chunk of any length.
-  RADIANCE_DEVICE Chunk find_sequence() const { return whole_sequence(block_index().x / heads_); }
+  RADIANCE_DEVICE Chunk find_sequence() const {
+    return whole_sequence<false>(block_index().x / heads_, block_index().x);
+  }
 
   static RADIANCE_DEVICE Chunk part(Chunk sequence, int index) {
     sequence.index = index;
@@ -85,24 +90,35 @@ class Batch {
   }
 
   /// The chunk's number among those of all sequences. A whole team calls this.
+  template <bool IsGuess = false>
   RADIANCE_DEVICE int number_of(const Chunk& chunk) const {
     if (chunk.sequence == 0) return chunk.index;
     int before = 0;
+    RADIANCE_NO_UNROLL
     for (int n = lane(); n < chunk.sequence; n += team_lanes)
-      before += (bounds_(n + 1) - bounds_(n) + chunk_tokens - 1) / chunk_tokens;
+      before += (bound<IsGuess>(n + 1) - bound<IsGuess>(n) + chunk_tokens - 1) / chunk_tokens;
     for (int mask = 1; mask < team_lanes; mask *= 2) before += shuffle_xor(before, mask);
     return before + chunk.index;
   }
 
  private:
-  RADIANCE_DEVICE int first_slot(int sequence) const { return bounds_(sequence) / chunk_tokens + sequence; }
-  RADIANCE_DEVICE Chunk whole_sequence(int n) const {
-    const int head = block_index().x % heads_;
-    return {n, 0, bounds_(n), bounds_(n + 1) - bounds_(n), head, head / ratio_};
+  template <bool IsGuess>
+  RADIANCE_DEVICE int bound(int n) const {
+    if (!IsGuess) return bounds_(n);
+    const int entry = *reinterpret_cast<const volatile int*>(bounds_.data + n * bounds_.row_bytes);
+    return larger(smaller(entry, tokens_), 0);
+  }
+  static RADIANCE_DEVICE int first_slot(int sequence, int first_token) { return first_token / chunk_tokens + sequence; }
+  template <bool IsGuess>
+  RADIANCE_DEVICE Chunk whole_sequence(int n, int block) const {
+    const int head = block % heads_;
+    const int first = bound<IsGuess>(n);
+    return {n, 0, first, bound<IsGuess>(n + 1) - first, head, head / ratio_};
   }
 
   Integers<int> bounds_;
   int sequences_;
+  int tokens_;
   int slots_;
   int heads_;
   int ratio_;

@@ -1,4 +1,7 @@
 // The stages of the chunked delta rule, one launch each.
+#include <algorithm>
+#include <array>
+
 #include "gdn_stages_output.hpp"
 #include "gdn_stages_state.hpp"
 #include "kernels.hpp"
@@ -216,29 +219,49 @@ void launch_chunk_h(const Launch& call) {
   });
 }
 
-template <class T, bool IsDeep>
+// A last, partial wave of blocks would leave multiprocessors idle, so each of them is cut into equal pieces. Every
+// piece reads the queries and keys again, which takes about as long as one and a half steps.
+int pieces_for_last_wave(int blocks, int wave, int steps) {
+  const auto duration = [&](int pieces) {
+    return blocks_for(Index{blocks} * pieces, wave) * (1.5 + steps / static_cast<double>(pieces));
+  };
+  int best = 1;
+  for (int pieces = 2; pieces <= steps; ++pieces) {
+    if (steps % pieces == 0 && duration(pieces) < duration(best)) best = pieces;
+  }
+  return best;
+}
+
+template <class T, bool IsDeep, bool IsAligned>
 void launch_chunk_o_as(const Launch& call) {
-  using Kernel = ChunkO<T, IsDeep>;
+  using Kernel = ChunkO<T, IsDeep, IsAligned>;
   using Operand = Matrices<T>;
-  // A short batch shares out each block's steps until there are about this many blocks.
-  constexpr int enough_blocks = 384;
+  constexpr int wave = multiprocessors * Kernel::resident_blocks;
   const Batch batch(call, "k", "k");
   const Tensor& out = call["out"];
   const bool is_wide = out.format == Format::f32;
   const int ratio = extent(call, "v", 1) / extent(call, "k", 1);
   const int head_steps = blocks_for(out.shape[2], Kernel::width);
-  const int block_steps = blocks_for(ratio * head_steps, ceil_div(enough_blocks, std::max(batch.chunk_grid().x, 1)));
-  launch(call.stream, batch.chunk_grid(ceil_div(ratio * head_steps, block_steps)),
+  const int steps = ratio * head_steps;
+  if (steps == 0) return;
+  const int rest = batch.chunk_grid().x % wave;
+  const int whole_blocks = batch.chunk_grid().x - rest;
+  const int pieces = pieces_for_last_wave(rest, wave, steps);
+  launch(call.stream, {whole_blocks + rest * pieces},
          Kernel{batch, Operand(call["q"]), Operand(call["k"]), Operand(call["v"]), Operand(call["h"]), View(call["g"]),
                 Operand(is_wide ? nullptr : &out), Matrices<float>(is_wide ? &out : nullptr),
-                static_cast<float>(call.real("scale")), ratio, head_steps, block_steps});
+                static_cast<float>(call.real("scale")), extent(call, "h", 0), ratio, head_steps, whole_blocks, pieces,
+                steps / pieces});
 }
 
 void launch_chunk_o(const Launch& call) {
   require_f32(call, {"g"});
   with_matrix_type(call, {"q", "k", "v", "h", call["out"].format == Format::f32 ? "v" : "out"}, [&]<class T>(T) {
-    if (extent(call, "k", 2) > ChunkO<T, false>::depth) return launch_chunk_o_as<T, true>(call);
-    launch_chunk_o_as<T, false>(call);
+    if (extent(call, "k", 2) > ChunkO<T, false, false>::depth) return launch_chunk_o_as<T, true, false>(call);
+    const auto is_aligned = [&](const char* name) { return holds_packs(&call[name], format_of<T>, lane_elements); };
+    if (std::ranges::all_of(std::array{"q", "k", "v", "h", "out"}, is_aligned))
+      return launch_chunk_o_as<T, false, true>(call);
+    launch_chunk_o_as<T, false, false>(call);
   });
 }
 
