@@ -13,8 +13,8 @@ from vllm.third_party.flash_linear_attention.ops.chunk_o import chunk_fwd_o
 
 CHUNK_TOKENS = 64
 TUNED_GEMMS = [(m, n, k) for n, k in [(48, 5120), (96, 5120), (256, 2048), (1280, 5120)] for m in (6, 16)]
-TUNED_GEMMS += [(32, 1280, 5120), (64, 1280, 5120)]
-OTHER_GEMMS = [(12, 32, 1024), (12, 64, 2048), (12, 512, 4096), (64, 256, 2048), (12, 4096, 4096)]
+TUNED_GEMMS += [(32, 1280, 5120), (64, 1280, 5120), (12, 512, 4096), (12, 4096, 4096), (64, 4096, 4096)]
+OTHER_GEMMS = [(12, 32, 1024), (12, 64, 2048), (64, 256, 2048), (8, 3584, 3584), (24, 7168, 2048), (48, 1024, 3072)]
 
 
 def linear(m: int, n: int, k: int) -> Launch:
@@ -26,12 +26,12 @@ class Prefill:
     layer: Layer
     lengths: tuple[int, ...]
 
-    def comparison(self, kernel: str, peer: Peer, settings: str = "") -> Comparison:
+    def comparison(self, kernel: str, peer: Peer, tuned: list["Prefill"], settings: str = "") -> Comparison:
         layer, lengths = self.layer, ",".join(map(str, self.lengths))
         sizes = f"key_size={HEAD_SIZE} value_size={HEAD_SIZE} key_heads={layer.key_heads}"
         case = f"{kernel} {sizes} ratio={layer.value_heads // layer.key_heads} lengths={lengths} {settings}"
         shape = f"{layer.name}, {len(self.lengths)} x {self.lengths[0]} tokens"
-        return Comparison(kernel, shape, case, (peer,), tuned=self == TUNED_PREFILL)
+        return Comparison(kernel, shape, case, (peer,), tuned=self in tuned)
 
     def operands(self) -> dict[str, torch.Tensor]:
         tokens, heads = sum(self.lengths), self.layer.value_heads
@@ -66,8 +66,7 @@ def shared_bounds(lengths: tuple[int, ...]) -> torch.Tensor:
     return integers([0, *accumulate(lengths)]).long()
 
 
-TUNED_PREFILL = Prefill(DENSE, (3296,))
-PREFILLS = [TUNED_PREFILL, Prefill(DENSE, (500,)), Prefill(DENSE, (300,) * 8), Prefill(MIXTURE, (4000,))]
+PREFILLS = [Prefill(DENSE, (3296,)), Prefill(DENSE, (500,)), Prefill(DENSE, (300,) * 8), Prefill(MIXTURE, (4000,))]
 
 
 def comparisons() -> Iterator[Comparison]:
@@ -75,7 +74,8 @@ def comparisons() -> Iterator[Comparison]:
         peers = (Peer("cuBLAS", partial(linear, m, n, k)),)
         case = f"skinny_gemm m={m} n={n} k={k} bias=no"
         yield Comparison("skinny_gemm", f"M {m}, ({n}, {k})", case, peers, tuned=(m, n, k) in TUNED_GEMMS)
+    for prefill in [*PREFILLS, Prefill(MIXTURE, (333,) * 5)]:
+        yield prefill.comparison("gdn_chunk_o", Peer("vLLM", prefill.chunk_o), PREFILLS)
     for prefill in PREFILLS:
-        yield prefill.comparison("gdn_chunk_o", Peer("vLLM", prefill.chunk_o))
-    for prefill in PREFILLS:
-        yield prefill.comparison("gdn_prefill", Peer("flash-linear-attention", prefill.whole), "initial_state=yes")
+        peer = Peer("flash-linear-attention", prefill.whole)
+        yield prefill.comparison("gdn_prefill", peer, PREFILLS[:1], "initial_state=yes")
