@@ -10,7 +10,7 @@ using namespace gpu;
 // Blocked scales come in tiles of 128 rows by 4 blocks. 16 bytes of a tile serve four rows that lie 32 apart, so those
 // make up a quad. 32, 64 or 128 lanes take a quad, and a lane takes pairs of blocks: 16 bytes of codes from each row.
 // Both paths add in the same order.
-template <bool IsVector>
+template <bool IsVector, bool IsBlocked>
 struct Nvfp4Gemv {
   static constexpr int threads = 128;
   static constexpr int resident_blocks = IsVector ? 8 : 1;
@@ -26,7 +26,6 @@ struct Nvfp4Gemv {
   View a, sfa, b, sfb, out;
   int rows, blocks, quads;
   int lanes_log2;  // Of the lanes that take a quad.
-  bool is_blocked;
 
   struct Task {
     unsigned batch, first_row, first_pair;
@@ -69,8 +68,8 @@ struct Nvfp4Gemv {
     RADIANCE_UNROLL
     for (int r = 0; r < quad; ++r) found.a[r] = {a.at<Byte>(at.batch, row(at, r)), a.strides[2]};
     const Index tiles = Index{at.first_row / tile_rows} * ((blocks + 3) / 4);
-    found.sfa = {sfa.at<Byte>(at.batch, is_blocked ? tiles * tile_bytes + at.first_row % 32 * 16 : 0),
-                 sfa.strides[is_blocked ? 1 : 2]};
+    found.sfa = {sfa.at<Byte>(at.batch, IsBlocked ? tiles * tile_bytes + at.first_row % 32 * 16 : 0),
+                 sfa.strides[IsBlocked ? 1 : 2]};
     return found;
   }
 
@@ -87,8 +86,8 @@ struct Nvfp4Gemv {
     RADIANCE_UNROLL
     for (int r = 0; r < quad; ++r) loaded.a[r] = from.a[r].template load<Codes>(16 * pair, is_whole);
     loaded.b = from.b.template load<Codes>(16 * pair, is_whole);
-    loaded.sfb = from.sfb.template load<std::uint16_t>(is_blocked ? tile + pair % 2 * 2 : 2 * pair, is_whole);
-    if (is_blocked) {
+    loaded.sfb = from.sfb.template load<std::uint16_t>(IsBlocked ? tile + pair % 2 * 2 : 2 * pair, is_whole);
+    if constexpr (IsBlocked) {
       loaded.sfa = from.sfa.template load<Codes>(tile, true);
     } else {
       RADIANCE_UNROLL
@@ -100,12 +99,13 @@ struct Nvfp4Gemv {
   }
 
   // A block's sum has 12 bits and the product of its scales 8, so only the additions to `sums` can round.
-  RADIANCE_DEVICE void accumulate(const Pair& loaded, bool is_whole, Floats<quad>& sums) const {
+  RADIANCE_DEVICE void accumulate(const E2m1Decoder& decoder, const Pair& loaded, bool is_whole,
+                                  Floats<quad>& sums) const {
     std::uint32_t vector[8];
     RADIANCE_UNROLL
-    for (int i = 0; i < 8; ++i) vector[i] = signed_bytes(loaded.b[i / 2] >> i % 2 * 16);
+    for (int i = 0; i < 8; ++i) vector[i] = decoder.signed_bytes(loaded.b[i / 2] >> i % 2 * 16);
     const Floats<2> vector_scales = widen_e4m3_pair(loaded.sfb);
-    const int shift = is_blocked ? thread_index() % 2 * 16 : 0;
+    const int shift = IsBlocked ? thread_index() % 2 * 16 : 0;
     RADIANCE_UNROLL
     for (int r = 0; r < quad; ++r) {
       const Floats<2> scales = widen_e4m3_pair(static_cast<std::uint16_t>(loaded.sfa[r] >> shift));
@@ -117,8 +117,8 @@ struct Nvfp4Gemv {
         RADIANCE_UNROLL
         for (int i = 4 * block; i < 4 * block + 4; ++i) {
           const std::uint32_t codes = loaded.a[r][i / 2] >> i % 2 * 16;
-          positive = dot_bytes(positive_parts(codes), vector[i], positive);
-          negative = dot_bytes(negative_parts(codes), vector[i], negative);
+          positive = dot_bytes(decoder.positive_parts(codes), vector[i], positive);
+          negative = dot_bytes(decoder.negative_parts(codes), vector[i], negative);
         }
         sums[r] = multiply_add(static_cast<float>(positive - negative), scales[block] * vector_scales[block], sums[r]);
       }
@@ -130,11 +130,12 @@ struct Nvfp4Gemv {
     const Task at = task();
     const Lines from = lines(at);
     const int pairs = static_cast<int>(at.first_row) < rows ? (blocks + 1) / 2 : 0;
+    const E2m1Decoder decoder;
     Floats<quad> sums{};
     RADIANCE_NO_UNROLL
     for (int pair = at.first_pair; pair < pairs; pair += 1 << lanes_log2) {
       const Pair loaded = load_pair(at, from, pair);
-      accumulate(loaded, IsVector || 2 * pair + 1 < blocks, sums);
+      accumulate(decoder, loaded, IsVector || 2 * pair + 1 < blocks, sums);
     }
     // Each group of 8 lanes ends up with one row's sum.
     const int lane = thread_index() % 32;
@@ -156,9 +157,9 @@ struct Nvfp4Gemv {
   }
 };
 
-template <bool IsVector>
-void launch_as(const Launch& call, bool is_blocked) {
-  using Gemv = Nvfp4Gemv<IsVector>;
+template <bool IsVector, bool IsBlocked>
+void launch_as(const Launch& call) {
+  using Gemv = Nvfp4Gemv<IsVector, IsBlocked>;
   const int rows = extent(call, "a", 1);
   const int blocks = extent(call, "a", 2) / 8;
   const int quads = 32 * blocks_for(rows, Gemv::tile_rows);
@@ -170,14 +171,15 @@ void launch_as(const Launch& call, bool is_blocked) {
     ++lanes_log2;
   launch(call.stream, {blocks_for(all_quads << lanes_log2, Gemv::threads)},
          Gemv{View(call["a"]), View(call["sfa"]), View(call["b"]), View(call["sfb"]), View(call["out"]), rows, blocks,
-              quads, lanes_log2, is_blocked});
+              quads, lanes_log2});
 }
 
 void launch_gemv(const Launch& call) {
   const bool is_blocked = call.word("scale_layout") == "blocked";
   const auto holds = [&](const char* name, Index bytes) { return holds_packs(&call[name], call[name].format, bytes); };
   const bool is_vector = holds("a", 16) && holds("b", 16) && holds("sfa", is_blocked ? 16 : 2) && holds("sfb", 2);
-  is_vector ? launch_as<true>(call, is_blocked) : launch_as<false>(call, is_blocked);
+  if (is_blocked) return is_vector ? launch_as<true, true>(call) : launch_as<false, true>(call);
+  is_vector ? launch_as<true, false>(call) : launch_as<false, false>(call);
 }
 
 }  // namespace

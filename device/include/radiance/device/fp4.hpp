@@ -5,31 +5,40 @@
 
 namespace radiance::gpu {
 
-/// Twice the value of each of the four e2m1 codes in the low half of `codes`, a byte each; zero for a negative one.
-RADIANCE_DEVICE std::uint32_t positive_parts(std::uint32_t codes) {
-  constexpr std::uint32_t low = 0x03020100;
-  constexpr std::uint32_t high = 0x0C080604;
-  std::uint32_t bytes = 0;
+/// Turns the four e2m1 codes in the low half of a word into twice their values, a byte each. A whole wave builds one.
+class E2m1Decoder {
+ public:
+  /// Zero for a negative code.
+  RADIANCE_DEVICE std::uint32_t positive_parts(std::uint32_t codes) const {
+    std::uint32_t bytes = 0;
 #ifdef RADIANCE_CUDA
-  // A selector's top bit asks for the sign of the chosen byte, which is zero.
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(codes));
+    // A selector's top bit asks for the sign of the chosen byte, which is zero.
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(held_low_), "r"(high), "r"(codes));
 #else
-  RADIANCE_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    const std::uint32_t code = codes >> 4 * i;
-    const std::uint32_t doubled = ((code & 4) != 0 ? high : low) >> 8 * (code & 3) & 0xFF;
-    bytes |= ((code & 8) != 0 ? 0 : doubled) << 8 * i;
-  }
+    RADIANCE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const std::uint32_t code = codes >> 4 * i;
+      const std::uint32_t doubled = ((code & 4) != 0 ? high : low) >> 8 * (code & 3) & 0xFF;
+      bytes |= ((code & 8) != 0 ? 0 : doubled) << 8 * i;
+    }
 #endif
-  return bytes;
-}
+    return bytes;
+  }
 
-RADIANCE_DEVICE std::uint32_t negative_parts(std::uint32_t codes) { return positive_parts(codes ^ 0x88888888); }
+  RADIANCE_DEVICE std::uint32_t negative_parts(std::uint32_t codes) const { return positive_parts(codes ^ 0x88888888); }
 
-/// Twice the value of each of those four codes, as signed bytes.
-RADIANCE_DEVICE std::uint32_t signed_bytes(std::uint32_t codes) {
-  return (0x80808080 + positive_parts(codes) - negative_parts(codes)) ^ 0x80808080;
-}
+  RADIANCE_DEVICE std::uint32_t signed_bytes(std::uint32_t codes) const {
+    return (0x80808080 + positive_parts(codes) - negative_parts(codes)) ^ 0x80808080;
+  }
+
+ private:
+  static constexpr std::uint32_t low = 0x03020100;
+  static constexpr std::uint32_t high = 0x0C080604;
+#ifdef RADIANCE_CUDA
+  // The shuffle keeps it in a register. As a constant it would be moved into one again for each permutation.
+  std::uint32_t held_low_ = shuffle(low + thread_index() % 32, 0);
+#endif
+};
 
 /// Adds the products of four pairs of signed bytes.
 RADIANCE_DEVICE int dot_bytes(std::uint32_t left, std::uint32_t right, int sum) {
