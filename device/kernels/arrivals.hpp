@@ -14,21 +14,11 @@ class Arrivals {
 
   RADIANCE_DEVICE Arrivals(Word* counter, unsigned members) : counter_(counter), members_(members) {}
 
-  /// Two steps, so that the block can work while the answer is on its way.
-  RADIANCE_DEVICE Word arrive() const { return gpu::atomic_add(counter_, step); }
-
-  RADIANCE_DEVICE bool was_last(Word found) const {
-    // An addition to leftovers is lost. A failed exchange changes nothing, so one of the contenders soon succeeds.
-    for (Word current = found + step; count(found) >= members_;) {
-      const Word seen = gpu::atomic_compare_exchange(counter_, current, zero + step);
-      if (seen == current) {
-        found = zero;
-      } else if (count(seen) < members_) {
-        found = arrive();
-      }
-      current = seen;
-    }
-    if (count(found) + 1 < members_) return false;
+  /// Counts this block, and says whether it was the last.
+  RADIANCE_DEVICE bool arrive_last() const {
+    const Word found = arrive();
+    const Word earlier = count(found) < members_ ? count(found) : replace_leftovers(found + step);
+    if (earlier + 1 < members_) return false;
     gpu::atomic_add(counter_, 0 - members_ * step);
     return true;
   }
@@ -39,7 +29,19 @@ class Arrivals {
   static constexpr Word inverse_step = 0xF1DE83E19937733D;
   static_assert(step * inverse_step == 1);
 
+  RADIANCE_DEVICE Word arrive() const { return gpu::atomic_add(counter_, step); }
   static RADIANCE_DEVICE Word count(Word word) { return (word - zero) * inverse_step; }
+
+  /// An addition to leftovers is lost, so the block arrives again. Returns how many did before it.
+  RADIANCE_DEVICE Word replace_leftovers(Word current) const {
+    // A failed exchange changes nothing, so one of the contenders soon succeeds.
+    for (;;) {
+      const Word seen = gpu::atomic_compare_exchange(counter_, current, zero + step);
+      if (seen == current) return 0;
+      if (count(seen) < members_) return count(arrive());
+      current = seen;
+    }
+  }
 
   Word* counter_;
   unsigned members_;

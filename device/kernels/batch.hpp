@@ -27,14 +27,17 @@ struct Integers {
   RADIANCE_DEVICE int operator()(unsigned row, unsigned column = 0) const {
     return *reinterpret_cast<const Low*>(data + row * row_bytes + column * column_bytes);
   }
-  /// For warm_cache(), where the entry may still change: it is kept within [0, limit), and out of the first-level
-  /// cache.
-  RADIANCE_DEVICE int guess(unsigned row, int limit) const {
-    const int entry = *reinterpret_cast<const volatile Low*>(data + row * row_bytes);
-    return gpu::larger(gpu::smaller(entry, limit - 1), 0);
+  /// For warm_cache(), where the entry may still change to or from anything. It stays out of the first-level cache.
+  RADIANCE_DEVICE int guess(unsigned row) const {
+    return *reinterpret_cast<const volatile Low*>(data + row * row_bytes);
   }
   RADIANCE_DEVICE int value_or(int row, int absent) const { return data != nullptr ? (*this)(row) : absent; }
 };
+
+/// Whether the index is in [0, count).
+RADIANCE_DEVICE bool is_below(int index, int count) {
+  return static_cast<unsigned>(index) < static_cast<unsigned>(count);
+}
 
 struct Sequence {
   int begin;  ///< Its first row.
@@ -71,10 +74,12 @@ struct Sequences {
 
   RADIANCE_DEVICE int boundary(int n) const { return cu_seqlens.value_or(n, n); }
 
+  RADIANCE_DEVICE Sequence plain(int n, int slot) const { return {n, 1, 1, slot, true, slot == null_slot}; }
+
   RADIANCE_DEVICE Sequence operator[](int n) const {
     if (n == count) return {boundary(n), rows - boundary(n), 1, null_slot, false, true};
     int slot = slots(n);
-    if (is_plain) return {n, 1, 1, slot, true, slot == null_slot};
+    if (is_plain) return plain(n, slot);
     const int begin = boundary(n);
     const int length = boundary(n + 1) - begin;
     const int accepted = num_accepted.value_or(n, 1);

@@ -96,8 +96,9 @@ struct ConvUpdate {
   RADIANCE_DEVICE void warm_cache() const {
     const int n = block_index().x;
     const int channel = first_channel();
-    if (n < smaller(op.sequences.count, op.sequences.rows) && channel < op.conv.channels && channel % 16 == 0)
-      op.conv.prefetch(n, op.sequences.slots.guess(n, op.conv.slots), channel);
+    if (n >= smaller(op.sequences.count, op.sequences.rows) || channel >= op.conv.channels || channel % 16 != 0) return;
+    const int slot = op.sequences.slots.guess(n);
+    if (is_below(slot, op.conv.slots)) op.conv.prefetch(op.conv.locate(op.sequences.plain(n, slot), channel));
   }
 
   RADIANCE_DEVICE void operator()() const {
@@ -107,11 +108,12 @@ struct ConvUpdate {
     const Sequence sequence = op.sequences[block_index().x];
     if (sequence.length == 0) return;
     if (sequence.is_padded) return op.pad(sequence.begin, sequence.length, channel);
-    auto window = op.conv.template load<1>(sequence, 0, channel);
+    const auto at = op.conv.locate(sequence, channel);
+    auto window = op.conv.template load<1>(at, sequence, 0);
     RADIANCE_NO_UNROLL
     for (int position = 0; position < sequence.length; ++position) {
-      if (position > 0) op.conv.slide(window, sequence, position, channel);
-      op.conv.keep(window, sequence, position, channel);
+      if (position > 0) op.conv.slide(window, at, position);
+      op.conv.keep(window, at, sequence, position);
       op.write(op.row(sequence.begin + position, channel), op.conv.sums(window));
     }
   }

@@ -60,24 +60,36 @@ struct Conv : ConvOperands {
     Inputs bias;
   };
 
+  /// Where some channels of a sequence lie in each operand: at its first token, and at its state's first column.
+  struct Place {
+    gpu::Run token, weights, bias, column;
+  };
+
+  RADIANCE_DEVICE Place locate(const Sequence& sequence, unsigned channel) const {
+    return {token(sequence.begin, channel),
+            {weight, 1, gpu::is_any<T> ? weight.offset(channel) : Index{channel} * reach, Width * reach},
+            {bias, 0, bias.offset(channel), Width},
+            {state, 1, state.offset(static_cast<unsigned>(sequence.slot), channel), Width}};
+  }
+
   /// `position` is zero, or past the reach of the history.
   template <int Rows>
-  RADIANCE_DEVICE Window<Rows> load(const Sequence& sequence, int position, int channel) const {
+  RADIANCE_DEVICE Window<Rows> load(const Place& at, const Sequence& sequence, int position) const {
     Window<Rows> window{};
-    const gpu::Run first = token(sequence.begin + position, channel);
+    const gpu::Run first = token(at, position);
     RADIANCE_UNROLL
     for (int i = 0; i < Rows; ++i) {
       if (i == 0 || position + i < sequence.length)
         window.inputs[reach - 1 + i] = (first + i * x.strides[0]).template load<T, Width>();
     }
-    window.weights = load_weights(channel);
-    if (bias) window.bias = gpu::Run(bias, 0, bias.offset(channel), Width).load<T, Width>();
+    window.weights = load_weights(at.weights);
+    if (bias) window.bias = at.bias.template load<T, Width>();
     if (position > 0) {
       for_each_earlier([&](int j, int index) {
         window.inputs[j] = (first + (index - history()) * x.strides[0]).template load<T, Width>();
       });
     } else if (sequence.has_history) {
-      const gpu::Run oldest = column(sequence.slot, channel, sequence.accepted - 1);
+      const gpu::Run oldest = column(at, sequence.accepted - 1);
       const auto run = [&](int index) { return oldest + index * state.strides[2]; };
       if (Width > 1 && state_is_packed) {
         for_each_earlier([&](int j, int index) { window.inputs[j] = run(index).template load<T, Width>(); });
@@ -89,10 +101,10 @@ struct Conv : ConvOperands {
   }
 
   /// Moves a window on by one token, to `position`.
-  RADIANCE_DEVICE void slide(Window<1>& window, const Sequence& sequence, int position, int channel) const {
+  RADIANCE_DEVICE void slide(Window<1>& window, const Place& at, int position) const {
     RADIANCE_UNROLL
     for (int j = 0; j < reach - 1; ++j) window.inputs[j] = window.inputs[j + 1];
-    window.inputs[reach - 1] = token(sequence.begin + position, channel).template load<T, Width>();
+    window.inputs[reach - 1] = token(at, position).template load<T, Width>();
   }
 
   template <int Rows>
@@ -111,9 +123,9 @@ struct Conv : ConvOperands {
   }
 
   /// Updates the state after a token. A speculative step keeps every one, so that the next can roll back to any.
-  RADIANCE_DEVICE void keep(const Window<1>& window, const Sequence& sequence, int position, int channel) const {
+  RADIANCE_DEVICE void keep(const Window<1>& window, const Place& at, const Sequence& sequence, int position) const {
     if (!is_speculative && position + 1 < sequence.length) return;
-    const gpu::Run first = column(sequence.slot, channel, is_speculative ? position : 0);
+    const gpu::Run first = column(at, is_speculative ? position : 0);
     const auto run = [&](int index) { return first + index * state.strides[2]; };
     if (Width > 1 && state_is_packed) {
       for_each_earlier([&](int j, int index) { run(index).store(window.inputs[j + 1]); });
@@ -125,7 +137,7 @@ struct Conv : ConvOperands {
   /// Calls `emit(row, sums)` for a tile of a prefill.
   template <class Emit>
   RADIANCE_DEVICE void for_each_row(const Sequence& sequence, int position, int channel, const Emit& emit) const {
-    const auto window = load<conv_tile_rows>(sequence, position, channel);
+    const auto window = load<conv_tile_rows>(locate(sequence, channel), sequence, position);
     RADIANCE_UNROLL
     for (int i = 0; i < conv_tile_rows; ++i) {
       if (i > 0 && position + i >= sequence.length) break;
@@ -135,24 +147,24 @@ struct Conv : ConvOperands {
 
   /// Updates the state after a prefill. This falls to the thread that read it, which has the first tile.
   RADIANCE_DEVICE void keep_end(const Sequence& sequence, int channel) const {
+    const Place at = locate(sequence, channel);
     Window<1> last{};
     for_each_earlier([&](int j, int index) {
       const int position = sequence.length - history() + index;
       if (position >= 0) {
-        last.inputs[j + 1] = token(sequence.begin + position, channel).template load<T, Width>();
+        last.inputs[j + 1] = token(at, position).template load<T, Width>();
       } else if (sequence.has_history) {
-        last.inputs[j + 1] = column(sequence.slot, channel, history() + position).template gather<T, Width>();
+        last.inputs[j + 1] = column(at, history() + position).template gather<T, Width>();
       }
     });
-    keep(last, sequence, sequence.length - 1, channel);
+    keep(last, at, sequence, sequence.length - 1);
   }
 
   /// What the first token of a decode step is likely to read.
-  RADIANCE_DEVICE void prefetch(int row, int slot, int channel) const {
-    gpu::Run(weight, 1, Index{channel} * reach, 1).prefetch<T>();
-    token(row, channel).template prefetch<T>();
-    for_each_earlier(
-        [&](int, int index) { (column(slot, channel, 0) + index * state.strides[2]).template prefetch<T>(); });
+  RADIANCE_DEVICE void prefetch(const Place& at) const {
+    at.weights.template prefetch<T>();
+    at.token.template prefetch<T>();
+    for_each_earlier([&](int, int index) { (at.column + index * state.strides[2]).template prefetch<T>(); });
   }
 
   RADIANCE_DEVICE gpu::Run token(unsigned row, unsigned channel) const { return {x, 1, x.offset(row, channel), Width}; }
@@ -170,18 +182,22 @@ struct Conv : ConvOperands {
     }
   }
 
-  RADIANCE_DEVICE gpu::Run column(unsigned slot, unsigned channel, unsigned index) const {
-    return {state, 1, state.offset(slot, channel, index), Width};
+  RADIANCE_DEVICE gpu::Run token(const Place& at, unsigned position) const {
+    return at.token + position * x.strides[0];
+  }
+  RADIANCE_DEVICE gpu::Run column(const Place& at, unsigned index) const {
+    return at.column + index * state.strides[2];
   }
 
-  RADIANCE_DEVICE gpu::Pack<T, Width * reach> load_weights(int channel) const {
+  RADIANCE_DEVICE gpu::Pack<T, Width * reach> load_weights(const gpu::Run& first) const {
     if constexpr (gpu::is_any<T>) {
       gpu::Pack<T, reach> weights;
       RADIANCE_UNROLL
-      for (int j = 0; j < reach; ++j) weights.words[j] = has_tap(j) ? weight(channel, j - (reach - taps)) : 0;
+      for (int j = 0; j < reach; ++j)
+        weights.words[j] = has_tap(j) ? (first + (j - (reach - taps)) * weight.strides[1]).template load<T, 1>()[0] : 0;
       return weights;
     } else {
-      return gpu::Run(weight, 1, Index{channel} * reach, Width * reach).template load<T, Width * reach>();
+      return first.load<T, Width * reach>();
     }
   }
 };

@@ -19,29 +19,41 @@ struct Gate {
 };
 
 struct Gates {
-  gpu::View a, b, log_rate, dt_bias;
+  /// A gate depends on one element each of a, b, A_log and dt_bias.
+  static constexpr int inputs = 4;
 
-  explicit Gates(const Launch& call) : a(call["a"]), b(call["b"]), log_rate(call["A_log"]), dt_bias(call["dt_bias"]) {}
+  struct Operand {
+    gpu::Scalar first;
+    Index row_bytes, head_bytes;
 
-  struct Loaded {
-    std::uint32_t a, b, log_rate, dt_bias;
+    explicit Operand(const Tensor& tensor)
+        : first{tensor.data, tensor.format},
+          row_bytes(tensor.rank() > 1 ? tensor.strides[0] * tensor.element_bytes() : 0),
+          head_bytes(tensor.strides.back() * tensor.element_bytes()) {}
   };
+  Operand operands[inputs];
 
-  RADIANCE_DEVICE Loaded load(unsigned row, unsigned head) const {
-    return {a.bits(row, head), b.bits(row, head), log_rate.bits(head), dt_bias.bits(head)};
+  explicit Gates(const Launch& call)
+      : operands{Operand(call["a"]), Operand(call["b"]), Operand(call["A_log"]), Operand(call["dt_bias"])} {}
+
+  RADIANCE_DEVICE gpu::Scalar input(int index, unsigned row, unsigned head) const {
+    const Operand& operand = operands[index];
+    return {operand.first.address + row * operand.row_bytes + head * operand.head_bytes, operand.first.format};
   }
 
-  RADIANCE_DEVICE Gate operator()(const Loaded& loaded) const {
-    const float x = a.value_of(loaded.a) + dt_bias.value_of(loaded.dt_bias);
+  /// `value(index)` gives each input.
+  template <class Value>
+  static RADIANCE_DEVICE Gate from(const Value& value) {
+    const float x = value(0) + value(3);
     const float softplus = x > 20 ? x : gpu::fast_log(1 + gpu::fast_exp(x));
-    return {-gpu::fast_exp(log_rate.value_of(loaded.log_rate)) * softplus, gpu::sigmoid(b.value_of(loaded.b))};
+    return {-gpu::fast_exp(value(2)) * softplus, gpu::sigmoid(value(1))};
   }
 
-  RADIANCE_DEVICE void prefetch(unsigned row, unsigned head) const {
-    gpu::prefetch(a.address(row, head));
-    gpu::prefetch(b.address(row, head));
-    gpu::prefetch(log_rate.address(head));
-    gpu::prefetch(dt_bias.address(head));
+  RADIANCE_DEVICE Gate operator()(unsigned row, unsigned head) const {
+    gpu::Scalar::Halves loaded[inputs];
+    RADIANCE_UNROLL
+    for (int i = 0; i < inputs; ++i) loaded[i] = input(i, row, head).load();
+    return from([&](int i) { return input(i, row, head).value(loaded[i]); });
   }
 };
 
@@ -64,12 +76,15 @@ RADIANCE_DEVICE float add_squares(float sum, const Values& values, int count) {
 }
 
 /// SiLU, rounded to the format of x as between separate launches.
-template <class T>
-RADIANCE_DEVICE float narrowed_silu(float sum, Format any_format) {
-  const Format format = gpu::is_any<T> ? any_format : gpu::format_of<T>;
-  const float value = gpu::silu(sum);
-  if (format == Format::bf16) return gpu::widen(gpu::narrow<gpu::Bf16>(value));
-  return format == Format::f16 ? gpu::widen(gpu::narrow<gpu::F16>(value)) : value;
+template <class T, int Width>
+RADIANCE_DEVICE gpu::Pack<T, Width> narrowed_silu(gpu::Floats<Width> values, Format any_format) {
+  RADIANCE_UNROLL
+  for (int i = 0; i < Width; ++i) {
+    values[i] = gpu::silu(values[i]);
+    if (gpu::is_any<T> && any_format == Format::bf16) values[i] = gpu::widen(gpu::narrow<gpu::Bf16>(values[i]));
+    if (gpu::is_any<T> && any_format == Format::f16) values[i] = gpu::widen(gpu::narrow<gpu::F16>(values[i]));
+  }
+  return gpu::narrow_pack<T>(values);
 }
 
 }  // namespace radiance::kernels

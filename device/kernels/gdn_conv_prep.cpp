@@ -10,7 +10,8 @@ using namespace gpu;
 constexpr int chunk_tokens = 64;
 
 // A block takes 64 rows, and each of its groups of 32 lanes one tile of them. Blocks across take the heads of q, k and
-// v in turn: two heads of 128 on the vector path, one of any size on the general path. The first block takes the gates.
+// v in turn: two heads of 128 on the vector path, one of any size on the general path. The first blocks of the
+// grid take the gates, whose chain of loads is the longest.
 template <class T>
 struct ConvPrep {
   static constexpr int groups = chunk_tokens / conv_tile_rows;
@@ -20,12 +21,14 @@ struct ConvPrep {
   static constexpr int lanes = is_any<T> ? 32 : 16;
   static constexpr int block_heads = 32 / lanes;
 
+  using Values = Pack<T, width>;
+
   Sequences sequences;
   Conv<T, width> conv;
   Gates gates;
   View q, k, v, g, beta;
   Heads heads;
-  int across;
+  int chunks, across;
 
   // One head of q, k or v. Its `out` is indexed by row and element.
   struct Head {
@@ -34,8 +37,8 @@ struct ConvPrep {
     int channel, size;
     bool normalizes;
 
-    RADIANCE_DEVICE void store(unsigned first, int i, unsigned element, const Floats<width>& values) const {
-      (Run(out, 2, offset + out.offset(first, 0, element), width) + i * out.strides[0]).store<T>(values);
+    RADIANCE_DEVICE void store(unsigned first, int i, unsigned element, const Values& values) const {
+      (Run(out, 2, offset + out.offset(first, 0, element), width) + i * out.strides[0]).store(values);
     }
   };
 
@@ -50,11 +53,8 @@ struct ConvPrep {
 
   template <class Emit>
   RADIANCE_DEVICE void for_each_row(const Sequence& sequence, int position, int channel, const Emit& emit) const {
-    conv.for_each_row(sequence, position, channel, [&](int i, Floats<width> values) {
-      RADIANCE_UNROLL
-      for (int c = 0; c < width; ++c) values[c] = narrowed_silu<T>(values[c], conv.x.format);
-      emit(i, values);
-    });
+    conv.for_each_row(sequence, position, channel,
+                      [&](int i, const Floats<width>& sums) { emit(i, narrowed_silu<T>(sums, conv.x.format)); });
   }
 
   RADIANCE_DEVICE void write_tile(const Head& head, const Sequence& sequence, int position) const {
@@ -75,7 +75,7 @@ struct ConvPrep {
       RADIANCE_NO_UNROLL
       for (int element = first; element < end; element += lanes) {
         for_each_row(sequence, position, head.channel + element,
-                     [&](int i, const Floats<width>& values) { squares[i] = add_squares(squares[i], values, width); });
+                     [&](int i, const Values& values) { squares[i] = add_squares(squares[i], values, width); });
       }
       RADIANCE_UNROLL
       for (int i = 0; i < conv_tile_rows; ++i) {
@@ -85,12 +85,14 @@ struct ConvPrep {
     RADIANCE_NO_UNROLL
     for (int element = first; element < end; element += lanes) {
       const int channel = head.channel + element;
-      for_each_row(sequence, position, channel, [&](int i, Floats<width> values) {
+      for_each_row(sequence, position, channel, [&](int i, Values values) {
         if (head.normalizes) {
           const float sum = is_any<T> ? squares[i] : lane_sum<lanes>(add_squares(0, values, width));
           const float scale = fast_rsqrt(sum + fused_eps);
+          Floats<width> scaled;
           RADIANCE_UNROLL
-          for (int c = 0; c < width; ++c) values[c] *= scale;
+          for (int c = 0; c < width; ++c) scaled[c] = values[c] * scale;
+          values = narrow_pack<T>(scaled);
         }
         head.store(row, i, element, values);
       });
@@ -108,7 +110,7 @@ struct ConvPrep {
       for (int first = position; first < end; first += 32) {
         const int row = sequence.begin + first + lane;
         const bool exists = first + lane < end;
-        const Gate gate = exists && !sequence.is_padded ? gates(gates.load(row, head)) : Gate{};
+        const Gate gate = exists && !sequence.is_padded ? gates(row, head) : Gate{};
         float sum = gate.log_decay;
         RADIANCE_UNROLL
         for (int distance = 1; distance < 32; distance *= 2) {
@@ -125,24 +127,29 @@ struct ConvPrep {
   }
 
   RADIANCE_DEVICE void warm_cache() const {
-    const int column = block_index().x % across;
-    const int row = block_index().x / across * chunk_tokens + thread_index() / 32 * conv_tile_rows +
-                    thread_index() % conv_tile_rows;
-    if (column > 0 && row < sequences.rows)
-      conv.token(row, ((column - 1) * 32 + thread_index() % 32) * width).template prefetch<T>();
+    const int index = block_index().x - chunks;
+    if (index < 0) {
+      // Rows of a and b. A chunk that starts in this block's rows may end in the next one's.
+      const int row = block_index().x * chunk_tokens + thread_index() / 2;
+      if (row < sequences.rows) prefetch(gates.input(thread_index() % 2, row, 0).address);
+      return;
+    }
+    const int row =
+        index / across * chunk_tokens + thread_index() / 32 * conv_tile_rows + thread_index() % conv_tile_rows;
+    if (row < sequences.rows)
+      conv.token(row, (index % across * 32 + thread_index() % 32) * width).template prefetch<T>();
   }
 
   RADIANCE_DEVICE void operator()() const {
     admit_next_kernel();
-    const int chunk = block_index().x / across;
-    const int column = block_index().x % across;
-    if (column == 0) {
+    const int index = block_index().x - chunks;
+    if (index < 0) {
       return sequences.for_each_tile<chunk_tokens>(
-          chunk, [&](const Sequence& sequence, int position) { write_gates(sequence, position); });
+          block_index().x, [&](const Sequence& sequence, int position) { write_gates(sequence, position); });
     }
-    const Head head = head_at((column - 1) * block_heads + thread_index() % 32 / lanes);
+    const Head head = head_at(index % across * block_heads + thread_index() % 32 / lanes);
     sequences.for_each_tile<conv_tile_rows>(
-        chunk * groups + thread_index() / 32,
+        index / across * groups + thread_index() / 32,
         [&](const Sequence& sequence, int position) { write_tile(head, sequence, position); });
   }
 };
@@ -151,10 +158,11 @@ void launch_conv_prep(const Launch& call) {
   const Heads heads{extent(call, "q", 1), extent(call, "q", 2), extent(call, "v", 1), extent(call, "v", 2)};
   const auto launch_as = [&]<class T>(T) {
     using Prep = ConvPrep<T>;
-    const int across = 1 + (2 * heads.key_heads + heads.value_heads) / Prep::block_heads;
-    launch(call.stream, {across * blocks_for(extent(call, "x", 0), chunk_tokens)},
+    const int chunks = blocks_for(extent(call, "x", 0), chunk_tokens);
+    const int across = (2 * heads.key_heads + heads.value_heads) / Prep::block_heads;
+    launch(call.stream, {chunks * (1 + across)},
            Prep{Sequences(call, "x"), Conv<T, Prep::width>(call), Gates(call), View(call["q"]), View(call["k"]),
-                View(call["v"]), View(call["g"]), View(call["beta"]), heads, across});
+                View(call["v"]), View(call["g"]), View(call["beta"]), heads, chunks, across});
   };
   constexpr int width = ConvPrep<Bf16>::width;
   bool is_served = ConvOperands::is_typed(call, width) && heads.key_size == 128 && heads.value_size == 128 &&

@@ -9,71 +9,74 @@ namespace {
 using namespace gpu;
 
 // A source gives each item a stream: opened at a sequence's first token, and advanced to each later one. With history,
-// it has a pool of its own, and keeps each stream there.
+// it has a pool of its own, and keeps each stream there. A place says where an item lies.
 template <class T>
 struct FromMemory {
   static constexpr bool has_history = false;
-  using Stream = Pack<T, 1>;
+  static constexpr int width = item_width<T>;
+  using Stream = Pack<T, width>;
+  struct Place {
+    Run first;
+    Index pitch;
+  };
 
   View q, k, v;
 
   explicit FromMemory(const Launch& call) : q(call["q"]), k(call["k"]), v(call["v"]) {}
 
-  RADIANCE_DEVICE Run run(unsigned row, const Item& item) const {
-    const View view = item.part == 0 ? q : item.part == 1 ? k : v;
-    return {view, 2, view.offset(row, item.head, item.element), 1};
-  }
-
   RADIANCE_DEVICE int slot(int /*n*/) const { return 0; }
-  RADIANCE_DEVICE void prefetch(int n, const Heads& /*heads*/, const Item& item) const {
-    run(n, item).template prefetch<T>();
+  RADIANCE_DEVICE int guess_slot(int /*n*/) const { return 0; }
+  RADIANCE_DEVICE bool has_slot(int /*slot*/) const { return true; }
+  RADIANCE_DEVICE Place locate(const Sequence& sequence, const Heads& /*heads*/, const Item& item) const {
+    const View view = item.part == 0 ? q : item.part == 1 ? k : v;
+    return {{view, 2, view.offset(static_cast<unsigned>(sequence.begin), item.head, item.element), width},
+            view.strides[0]};
   }
-  RADIANCE_DEVICE Stream open(const Sequence& sequence, const Heads& /*heads*/, const Item& item) const {
-    return run(sequence.begin, item).template load<T, 1>();
+  RADIANCE_DEVICE void prefetch(const Place& at) const { at.first.template prefetch<T>(); }
+  RADIANCE_DEVICE Stream open(const Place& at, const Sequence& /*sequence*/) const {
+    return at.first.template load<T, width>();
   }
-  RADIANCE_DEVICE void advance(Stream& stream, const Sequence& sequence, int position, const Heads& /*heads*/,
-                               const Item& item) const {
-    stream = run(sequence.begin + position, item).template load<T, 1>();
+  RADIANCE_DEVICE void advance(Stream& stream, const Place& at, int position) const {
+    stream = (at.first + position * at.pitch).template load<T, width>();
   }
-  RADIANCE_DEVICE float value(const Stream& stream) const { return stream[0]; }
+  RADIANCE_DEVICE Floats<width> values(const Stream& stream) const { return widen(stream); }
 };
 
 template <class T>
 struct FromConv {
   static constexpr bool has_history = true;
-  using Stream = typename Conv<T, 1>::template Window<1>;
+  static constexpr int width = item_width<T>;
+  using Stream = typename Conv<T, width>::template Window<1>;
+  using Place = typename Conv<T, width>::Place;
 
-  Conv<T, 1> conv;
+  Conv<T, width> conv;
   Integers<int> slots;
 
   explicit FromConv(const Launch& call) : conv(call), slots(&call["conv_slot"]) {}
 
-  static RADIANCE_DEVICE int channel(const Heads& heads, const Item& item) {
-    return heads.channel(item.part, item.head, item.element);
-  }
-
   RADIANCE_DEVICE int slot(int n) const { return slots(n); }
-  RADIANCE_DEVICE void prefetch(int n, const Heads& heads, const Item& item) const {
-    conv.prefetch(n, slots.guess(n, conv.slots), channel(heads, item));
+  RADIANCE_DEVICE int guess_slot(int n) const { return slots.guess(n); }
+  RADIANCE_DEVICE bool has_slot(int slot) const { return is_below(slot, conv.slots); }
+  RADIANCE_DEVICE Place locate(const Sequence& sequence, const Heads& heads, const Item& item) const {
+    return conv.locate(sequence, heads.channel(item.part, item.head, item.element));
   }
-  RADIANCE_DEVICE Stream open(const Sequence& sequence, const Heads& heads, const Item& item) const {
-    return conv.template load<1>(sequence, 0, channel(heads, item));
+  RADIANCE_DEVICE void prefetch(const Place& at) const { conv.prefetch(at); }
+  RADIANCE_DEVICE Stream open(const Place& at, const Sequence& sequence) const {
+    return conv.template load<1>(at, sequence, 0);
   }
-  RADIANCE_DEVICE void advance(Stream& stream, const Sequence& sequence, int position, const Heads& heads,
-                               const Item& item) const {
-    conv.slide(stream, sequence, position, channel(heads, item));
+  RADIANCE_DEVICE void advance(Stream& stream, const Place& at, int position) const {
+    conv.slide(stream, at, position);
   }
-  RADIANCE_DEVICE float value(const Stream& stream) const {
-    return narrowed_silu<T>(conv.sums(stream)[0], conv.x.format);
+  RADIANCE_DEVICE Floats<width> values(const Stream& stream) const {
+    return widen(narrowed_silu<T>(conv.sums(stream), conv.x.format));
   }
-  RADIANCE_DEVICE void keep(const Stream& stream, const Sequence& sequence, int position, const Heads& heads,
-                            const Item& item) const {
-    conv.keep(stream, sequence, position, channel(heads, item));
+  RADIANCE_DEVICE void keep(const Stream& stream, const Place& at, const Sequence& sequence, int position) const {
+    conv.keep(stream, at, sequence, position);
   }
 };
 
 void launch_plain(const Launch& call) {
-  const auto is_bf16 = [&](const char* name) { return call[name].format == Format::bf16; };
+  const auto is_bf16 = [&](const char* name) { return holds_packs(&call[name], Format::bf16, item_width<Bf16>); };
   launch_decode<FromMemory>(call, extent(call, "q", 1), is_bf16("q") && is_bf16("k") && is_bf16("v"));
 }
 
@@ -88,7 +91,7 @@ Index fused_scratch_bytes(const Launch& call) {
 
 void launch_fused(const Launch& call) {
   launch_decode<FromConv>(call, fused_key_heads(call),
-                          call["x"].format == Format::bf16 && ConvOperands::is_typed(call, 1));
+                          call["x"].format == Format::bf16 && ConvOperands::is_typed(call, item_width<Bf16>));
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ struct Gating {
     if (item >= Index{rows} * heads) return;
     const int row = static_cast<int>(item / heads);
     const int head = static_cast<int>(item % heads);
-    const Gate gate = gates(gates.load(row, head));
+    const Gate gate = gates(row, head);
     g.store(gate.log_decay, row, head);
     beta.store(gate.beta, row, head);
   }

@@ -47,6 +47,25 @@ RADIANCE_DEVICE T narrow(float value) {
   }
 }
 
+/// One element of any float format. Loading it apart from widening it lets several loads be in flight.
+struct Scalar {
+  const std::byte* address;
+  Format format;
+
+  /// Its first and its last 16 bits. With a load for each width instead, the second would wait for the first.
+  struct Halves {
+    std::uint32_t first, last;
+  };
+  RADIANCE_DEVICE Halves load() const {
+    const auto* const halves = reinterpret_cast<const std::uint16_t*>(address);
+    return {halves[0], halves[format == Format::f32 ? 1 : 0]};
+  }
+  RADIANCE_DEVICE float value(const Halves& halves) const {
+    if (format == Format::f16) return widen(F16{static_cast<std::uint16_t>(halves.first)});
+    return bit_cast<float>(halves.last << 16 | (format == Format::f32 ? halves.first : 0));
+  }
+};
+
 /// An operand of any float format and any strides. A null view stands for an absent operand.
 struct View {
   std::byte* data = nullptr;
@@ -70,25 +89,15 @@ struct View {
   RADIANCE_DEVICE T* at(Indices... index) const {
     return reinterpret_cast<T*>(data) + offset(index...);
   }
-  /// Of an element of a float format.
   template <class... Indices>
-  RADIANCE_DEVICE std::byte* address(Indices... index) const {
-    return data + offset(index...) * (format == Format::f32 ? 4 : 2);
-  }
-  /// Loading apart from widening lets several loads be in flight.
-  template <class... Indices>
-  RADIANCE_DEVICE std::uint32_t bits(Indices... index) const {
-    const std::byte* const element = address(index...);
-    if (format == Format::f32) return *reinterpret_cast<const std::uint32_t*>(element);
-    return *reinterpret_cast<const std::uint16_t*>(element);
-  }
-  RADIANCE_DEVICE float value_of(std::uint32_t code) const {
-    if (format == Format::f16) return widen(F16{static_cast<std::uint16_t>(code)});
-    return bit_cast<float>(format == Format::bf16 ? code << 16 : code);
+  RADIANCE_DEVICE Scalar scalar(Indices... index) const {
+    return {data + offset(index...) * (format == Format::f32 ? 4 : 2), format};
   }
   template <class... Indices>
   RADIANCE_DEVICE float operator()(Indices... index) const {
-    return value_of(bits(index...));
+    const Scalar element = scalar(index...);
+    if (format == Format::f32) return *reinterpret_cast<const float*>(element.address);
+    return element.value(element.load());
   }
   template <class... Indices>
   RADIANCE_DEVICE void store(float value, Indices... index) const {

@@ -85,6 +85,14 @@ RADIANCE_DEVICE Pack<T, Count> narrow_pack(const Floats<Count>& values) {
   return pack;
 }
 
+template <class T, int Count>
+RADIANCE_DEVICE Floats<Count> widen(const Pack<T, Count>& pack) {
+  Floats<Count> values;
+  RADIANCE_UNROLL
+  for (int i = 0; i < Count; ++i) values[i] = pack[i];
+  return values;
+}
+
 template <class T>
 RADIANCE_DEVICE void store_whole(void* address, const T& value) {
 #ifdef RADIANCE_CUDA
@@ -103,6 +111,7 @@ RADIANCE_DEVICE void store_whole(void* address, const T& value) {
 /// The elements of a view along one axis, from some position on.
 class Run {
  public:
+  Run() = default;
   /// Only `Any` heeds `count`, and reads zeros past it. A vector path is chosen only where every pack is whole.
   RADIANCE_DEVICE Run(const View& view, int axis, Index offset, int count)
       : line_(view), offset_(offset), count_(count) {
@@ -175,8 +184,8 @@ class Run {
 
  private:
   View line_;
-  Index offset_;
-  int count_;
+  Index offset_ = 0;
+  int count_ = 0;
 };
 
 inline bool is_aligned(const void* address, Index bytes) {

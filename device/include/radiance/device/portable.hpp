@@ -10,6 +10,7 @@
 //     RADIANCE_DEVICE void warm_cache() const;     // optional: on Hopper, runs while the kernel before still does
 //   };
 //   gpu::launch(stream, {blocks}, Scale{...});
+// If the struct has a type `Guess`, warm_cache() returns one on every platform, and operator() takes it last.
 #pragma once
 
 #include <cmath>
@@ -58,12 +59,28 @@ constexpr std::size_t shared_bytes() {
   return 0;
 }
 
-template <class Kernel>
-RADIANCE_DEVICE void run_thread(const Kernel& kernel, [[maybe_unused]] void* shared) {
+template <class Kernel, class... Guess>
+RADIANCE_DEVICE void run_after_previous(const Kernel& kernel, [[maybe_unused]] void* shared, const Guess&... guess) {
+#ifdef RADIANCE_HOPPER
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
   if constexpr (HasShared<Kernel>) {
-    kernel(*static_cast<typename Kernel::Shared*>(shared));
+    kernel(*static_cast<typename Kernel::Shared*>(shared), guess...);
   } else {
-    kernel();
+    kernel(guess...);
+  }
+}
+
+/// On Hopper a launch overlaps the kernel before it. Until that one has finished, only the cache may be warmed.
+template <class Kernel>
+RADIANCE_DEVICE void run_thread(const Kernel& kernel, void* shared) {
+  if constexpr (requires { typename Kernel::Guess; }) {
+    run_after_previous(kernel, shared, kernel.warm_cache());
+  } else {
+#ifdef RADIANCE_HOPPER
+    if constexpr (requires { kernel.warm_cache(); }) kernel.warm_cache();
+#endif
+    run_after_previous(kernel, shared);
   }
 }
 
@@ -208,11 +225,6 @@ template <class Kernel>
 __global__ void __launch_bounds__(Kernel::threads, resident_blocks<Kernel>())
     entry(const __grid_constant__ Kernel kernel) {
   extern __shared__ __attribute__((aligned(128))) unsigned char shared[];
-#ifdef RADIANCE_HOPPER
-  // The launch overlaps the kernel before it. Until that one has finished, only the cache may be warmed.
-  if constexpr (requires { kernel.warm_cache(); }) kernel.warm_cache();
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
   run_thread(kernel, shared);
 }
 
