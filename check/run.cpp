@@ -43,7 +43,7 @@ Verdict serve(const std::vector<KernelRun>& runs, Device& device, const std::str
   const KernelRun& run = runs[parse_integer(parts[0], "the run")];
   JudgeOptions options = run.options.judge;
   if (parts[1] == "0") options.explain = options.detail = false;
-  const Fixture fixture = make_fixture(parse_case(find_op(run.kernel.op), parts[2]));
+  const Fixture fixture = make_fixture(parse_case(find_op(run.kernel.op), case_line_of(request)));
   return run.twin ? try_same_bits(fixture, run.kernel, *run.twin, device, options)
                   : try_kernel(fixture, run.kernel, device, options);
 }
@@ -226,6 +226,8 @@ std::string identity_of(const std::vector<KernelRun>& runs, const Device& device
 }
 
 }  // namespace
+
+std::string case_line_of(const std::string& request) { return request.substr(request.rfind('\n') + 1); }
 
 Narrowing intersect(const Op& op, const Narrowing& left, const Narrowing& right) {
   Narrowing both;

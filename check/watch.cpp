@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <csignal>
 
+#include "radiance/check/workers.hpp"
+
 namespace radiance {
 namespace {
 
@@ -47,6 +49,10 @@ std::string Board::describe_fault() const {
   if (address == nearest->end) return fmt::format("just past the end of {}", name);
   if (address > nearest->end) return fmt::format("{} bytes past the end of {}", address - nearest->end, name);
   return fmt::format("in an unmapped gap of {}, {} bytes from its start", name, address - nearest->begin);
+}
+
+void set_building(bool is_building) {
+  if (own_board != nullptr) own_board->is_building = is_building;
 }
 
 Watch::Watch(double work) {

@@ -20,6 +20,7 @@ struct Board {
   std::atomic<pid_t> thread = 0;
   std::atomic<Index> watches = 0;  ///< Counts each start and each end, so it is odd while a kernel runs.
   std::atomic<double> work = 0;    ///< Of the running launches, in elements.
+  std::atomic<bool> is_building = false;
   std::atomic<std::intptr_t> fault_address = -1;
   std::array<Area, 64> areas{};
   std::size_t area_count = 0;

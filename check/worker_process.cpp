@@ -45,11 +45,12 @@ wire::Reply reply_of(const std::function<Verdict()>& task) {
 }
 
 void serve_requests(int socket, Board& board, Device& device, const Workers::Serve& serve) {
-  board.adopt();
   wire::Reply reply = reply_of([&] {
     device.stream();
     return Verdict();
   });
+  // Opening the device may have replaced signal handlers.
+  board.adopt();
   wire::Request request;
   while (wire::send(socket, reply) && !reply.is_last && wire::receive(socket, request)) {
     omp_set_num_threads(static_cast<int>(request.threads));
@@ -108,7 +109,7 @@ WorkerProcess::WorkerProcess(Device& device, const Workers::Serve& serve) : boar
   // Otherwise the child would write what is buffered a second time.
   std::fflush(nullptr);
   const pid_t parent = getpid();
-  process_ = fork();
+  process_ = device.fork_worker();
   if (process_ == 0) become_worker(parent, ends[1], *board_, device, serve);
   close(ends[1]);
   socket_ = ends[0];
@@ -141,7 +142,7 @@ std::string WorkerProcess::cause_of_death() {
 double WorkerProcess::kernel_seconds() {
   const Index watch = board_->watches;
   const auto now = std::chrono::steady_clock::now();
-  if (watch != std::exchange(timed_watch_, watch) || watch % 2 == 0) {
+  if (watch != std::exchange(timed_watch_, watch) || watch % 2 == 0 || board_->is_building) {
     last_look_ = now;
     last_delay_.reset();
     return seconds_ = 0;

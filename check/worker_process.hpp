@@ -8,9 +8,6 @@
 
 namespace radiance {
 
-/// Whether the device still answers after a kernel has faulted.
-bool is_usable(Device& device);
-
 /// One forked worker, seen from its parent. Its first reply is an empty one, which says that it has opened the device.
 class WorkerProcess {
  public:

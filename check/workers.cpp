@@ -55,7 +55,7 @@ class Workers::Pool {
   Verdict wait(Ticket ticket) {
     while (!replies_.contains(ticket)) {
       if (isolation_.should_stop && isolation_.should_stop()) throw Interrupted();
-      if (width_ == 0) return serve_here(queue_.extract(ticket).mapped().request);
+      if (width_ == 0) return serve_here(queue_.extract(ticket).mapped());
       hand_out(ticket);
       listen();
     }
@@ -84,8 +84,13 @@ class Workers::Pool {
     double patience = 1;
   };
 
-  Verdict serve_here(const std::string& request) {
-    Verdict verdict = serve_(request);
+  Verdict serve_here(const Job& job) {
+    if (isolation_.rehearse) {
+      std::vector<std::string> requests{job.request};
+      for (const auto& [ticket, later] : queue_) requests.push_back(later.request);
+      if (std::optional<Verdict> verdict = isolation_.rehearse(requests, job.patience)) return std::move(*verdict);
+    }
+    Verdict verdict = serve_(job.request);
     has_lost_device_ = verdict.is_wrong() && !is_usable(device_);
     return verdict;
   }
@@ -139,10 +144,10 @@ class Workers::Pool {
   }
 
   bool is_in_time(Worker& worker) {
-    const bool is_emulated = device_.backend() == "emulator";
+    const Patience usual = device_.patience();
     const double seconds = worker.process.kernel_seconds();
-    const double limit = worker.patience * (isolation_.timeout.value_or(is_emulated ? 2 : 20) +
-                                            worker.process.kernel_work() * (is_emulated ? 1e-5 : 1e-7));
+    const double limit = worker.patience * (isolation_.timeout.value_or(usual.seconds) +
+                                            worker.process.kernel_work() * usual.seconds_per_element);
     if (seconds <= limit) return true;
     finish(worker, crash(fmt::format("{}: it was stopped after {:.2g} s. If it is only slow, raise the timeout",
                                      hang_summary, limit)));

@@ -22,8 +22,8 @@ set_target_properties(radiance_numerics PROPERTIES EXPORT_NAME numerics)
 
 # Plug-ins and their tests need none of the libraries' dependencies, so they have an export set of their own.
 install(TARGETS radiance-diff radiance_plugin EXPORT radiance-tools INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(TARGETS radiance_core radiance_numerics radiance_reference radiance_fixtures radiance_device radiance_golden
-                radiance_check radiance_loader radiance_testing
+install(TARGETS radiance_core radiance_numerics radiance_reference radiance_fixtures radiance_pages radiance_device
+                radiance_golden radiance_check radiance_loader radiance_testing
         EXPORT radiance-libraries INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 foreach(exports tools libraries)
   install(EXPORT radiance-${exports} NAMESPACE radiance:: DESTINATION ${package_dir})

@@ -6,8 +6,12 @@ find_library(RADIANCE_BOOST_CONTEXT NAMES libboost_context.a boost_context REQUI
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/kernels/*.cpp)
 file(GLOB gpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/*.cpp)
 
+# Apart from the kernels, since the GPU modules and the Python package use it too.
+radiance_library(pages pages/*.cpp)
+target_link_libraries(radiance_pages PUBLIC radiance::core PRIVATE ${CMAKE_DL_LIBS})
+
 radiance_library(device *.cpp emulator/*.cpp kernels/*.cpp)
-target_link_libraries(radiance_device PUBLIC radiance::core PRIVATE ${RADIANCE_BOOST_CONTEXT} ${CMAKE_DL_LIBS})
+target_link_libraries(radiance_device PUBLIC radiance::pages PRIVATE ${RADIANCE_BOOST_CONTEXT} ${CMAKE_DL_LIBS})
 target_include_directories(radiance_device SYSTEM PRIVATE ${RADIANCE_BOOST_INCLUDE_DIR})
 # Kernels reinterpret memory as vectors, as GPU compilers allow.
 target_compile_options(radiance_device PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-fno-strict-aliasing>)
@@ -17,8 +21,7 @@ function(radiance_gpu_backend name language)
   add_library(radiance_${name} MODULE ${kernel_sources} ${gpu_sources})
   set_source_files_properties(${kernel_sources} ${gpu_sources} PROPERTIES LANGUAGE ${language})
   set_target_properties(radiance_${name} PROPERTIES ${language}_STANDARD 20 ${language}_VISIBILITY_PRESET hidden)
-  target_include_directories(radiance_${name} PRIVATE ../include)
-  target_link_libraries(radiance_${name} PRIVATE radiance::core ${CMAKE_DL_LIBS})
+  target_link_libraries(radiance_${name} PRIVATE radiance::pages)
   add_dependencies(radiance_device_backends radiance_${name})
 endfunction()
 

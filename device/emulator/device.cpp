@@ -1,34 +1,21 @@
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cstring>
 #include <new>
 #include <utility>
 
-#include "../mappings.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/device/emulator.hpp"
+#include "radiance/device/pages.hpp"
 #include "stream.hpp"
 
 namespace radiance::emulator {
 namespace {
-
-std::shared_ptr<std::byte> map_pages(Index bytes, const std::vector<Span>& backed) {
-  void* const start = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (start == MAP_FAILED) throw DeviceError(std::strerror(errno));
-  std::shared_ptr<std::byte> memory(static_cast<std::byte*>(start), [bytes](std::byte* used) { munmap(used, bytes); });
-  for (const Span range : backed) {
-    if (mprotect(memory.get() + range.begin, range.count, PROT_READ | PROT_WRITE) != 0)
-      throw DeviceError(std::strerror(errno));
-  }
-  return memory;
-}
 
 class EmulatedDevice final : public Device {
  public:
   std::string backend() const override { return "emulator"; }
   std::string description() const override { return "the CPU emulator"; }
   Index most_workers() const override { return 256; }
+  Patience patience() const override { return {2, 1e-5}; }
 
   void configure(const Settings& settings) override {
     const auto has = [&](const char* name, const char* value) {
@@ -47,9 +34,9 @@ class EmulatedDevice final : public Device {
     return {static_cast<std::byte*>(::operator new(bytes, alignment)),
             [=](std::byte* memory) { ::operator delete(memory, alignment); }};
   }
-  Index page_bytes() override { return getpagesize(); }
+  Index page_bytes() override { return pages_->page_bytes(); }
   std::shared_ptr<std::byte> map(Index bytes, const std::vector<Span>& backed) override {
-    return mappings_.get(bytes, backed, map_pages);
+    return pages_->map(bytes, backed);
   }
   void upload(std::byte* destination, const std::byte* source, Index bytes) override {
     std::memcpy(destination, source, bytes);
@@ -73,7 +60,7 @@ class EmulatedDevice final : public Device {
 
  private:
   Stream stream_;
-  Mappings mappings_;
+  std::unique_ptr<Pages> pages_ = host_pages();
 };
 
 }  // namespace

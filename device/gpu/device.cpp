@@ -10,10 +10,13 @@
 #include <utility>
 
 #include "../kernels/kernels.hpp"
-#include "../mappings.hpp"
+#include "../pages/driver.hpp"
 #include "radiance/device/backend.hpp"
 #include "radiance/device/portable.hpp"
-#include "virtual_memory.hpp"
+
+#ifdef RADIANCE_CUDA
+#include <cuda.h>
+#endif
 
 #define API RADIANCE_GPU_API
 
@@ -23,13 +26,34 @@ namespace {
 #ifdef RADIANCE_CUDA
 using Properties = cudaDeviceProp;
 constexpr const char* backend_name = "cuda";
+constexpr Vendor vendor = Vendor::nvidia;
 cudaError_t allocate_pinned(void** memory, Index bytes) { return cudaMallocHost(memory, bytes); }
 constexpr auto free_pinned = cudaFreeHost;
 #else
 using Properties = hipDeviceProp_t;
 constexpr const char* backend_name = "hip";
+constexpr Vendor vendor = Vendor::amd;
 hipError_t allocate_pinned(void** memory, Index bytes) { return hipHostMalloc(memory, bytes); }
 constexpr auto free_pinned = hipHostFree;
+#endif
+
+template <class Allocation, class Access>
+constexpr bool is_laid_out_as_declared =
+    sizeof(Allocation) <= sizeof(driver::Properties) && offsetof(Allocation, type) == 0 &&
+    offsetof(Allocation, location) == offsetof(driver::Properties, location) &&
+    offsetof(Allocation, location.type) == offsetof(driver::Properties, location.type) &&
+    sizeof(Access) == sizeof(driver::Access) && offsetof(Access, flags) == offsetof(driver::Access, flags);
+
+#ifdef RADIANCE_CUDA
+static_assert(is_laid_out_as_declared<CUmemAllocationProp, CUmemAccessDesc>);
+static_assert(driver::pinned == CU_MEM_ALLOCATION_TYPE_PINNED && driver::on_device == CU_MEM_LOCATION_TYPE_DEVICE &&
+              driver::read_write == CU_MEM_ACCESS_FLAGS_PROT_READWRITE &&
+              driver::least_granularity == CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+#else
+static_assert(HIP_VERSION_MAJOR < 6 || is_laid_out_as_declared<hipMemAllocationProp, hipMemAccessDesc>);
+static_assert(driver::pinned == hipMemAllocationTypePinned && driver::on_device == hipMemLocationTypeDevice &&
+              driver::read_write == hipMemAccessFlagsProtReadWrite &&
+              driver::least_granularity == hipMemAllocationGranularityMinimum);
 #endif
 
 struct Probe {
@@ -49,7 +73,7 @@ Properties find_device() {
   void* const memory = mmap(nullptr, sizeof(Probe), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
   const std::shared_ptr<Probe> probe(new (memory) Probe, [](Probe* shared) { munmap(shared, sizeof(Probe)); });
-  const pid_t child = runtime_has_started() ? -1 : fork();
+  const pid_t child = runtime_has_started(vendor) ? -1 : fork();
   if (child <= 0) probe->take();
   if (child == 0) _exit(0);
   while (child > 0 && waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
@@ -83,13 +107,12 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
   // Each has a context of its own, and with its buffers takes about 1 GiB. Contexts take turns on the GPU, so more
   // than 8 only wait for each other.
   Index most_workers() const override {
-    return runtime_has_started() ? 0 : std::clamp<Index>(static_cast<Index>(properties_.totalGlobalMem >> 32), 1, 8);
+    return runtime_has_started(vendor) ? 0 : std::clamp<Index>(static_cast<Index>(properties_.totalGlobalMem >> 32), 1, 8);
   }
 
-  Index page_bytes() override { return virtual_memory().page_bytes(); }
+  Index page_bytes() override { return pages().page_bytes(); }
   std::shared_ptr<std::byte> map(Index bytes, const std::vector<Span>& backed) override {
-    return mappings_.get(bytes, backed,
-                         [&](Index, const std::vector<Span>&) { return virtual_memory().map(bytes, backed); });
+    return pages().map(bytes, backed);
   }
 
   // Allocating costs more than a small case does, so freed blocks are kept.
@@ -169,16 +192,15 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
     return stream_;
   }
 
-  VirtualMemory& virtual_memory() {
+  Pages& pages() {
     opened();
-    if (!virtual_memory_) virtual_memory_ = std::make_shared<VirtualMemory>();
-    return *virtual_memory_;
+    if (!pages_) pages_ = gpu_pages(vendor, 0);
+    return *pages_;
   }
 
   Properties properties_ = find_device();
   API(Stream_t) stream_ {};
-  std::shared_ptr<VirtualMemory> virtual_memory_;
-  Mappings mappings_;
+  std::unique_ptr<Pages> pages_;
   void* pinned_ = nullptr;
   Index staged_bytes_ = 0;
   std::vector<Arrival> arrivals_;

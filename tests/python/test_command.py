@@ -47,10 +47,17 @@ def test_each_kernel_has_its_own_process_and_failures_rerun(command):
         ("wrong", "fail"),
     }
     assert next(result["case"] for result in results if result["kernel"] == "dies") == results[0]["case"]
+    assert next(result["shrunk"]["case"] for result in results if result["kernel"] == "dies") == "l2norm"
     assert "<failure" in Path("report.xml").read_text()
-    assert ro.check("saved").exit_code == 1
+    assert ro.check("saved").counts["fail"] == 2
     rerun = command(results[-1]["rerun"].removeprefix("python -m radiance_oracle"))
     assert "0 passed, 1 failed" in rerun.stdout
+
+
+def test_a_crash_without_workers_costs_only_that_kernel(command):
+    results = json.loads(command("run mine.py --device cpu --cases 1 --workers 0 --json -").stdout)["results"]
+    assert [result["status"] for result in results] == ["pass", "crashed", "fail"]
+    assert results[1]["case"] == results[0]["case"]
 
 
 def test_the_torch_adapter_passes(command):

@@ -52,6 +52,7 @@ def test_a_model_gives_its_shapes_and_pitch():
         model="qwen3.5-27b",
         tp=2,
         tokens=9,
+        extra_rows=0,
         cases=1,
     )
     assert seen == {((9, 5120), 8192)}

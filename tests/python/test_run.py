@@ -48,7 +48,7 @@ def test_a_write_past_the_end_lands_in_a_guard():
         call.out.copy_(plain.l2norm(call))
         call.out[-1].as_strided([call.out.shape[1] + 1], [1])[-1] = 0
 
-    assert kinds(run(plain.l2norm, overruns)) == {"guard"}
+    assert kinds(run(plain.l2norm, overruns, fence="none")) == {"guard"}
 
 
 def test_a_changed_input_fails():

@@ -8,8 +8,9 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(radiance_python STABLE_ABI NB_SUPPRESS_WARNINGS module.cpp python_device.cpp session.cpp)
-target_link_libraries(radiance_python PRIVATE radiance::check radiance::golden)
+nanobind_add_module(radiance_python STABLE_ABI NB_SUPPRESS_WARNINGS module.cpp python_device.cpp rehearsal.cpp
+                    session.cpp)
+target_link_libraries(radiance_python PRIVATE radiance::check radiance::golden radiance::pages)
 target_link_options(radiance_python PRIVATE LINKER:--exclude-libs,ALL)
 target_compile_definitions(radiance_python PRIVATE RADIANCE_VERSION="${PROJECT_VERSION}")
 set_target_properties(radiance_python PROPERTIES OUTPUT_NAME _native INSTALL_RPATH $ORIGIN/lib)

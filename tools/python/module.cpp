@@ -13,6 +13,7 @@
 #include "radiance/check/json.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/reference/catalog.hpp"
+#include "rehearsal.hpp"
 #include "session.hpp"
 
 namespace nb = nanobind;
@@ -115,26 +116,33 @@ void bind_session(nb::module_& module) {
   nb::class_<RunOptions>(module, "RunOptions")
       .def(
           "__init__",
-          [](RunOptions* options, Index cases, Index seed, Narrowing narrowing, std::optional<Index> max_ulp,
+          [](RunOptions* options, Index cases, Index seed, Narrowing narrowing, bool reaches_far, std::optional<Index> max_ulp,
              Index failure_limit, bool shrink, Index shard_index, Index shard_count, std::string rerun_command) {
             new (options) RunOptions{.cases = cases,
                                      .seed = static_cast<std::uint64_t>(seed),
                                      .shard = {shard_index, shard_count},
-                                     .generate = {std::move(narrowing)},
+                                     .generate = {.narrowing = std::move(narrowing), .reaches_far = reaches_far},
                                      .judge = {.max_ulp = max_ulp},
                                      .failure_limit = failure_limit,
                                      .shrink = shrink,
                                      .rerun_command = std::move(rerun_command)};
           },
-          "cases"_a, "seed"_a, "narrowing"_a, "max_ulp"_a.none(), "failure_limit"_a, "shrink"_a, "shard_index"_a,
+          "cases"_a, "seed"_a, "narrowing"_a, "reaches_far"_a, "max_ulp"_a.none(), "failure_limit"_a, "shrink"_a, "shard_index"_a,
           "shard_count"_a, "rerun_command"_a);
   const nb::call_guard<nb::gil_scoped_release> without_gil;
   nb::class_<Session>(module, "Session")
-      .def(nb::init<nb::object>(), "memory"_a)
+      .def(nb::init<nb::object, bool, Session::Rehearse>(), "memory"_a, "has_pages"_a, "rehearse"_a)
       .def("run", &Session::run, "kernel"_a, "baseline"_a.none(), "options"_a, "case"_a.none(), "progress"_a,
            without_gil)
       .def("replay", &Session::replay, "kernel"_a, "paths"_a, without_gil)
       .def("record", &Session::record, "kernel"_a, "case"_a, "path"_a, "meta"_a, without_gil);
+  nb::class_<Rehearsal>(module, "Rehearsal")
+      .def(nb::init<nb::object, nb::object, Index, std::optional<double>>(), "memory"_a, "prepare"_a, "workers"_a,
+           "timeout"_a.none())
+      .def("attempt", &Rehearsal::attempt, "subjects"_a, "patience"_a, without_gil)
+      .def("close", &Rehearsal::close);
+  module.def("set_building", set_building, "is_building"_a);
+  module.attr("not_capturable") = not_capturable;
 }
 
 }  // namespace

@@ -1,12 +1,17 @@
 #include "python_device.hpp"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+
 #include "radiance/core/error.hpp"
+#include "radiance/fixtures/case.hpp"
+#include "radiance/reference/catalog.hpp"
 
 namespace nb = nanobind;
 
@@ -24,22 +29,51 @@ void in_python(const std::function<void()>& work) {
   }
 }
 
-PythonDevice::PythonDevice(nb::object memory)
+PythonDevice::PythonDevice(nb::object memory, bool has_pages)
     : memory_(std::move(memory)),
       description_(nb::cast<std::string>(memory_.attr("description"))),
-      profile_(nb::cast<std::string>(memory_.attr("profile"))) {}
+      profile_(nb::cast<std::string>(memory_.attr("profile"))),
+      ordinal_(nb::cast<int>(memory_.attr("ordinal"))),
+      has_pages_(has_pages) {
+  const auto vendor = nb::cast<std::string>(memory_.attr("vendor"));
+  if (!vendor.empty()) vendor_ = vendor == "amd" ? Vendor::amd : Vendor::nvidia;
+}
 
-std::shared_ptr<std::byte> PythonDevice::allocate(Index bytes) {
-  std::byte* address = nullptr;
-  in_python([&] {
-    const nb::object buffer = memory_.attr("allocate")(bytes);
-    address = static_cast<std::byte*>(PyLong_AsVoidPtr(buffer.attr("data_ptr")().ptr()));
-    buffers_[address] = buffer;
-  });
-  return {address, [this](const std::byte* released) {
+Pages& PythonDevice::pages() {
+  if (!pages_) pages_ = vendor_ ? gpu_pages(*vendor_, ordinal_) : host_pages();
+  return *pages_;
+}
+
+std::shared_ptr<std::byte> PythonDevice::keep(const nb::object& buffer) {
+  auto* const start = static_cast<std::byte*>(PyLong_AsVoidPtr(buffer.attr("data_ptr")().ptr()));
+  buffers_[start] = buffer;
+  return {start, [this](const std::byte* released) {
             const nb::gil_scoped_acquire gil;
             buffers_.erase(released);
           }};
+}
+
+std::shared_ptr<std::byte> PythonDevice::allocate(Index bytes) {
+  std::shared_ptr<std::byte> memory;
+  in_python([&] { memory = keep(memory_.attr("allocate")(bytes)); });
+  return memory;
+}
+
+std::shared_ptr<std::byte> PythonDevice::map(Index bytes, const std::vector<Span>& backed) {
+  using Owner = std::shared_ptr<std::byte>;
+  const Owner range = pages().map(bytes, backed);
+  Owner kept;
+  in_python([&] {
+    // The tensor owns the range, since a kernel may hold on to its operands.
+    const nb::capsule owner(new Owner(range), [](void* held) noexcept { delete static_cast<Owner*>(held); });
+    const int kind = !vendor_                  ? nb::device::cpu::value
+                     : *vendor_ == Vendor::amd ? nb::device::rocm::value
+                                               : nb::device::cuda::value;
+    const auto size = static_cast<std::size_t>(backed.back().end() - backed.front().begin);
+    kept = keep(nb::cast(nb::ndarray<nb::pytorch, std::uint8_t>(range.get() + backed.front().begin, {size}, owner, {},
+                                                                nb::dtype<std::uint8_t>(), kind, ordinal_)));
+  });
+  return {kept, range.get()};
 }
 
 nb::tuple PythonDevice::locate(const std::byte* address) const {
@@ -57,18 +91,21 @@ void PythonDevice::copy(const char* direction, const std::byte* device, const st
 }
 
 void PythonDevice::upload(std::byte* destination, const std::byte* source, Index bytes) {
-  copy("upload", destination, source, bytes);
+  if (vendor_) return copy("upload", destination, source, bytes);
+  std::memcpy(destination, source, bytes);
 }
 
 void PythonDevice::download(std::byte* destination, const std::byte* source, Index bytes) {
-  copy("download", source, destination, bytes);
+  if (vendor_) return copy("download", source, destination, bytes);
+  std::memcpy(destination, source, bytes);
 }
 
 void PythonDevice::synchronize() {
-  in_python([&] { memory_.attr("synchronize")(); });
+  if (vendor_) in_python([&] { memory_.attr("synchronize")(); });
 }
 
 std::function<void()> PythonDevice::capture(const std::function<void()>& enqueue) {
+  if (!vendor_) return {};
   // What `enqueue` throws keeps its C++ type by not passing through Python.
   std::exception_ptr thrown;
   const std::function<void()> guarded = [&] {
@@ -80,27 +117,32 @@ std::function<void()> PythonDevice::capture(const std::function<void()>& enqueue
   };
   std::function<void()> replay;
   try {
-    in_python([&] {
-      const nb::object recorded = memory_.attr("capture")(guarded);
-      if (!recorded.is_none()) replay = nb::cast<std::function<void()>>(recorded);
-    });
+    in_python([&] { replay = nb::cast<std::function<void()>>(memory_.attr("capture")(guarded)); });
   } catch (const DeviceError&) {
     if (!thrown) throw;
   }
   if (thrown) std::rethrow_exception(thrown);
-  if (!replay) return {};
   return [replay] { in_python(replay); };
 }
 
-void PythonDevice::launch(nb::handle function, const Launch& launch, const std::string& line) const {
-  in_python([&] {
-    const nb::dict operands;
-    for (const auto& [operand, tensor] : launch.operands) {
-      operands[operand.c_str()] =
-          memory_.attr("view")(*locate(tensor.data), name(tensor.format), tensor.shape, tensor.strides);
-    }
-    function(operands, launch.params, line);
-  });
+Kernel PythonDevice::bind(const PythonKernel& kernel) const {
+  const auto launch = [this, &kernel](const Launch& arguments) {
+    const std::string line = settings_.empty() ? "" : Case{&find_op(kernel.op), settings_}.text();
+    in_python([&] {
+      const nb::dict operands;
+      for (const auto& [operand, tensor] : arguments.operands) {
+        operands[operand.c_str()] =
+            memory_.attr("view")(*locate(tensor.data), name(tensor.format), tensor.shape, tensor.strides);
+      }
+      kernel.launch(operands, arguments.params, line);
+    });
+  };
+  return {.name = kernel.name,
+          .op = kernel.op,
+          .launch = launch,
+          .recipe = kernel.recipe,
+          .serves = kernel.serves,
+          .laws = kernel.laws};
 }
 
 }  // namespace radiance::python

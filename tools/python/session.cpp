@@ -1,8 +1,12 @@
 #include "session.hpp"
 
+#include <algorithm>
+
+#include "radiance/check/json.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/golden/files.hpp"
 #include "radiance/reference/catalog.hpp"
+#include "rehearsal.hpp"
 
 namespace radiance::python {
 namespace {
@@ -20,17 +24,9 @@ std::optional<Verdict> refuse(const PythonKernel& kernel, const Settings& settin
 
 }  // namespace
 
-Kernel Session::bind(const PythonKernel& kernel) const {
-  const auto launch = [this, &kernel](const Launch& arguments) {
-    const Case current{&find_op(kernel.op), device_.settings()};
-    device_.launch(kernel.launch, arguments, current.settings.empty() ? "" : current.text());
-  };
-  return {.name = kernel.name,
-          .op = kernel.op,
-          .launch = launch,
-          .recipe = kernel.recipe,
-          .serves = kernel.serves,
-          .laws = kernel.laws};
+std::optional<Verdict> Session::rehearse(const std::vector<std::string>& subjects, double patience) const {
+  const std::optional<std::string> result = rehearse_(subjects, patience);
+  return result ? std::optional(result_from_json(*result).verdict) : std::nullopt;
 }
 
 std::string Session::run(const PythonKernel& kernel, const PythonKernel* baseline, RunOptions options,
@@ -41,8 +37,12 @@ std::string Session::run(const PythonKernel& kernel, const PythonKernel* baselin
     failed += result.verdict.is_wrong() ? 1 : 0;
     in_python([&] { progress(++done, failed); });
   };
-  KernelRun run{bind(kernel), std::move(options)};
-  if (baseline != nullptr) run.twin = bind(*baseline);
+  options.isolation.rehearse = [&](std::vector<std::string> requests, double patience) {
+    std::ranges::transform(requests, requests.begin(), case_line_of);
+    return rehearse(requests, patience);
+  };
+  KernelRun run{device_.bind(kernel), std::move(options)};
+  if (baseline != nullptr) run.twin = device_.bind(*baseline);
   if (line) {
     run.only = parse_case(find_op(kernel.op), *line);
     if (const std::optional<Verdict> refusal = refuse(kernel, run.only->settings))
@@ -64,8 +64,9 @@ std::string Session::replay(const PythonKernel& kernel, const std::vector<std::s
       // A recorded number is what "auto" stood for, so it cannot be matched as a word.
       std::erase_if(conventions,
                     [&](const auto& param) { return call.op().find_param(param.first)->automatic != nullptr; });
-      const std::optional<Verdict> refusal = refuse(kernel, conventions);
-      result.verdict = refusal ? *refusal : try_kernel(make_fixture(call), bind(kernel), device_);
+      std::optional<Verdict> verdict = refuse(kernel, conventions);
+      if (!verdict) verdict = rehearse({std::string(capture_mark) + path.string()});
+      result.verdict = verdict ? *verdict : try_kernel(make_fixture(call), device_.bind(kernel), device_);
     } catch (const InputError& error) {
       result.verdict = {.status = Status::unreadable, .notes = {error.what()}};
     }
@@ -78,7 +79,8 @@ void Session::record(const PythonKernel& kernel, const std::string& line, const 
                      const Settings& meta) {
   const Case recorded = parse_case(find_op(kernel.op), line);
   const Fixture fixture = make_fixture(recorded);
-  const Trial trial = run_trial(fixture, bind(kernel), device_, {.explain = false});
+  const std::optional<Verdict> mishap = rehearse({recorded.text()});
+  const Trial trial = mishap ? Trial{*mishap} : run_trial(fixture, device_.bind(kernel), device_, {.explain = false});
   if (trial.verdict.status == Status::declined) throw Decline(trial.verdict.notes.front());
   Capture capture = trial.call.value_or(fixture.call).capture();
   capture.meta = meta;

@@ -6,6 +6,7 @@ from torch import Tensor
 from .memory import TorchMemory
 
 version: str
+not_capturable: str
 
 class InputError(ValueError): ...
 class NoDevice(RuntimeError): ...
@@ -78,6 +79,7 @@ class RunOptions:
         cases: int,
         seed: int,
         narrowing: Mapping[str, Sequence[str]],
+        reaches_far: bool,
         max_ulp: int | None,
         failure_limit: int,
         shrink: bool,
@@ -87,7 +89,9 @@ class RunOptions:
     ) -> None: ...
 
 class Session:
-    def __init__(self, memory: TorchMemory) -> None: ...
+    def __init__(
+        self, memory: TorchMemory, has_pages: bool, rehearse: Callable[[list[str], float], str | None]
+    ) -> None: ...
     def run(
         self,
         kernel: Kernel,
@@ -98,3 +102,12 @@ class Session:
     ) -> str: ...
     def replay(self, kernel: Kernel, paths: Sequence[str]) -> str: ...
     def record(self, kernel: Kernel, case: str, path: str, meta: Mapping[str, str]) -> None: ...
+
+class Rehearsal:
+    def __init__(
+        self, memory: TorchMemory, prepare: Callable[[], list[Kernel]], workers: int, timeout: float | None
+    ) -> None: ...
+    def attempt(self, subjects: Sequence[str], patience: float) -> str: ...
+    def close(self) -> None: ...
+
+def set_building(is_building: bool) -> None: ...

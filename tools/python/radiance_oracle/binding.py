@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
@@ -32,6 +32,10 @@ def _natural(param: _native.Param, text: str) -> str | int | float:
     return int(text) if param.type == "integer" or text.isdigit() else text
 
 
+def _reaches_far(operand: torch.Tensor) -> bool:
+    return operand.untyped_storage().nbytes() >= 1 << 31
+
+
 class Binding:
     """A kernel on a device.
 
@@ -39,19 +43,19 @@ class Binding:
     looks at `call.beta` has its own idea of that output's dtype. With `learns`, cases keep to what it shows of itself.
     """
 
-    def __init__(self, kernel: Kernel, memory: TorchMemory, *, learns: bool) -> None:
+    def __init__(
+        self, kernel: Kernel, memory: TorchMemory, *, learns: bool, on_return: Callable[[], None] = lambda: None
+    ) -> None:
         self.name = kernel.name
         self._kernel = kernel
         self._memory = memory
         self._op = _native.find_op(kernel.op)
         self._learns = learns
+        self._on_return = on_return
         self._read: set[str] = set()
         self._output_formats: Narrowing = {}
         undeclared = [param for param in self._op.params if param.name not in kernel.serves]
         self._conventions = {param.name: [param.default] for param in undeclared if param.name in _CONVENTIONS}
-        if learns and "graph" not in kernel.laws:
-            # Most Python functions wait for the host somewhere, which no graph can record.
-            self._conventions["launch"] = [mode for mode in self._op.settings["launch"] if mode != "graph"]
         self._unread = {
             param.name: [param.default]
             for param in undeclared
@@ -82,11 +86,14 @@ class Binding:
         values: dict[str, object] = dict.fromkeys(spec.name for spec in self._op.operands)
         values |= {name: operand.detach() for name, operand in operands.items()}
         values |= {param.name: _natural(param, params[param.name]) for param in self._op.params}
+        call = Call(self._op.name, case, values, self._memory.stream(), self._read)
         with torch.no_grad():
-            self._store(self._call(Call(self._op.name, case, values, self._memory.stream(), self._read)), operands)
+            result = self._call(call, operands.values())
+            self._on_return()
+            self._store(result, operands)
         self._relearn_params()
 
-    def _call(self, call: Call) -> object:
+    def _call(self, call: Call, operands: Iterable[torch.Tensor]) -> object:
         try:
             return self._kernel.function(call)
         except Exception as error:
@@ -94,6 +101,8 @@ class Binding:
             self._relearn_params()
             if isinstance(error, _native.Decline):
                 raise
+            if isinstance(error, torch.OutOfMemoryError) and any(map(_reaches_far, operands)):
+                raise _native.Decline("there is no room for a copy of an operand with far rows or slots") from None
             frames = error.__traceback__.tb_next if error.__traceback__ else None
             raise KernelError("".join(traceback.format_exception(type(error), error, frames))) from None
 

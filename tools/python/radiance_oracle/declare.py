@@ -47,13 +47,14 @@ class Kernel:
     recipe: str = ""
     laws: Sequence[str] = ()
     serves: Narrowing = dataclasses.field(default_factory=dict)
+    far_offsets: bool = True
 
     def __call__(self, call: Call) -> Any:
         return self.function(call)
 
 
 def kernel(
-    op: str, *, name: str | None = None, recipe: str = "", laws: Sequence[str] = (), **serves: Values
+    op: str, *, name: str | None = None, recipe: str = "", laws: Sequence[str] = (), far_offsets: bool = True, **serves: Values
 ) -> Callable[[Function], Kernel]:
     """Declares a kernel of `op`.
 
@@ -61,6 +62,7 @@ def kernel(
         name: What reports call it.
         recipe: The only arithmetic to accept, such as "plain" or "round-products". By default any mainstream one.
         laws: The laws that it claims, such as "graph".
+        far_offsets: False for a kernel that keeps 32-bit offsets on purpose.
         **serves: The values that cases keep to: `null_slot=-1`, `pad_rows="zero"`, `channels=[64, 128]`.
     """
     if not isinstance(op, str):
@@ -80,6 +82,7 @@ def kernel(
             recipe or earlier.recipe,
             ((laws,) if isinstance(laws, str) else tuple(laws)) or earlier.laws,
             intersect(find_op(op), earlier.serves, narrowing(op, serves)),
+            far_offsets and earlier.far_offsets,
         )
 
     return declare

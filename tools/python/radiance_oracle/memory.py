@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -11,6 +13,9 @@ from ._native import InputError, NoDevice
 from .formats import DTYPES
 
 _ALIGNMENT = 256
+
+# After a capture that broke, torch's allocator still points at the graph.
+_broken_graphs: list[torch.cuda.CUDAGraph] = []
 
 
 def _find_device(wanted: str | torch.device | None) -> torch.device:
@@ -26,17 +31,43 @@ def _find_device(wanted: str | torch.device | None) -> torch.device:
         )
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise NoDevice(f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs, so there is no {device}")
-    return device
+    if device.type == "cpu":
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _side_stream(ordinal: int) -> torch.cuda.Stream:
+    """Always the same, since torch keeps memory for each stream that it has used."""
+    return torch.cuda.Stream(ordinal)
+
+
+@contextlib.contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Torch then raises before it waits for the GPU, which would break a capture."""
+    earlier = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        # Torch also warns of this mode itself, and of an empty graph.
+        warnings.simplefilter("ignore")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(earlier)
 
 
 class TorchMemory:
-    """Work runs on torch's current stream. The whole device is waited for, in case a kernel uses another."""
+    """It holds nothing of the device's, so a worker can be sent a copy."""
 
     def __init__(self, device: str | torch.device | None) -> None:
         self.device = _find_device(device)
+        self.ordinal = self.device.index or 0
         self._is_gpu = self.device.type == "cuda"
+        self.vendor = ("amd" if torch.version.hip else "nvidia") if self._is_gpu else ""
         self.description = f"the CPU (torch {torch.__version__})"
         self.profile = ""
+        self.why_not_capturable = ""
+        """If it is known, no capture is tried."""
         if self._is_gpu:
             try:
                 self.synchronize()
@@ -46,9 +77,19 @@ class TorchMemory:
             self.description = f"{properties.name} (torch {torch.__version__})"
             self.profile = "rdna3" if getattr(properties, "gcnArchName", "").startswith("gfx11") else ""
 
-    def current(self) -> contextlib.AbstractContextManager[object]:
-        """Makes this the device on which Triton and torch launch."""
-        return torch.cuda.device(self.device) if self._is_gpu else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes Triton and torch launch on this device and, as in a server, on a stream that is not the default."""
+        if not self._is_gpu:
+            yield
+            return
+        with torch.cuda.device(self.device), torch.cuda.stream(_side_stream(self.ordinal)):
+            self.synchronize()
+            yield
+
+    def room_for_workers(self) -> int:
+        """Each takes about 1 GiB, and most of the memory is left to the caller. More than 8 only take turns."""
+        return min(max(torch.cuda.mem_get_info(self.device)[0] >> 32, 1), 8) if self._is_gpu else 8
 
     def stream(self) -> int:
         return torch.cuda.current_stream(self.device).cuda_stream if self._is_gpu else 0
@@ -69,8 +110,11 @@ class TorchMemory:
         buffer[offset : offset + len(host)].copy_(torch.frombuffer(host, dtype=torch.uint8))
 
     def download(self, buffer: torch.Tensor, offset: int, host: memoryview) -> None:
-        self.synchronize()
-        torch.frombuffer(host, dtype=torch.uint8).copy_(buffer[offset : offset + len(host)])
+        try:
+            torch.frombuffer(host, dtype=torch.uint8).copy_(buffer[offset : offset + len(host)])
+        except RuntimeError:
+            self.synchronize()
+            raise
 
     def synchronize(self) -> None:
         if not self._is_gpu:
@@ -85,11 +129,29 @@ class TorchMemory:
         if self._is_gpu and not torch.cuda.is_current_stream_capturing():
             self.synchronize()
 
-    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None] | None:
-        if not self._is_gpu:
-            return None
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        if self.why_not_capturable:
+            raise RuntimeError(self.why_not_capturable)
+        if not _broken_graphs:
+            # Frees the memory of earlier graphs.
+            torch.cuda.empty_cache()
         graph = torch.cuda.CUDAGraph()
-        # A failed capture leaves torch's own side stream current; the outer context puts ours back.
-        with torch.cuda.stream(torch.cuda.current_stream(self.device)), torch.cuda.graph(graph):
-            enqueue()
+        graph.capture_begin(capture_error_mode="thread_local")
+        with _refusing_to_wait():
+            try:
+                enqueue()
+            finally:
+                _end_capture(graph)
         return graph.replay
+
+
+def _end_capture(graph: torch.cuda.CUDAGraph) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        _broken_graphs.append(graph)
+        # Torch's random generator stays unusable until some capture has ended well.
+        empty = torch.cuda.CUDAGraph()
+        empty.capture_begin(capture_error_mode="thread_local")
+        empty.capture_end()
+        raise

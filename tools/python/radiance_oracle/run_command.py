@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import faulthandler
 import fnmatch
 import glob
 import importlib
+import importlib.machinery
 import importlib.util
 import multiprocessing
 import os
-import runpy
 import shlex
 import signal
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 from . import _native, adapters
 from ._native import InputError, NoDevice
-from .call import Call
 from .declare import Kernel
 from .report import Report
 from .runner import run
@@ -31,7 +29,7 @@ from .runner import run
 _WORKERS = multiprocessing.get_context("forkserver")
 _WORKERS.set_forkserver_preload(["torch", __name__])
 
-_RUN_OPTIONS = ("device", "cases", "seed", "case", "model", "tp", "tokens", "recipe", "max_ulp", "failure_limit")
+_RUN_OPTIONS = ("device", "cases", "seed", "case", "model", "tp", "tokens", "recipe", "max_ulp", "failure_limit", "workers", "timeout")
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -60,10 +58,24 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-shrink", action="store_true", help="report failures as they were found")
     add("--shard", type=_shard, default=(1, 1), metavar="K/N", help="run every Nth case, from the Kth")
     add("--jobs", type=int, default=1, metavar="N", help="kernels to test at once")
+    add("--workers", type=int, metavar="N", help="processes that try each kernel's cases first; 0 for a debugger")
+    add("--timeout", type=float, metavar="SECONDS", help="when a small launch counts as hung (default 20)")
+    add("--no-far-offsets", action="store_true", help="for kernels that keep 32-bit offsets on purpose")
     add("--save", metavar="DIR", help="save failing cases there as captures")
     for form in ("json", "junit", "html"):
         add(f"--{form}", metavar="FILE", help="write the report to this file, or - for standard output")
     return parser
+
+
+def _import_file(path: Path) -> dict[str, object]:
+    """Under its own name, by which a worker can import it too."""
+    sys.path.insert(0, str(path.parent))
+    loader = importlib.machinery.SourceFileLoader(path.stem, str(path))
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(path.stem, loader))
+    module.__file__ = str(path)
+    sys.modules.setdefault(path.stem, module)
+    loader.exec_module(module)
+    return vars(module)
 
 
 def _load(source: str) -> list[Kernel]:
@@ -73,8 +85,7 @@ def _load(source: str) -> list[Kernel]:
                 raise InputError(f"{source} is not installed in this environment")
             namespace = vars(importlib.import_module(f".{source}", adapters.__name__))
         elif source.endswith(".py"):
-            sys.path.insert(0, str(Path(source).absolute().parent))
-            namespace = runpy.run_path(source)
+            namespace = _import_file(Path(source).absolute())
         else:
             namespace = vars(importlib.import_module(source))
     except InputError:
@@ -120,13 +131,14 @@ def _rerun_command(arguments: argparse.Namespace, kernel: Kernel) -> str:
         "--device": arguments.device,
         "--recipe": arguments.recipe,
         "--max-ulp": arguments.max_ulp,
+        "--timeout": arguments.timeout,
     }.items():
         if value not in (None, ""):
             words += [flag, str(value)]
     return shlex.join(words)
 
 
-def _run_kernel(arguments: argparse.Namespace, kernel: Kernel) -> Report:
+def _run_kernel(arguments: argparse.Namespace, kernel: Kernel, on_case: Callable[[str], None]) -> Report:
     described = _native.find_op(kernel.op)
     settings = _native.intersect(described, _settings(arguments.set, kernel.op), {})
     try:
@@ -135,11 +147,15 @@ def _run_kernel(arguments: argparse.Namespace, kernel: Kernel) -> Report:
         return Report(_native.single_result(kernel.op, kernel.name, "", str(error), crashed=False))
     options = {name: value for name, value in vars(arguments).items() if name in _RUN_OPTIONS and value is not None}
     options |= settings
+    if arguments.jobs > 1:
+        options.setdefault("workers", max(8 // arguments.jobs, 1))
     report = run(
         kernel.op,
         kernel,
         shrink=not arguments.no_shrink,
+        far_offsets=not arguments.no_far_offsets,
         shard=arguments.shard,
+        on_case=on_case,
         save_to=arguments.save,
         rerun_command=_rerun_command(arguments, kernel),
         **options,
@@ -156,13 +172,7 @@ def _work(arguments: argparse.Namespace, place: int, parent: Connection) -> None
     # Standard output may carry a report.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     try:
-        kernel = _load(arguments.source)[place]
-
-        def announced(call: Call) -> Any:
-            parent.send(call.case)
-            return kernel.function(call)
-
-        parent.send(_run_kernel(arguments, dataclasses.replace(kernel, function=announced)))
+        parent.send(_run_kernel(arguments, _load(arguments.source)[place], parent.send))
     except (InputError, NoDevice) as error:
         parent.send(error)
 

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _native
 from ._native import Decline, InputError
-from .declare import Function, Values, kernel, narrowing
+from .declare import Function, Kernel, Values, kernel, narrowing
 from .progress import Progress
 from .report import Report
 
 if TYPE_CHECKING:
     import torch
 
-    from .binding import Binding
+    from .harness import Harness
 
 Device: TypeAlias = "str | torch.device | None"
 Location: TypeAlias = str | os.PathLike[str]
@@ -26,18 +27,17 @@ Location: TypeAlias = str | os.PathLike[str]
 _PREFILL_TOKENS = 3296
 
 
-@contextlib.contextmanager
-def _bound(
-    op: str, functions: Sequence[Function], device: Device, *, learns: bool, **declarations: Any
-) -> Iterator[tuple[_native.Session, list[Binding]]]:
+def _harness(
+    kernels: Sequence[Kernel], device: Device, workers: int | None, timeout: float | None, *, learns: bool
+) -> contextlib.AbstractContextManager[Harness]:
     # Imported here because the rest of the package works without torch.
-    from .binding import Binding
-    from .memory import TorchMemory
+    from .harness import open_harness
 
-    kernels = [kernel(op, **declarations)(function) for function in functions]
-    memory = TorchMemory(device)
-    with memory.current():
-        yield _native.Session(memory), [Binding(declared, memory, learns=learns) for declared in kernels]
+    if workers is not None and workers < 0:
+        raise InputError(f"workers must be at least 0, not {workers}")
+    if timeout is not None and not timeout > 0:
+        raise InputError(f"timeout must be above 0 seconds, not {timeout}")
+    return open_harness(kernels, device, workers, timeout, learns=learns)
 
 
 def _require_positive(**numbers: int | None) -> None:
@@ -59,16 +59,16 @@ def _preset(
     return {name: values for name, values in preset.items() if name in open_settings}
 
 
-def _save_failures(report: Report, session: _native.Session, bindings: Sequence[Binding], folder: Location) -> None:
+def _save_failures(report: Report, harness: Harness, folder: Location) -> None:
     """Saves each shrunk case, or else the first failure. A baseline's results go into a file of their own."""
     for result in [result for result in report.failures if result.shrunk] or report.failures[:1]:
         line = result.shrunk or result.case
         digest = hashlib.sha256(f"{result.kernel} {line}".encode()).hexdigest()[:10]
-        for binding, suffix in zip(bindings, ("", "-baseline"), strict=False):
+        for binding, suffix in zip(harness.bindings, ("", "-baseline"), strict=False):
             path = Path(folder, f"{result.op}-{digest}{suffix}.h5").absolute()
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                session.record(binding.native(), line, str(path), {})
+                harness.perform(functools.partial(_native.Session.record, kernel=binding.native(), case=line, path=str(path), meta={}))
                 report.notes.append(f"case={line!r} is saved as {path}")
             except (OSError, InputError, Decline) as error:
                 report.notes.append(f"case={line!r} could not be saved: {error}")
@@ -87,12 +87,16 @@ def run(
     same_bits_as: Function | None = None,
     recipe: str = "",
     laws: Sequence[str] = (),
+    far_offsets: bool = True,
     max_ulp: int | None = None,
     failure_limit: int = 3,
     shrink: bool = True,
     shard: tuple[int, int] = (1, 1),
+    workers: int | None = None,
+    timeout: float | None = None,
     save_to: Location | None = None,
     progress: bool = True,
+    on_case: Callable[[str], None] | None = None,
     rerun_command: str = "",
     **settings: Values,
 ) -> Report:
@@ -107,12 +111,17 @@ def run(
         same_bits_as: Compare with this kernel, bit for bit, instead of with the reference.
         recipe: As for `kernel`.
         laws: As for `kernel`.
+        far_offsets: As for `kernel`.
         max_ulp: Also fail an element this many ULPs past the correctly rounded value.
         failure_limit: Stop after this many failures.
         shrink: Whether to look for the smallest case that fails in the same way.
         shard: (K, N) runs every Nth case, from the Kth.
+        workers: How many processes try each case before this one does, so that a crash or a hang costs only that
+            case. By default one per core, up to 8. With 0 there is no such protection, as a debugger wants.
+        timeout: The seconds after which a small launch counts as hung, by default 20. Compiling does not count.
         save_to: A folder in which to save failing cases as captures.
         progress: Whether a long run reports to standard error.
+        on_case: Called with each case line before the case is tried.
         rerun_command: Printed with each failure, followed by `--case LINE`.
         **settings: The values that cases keep to, as for `kernel`.
 
@@ -120,8 +129,6 @@ def run(
         InputError: For an unknown op, setting or value.
         NoDevice: If `device` is absent.
     """
-    from .binding import Relearned
-
     _require_positive(cases=cases, tp=tp, failure_limit=failure_limit)
     index, count = shard
     if not 1 <= index <= count:
@@ -131,20 +138,28 @@ def run(
     is_prefill = model is not None and "tokens" not in _native.find_op(op).settings
     tokens = int(str(settings.pop("tokens", _PREFILL_TOKENS))) if is_prefill else _PREFILL_TOKENS
     preset = _preset(op, model, tp, tokens, settings)
-    options = _native.RunOptions(cases, seed, preset, max_ulp, failure_limit, shrink, index, count, rerun_command)
-    functions = [function] if same_bits_as is None else [function, same_bits_as]
+    declare = kernel(op, recipe=recipe, laws=laws, far_offsets=far_offsets, **settings)
+    kernels = [declare(function), *([] if same_bits_as is None else [declare(same_bits_as)])]
     with (
-        _bound(op, functions, device, learns=case is None, recipe=recipe, laws=laws, **settings) as (session, bindings),
-        contextlib.closing(Progress(bindings[0].name, len(range(index - 1, cases, count)), enabled=progress)) as shown,
+        _harness(kernels, device, workers, timeout, learns=case is None) as harness,
+        contextlib.closing(Progress(kernels[0].name, len(range(index - 1, cases, count)), enabled=progress)) as shown,
     ):
-        text = None
-        while text is None:
-            baseline = None if same_bits_as is None else bindings[1].native()
-            with contextlib.suppress(Relearned):
-                text = session.run(bindings[0].native(), baseline, options, case, shown)
-        report = Report(text, [note for binding in bindings for note in binding.notes()])
+
+        def job(session: _native.Session) -> str:
+            isolation = harness.isolation
+            is_near = not isolation.far_slots and "slot_reach" in _native.find_op(op).settings.keys() - kernels[0].serves
+            narrowed = preset | ({"slot_reach": ["0"]} if is_near else {})
+            options = _native.RunOptions(
+                cases, seed, narrowed, isolation.far_rows, max_ulp, failure_limit, shrink, index, count, rerun_command
+            )
+            candidate, *baseline = (binding.native() for binding in harness.bindings)
+            return session.run(candidate, next(iter(baseline), None), options, case, shown)
+
+        report = Report(harness.perform(job, on_case), harness.notes())
+        if any("overflows 32 bits" in note for result in report.failures for note in result.details["notes"]):
+            report.notes.append("a kernel that keeps 32-bit offsets on purpose declares far_offsets=False")
         if save_to is not None:
-            _save_failures(report, session, bindings, save_to)
+            _save_failures(report, harness, save_to)
     return report
 
 
@@ -168,13 +183,23 @@ def assert_same_bits(op: str, baseline: Function, candidate: Function, **options
     return assert_correct(op, candidate, same_bits_as=baseline, **options)
 
 
-def replay(op: str, function: Function, *paths: Location, device: Device = None, recipe: str = "") -> Report:
+def replay(
+    op: str,
+    function: Function,
+    *paths: Location,
+    device: Device = None,
+    recipe: str = "",
+    workers: int | None = None,
+    timeout: float | None = None,
+) -> Report:
     """Runs a kernel on the recorded inputs and strides of each capture of `op` among files and folders."""
-    with _bound(op, [function], device, learns=False, recipe=recipe) as (session, (binding,)):
-        return Report(session.replay(binding.native(), [os.fspath(path) for path in paths]))
+    names = [os.fspath(path) for path in paths]
+    with _harness([kernel(op, recipe=recipe)(function)], device, workers, timeout, learns=False) as harness:
+        return Report(harness.perform(lambda session: session.replay(harness.bindings[0].native(), names)))
 
 
 def record(op: str, function: Function, case: str, path: Location, *, device: Device = None, **meta: object) -> None:
     """Runs a kernel on one case line and saves the call as an HDF5 capture, with `meta` as its provenance."""
-    with _bound(op, [function], device, learns=False) as (session, (binding,)):
-        session.record(binding.native(), case, os.fspath(path), {name: str(value) for name, value in meta.items()})
+    provenance = {name: str(value) for name, value in meta.items()}
+    with _harness([kernel(op)(function)], device, 0, None, learns=False) as harness:
+        harness.perform(lambda session: session.record(harness.bindings[0].native(), case, os.fspath(path), provenance))

@@ -25,6 +25,9 @@ struct RunOptions {
   Isolation isolation;
 };
 
+/// Of a request that a run gives to Isolation::rehearse.
+std::string case_line_of(const std::string& request);
+
 /// The narrowing that both allow. Throws an InputError if they leave a setting no value.
 Narrowing intersect(const Op& op, const Narrowing& left, const Narrowing& right);
 

@@ -15,6 +15,9 @@ struct Isolation {
   std::optional<double> timeout;
   /// Asked while waiting. If it says yes, the wait ends with Interrupted.
   std::function<bool()> should_stop;
+  /// For kernels that run in this process. It is asked first, with the request and those that come after it. A verdict
+  /// that it gives stands, and the kernel is not run here.
+  std::function<std::optional<Verdict>(const std::vector<std::string>& requests, double patience)> rehearse;
 };
 
 struct Interrupted {};
@@ -53,5 +56,11 @@ class Workers {
 Verdict isolate(Device& device, const std::function<Verdict()>& task, const Isolation& isolation = {});
 
 bool is_hang(const Verdict& verdict);
+
+/// Whether the device still answers after a kernel has faulted.
+bool is_usable(Device& device);
+
+/// In a worker, from any thread: the watchdog's clock stays at 0 for as long as the kernel is being compiled or loaded.
+void set_building(bool is_building);
 
 }  // namespace radiance

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <functional>
 #include <memory>
 #include <string>
@@ -8,6 +10,12 @@
 #include "radiance/core/settings.hpp"
 
 namespace radiance {
+
+/// How long a launch may take before it counts as hung.
+struct Patience {
+  double seconds;
+  double seconds_per_element;
+};
 
 /// Where kernels run. Copies and launches are ordered on the device's one stream.
 class Device {
@@ -23,6 +31,9 @@ class Device {
 
   /// How many forked processes may use the device at once. With 0, kernels run in the caller's process.
   virtual Index most_workers() const { return 0; }
+  /// Starts one of them. A binding's interpreter has to be told.
+  virtual pid_t fork_worker() { return fork(); }
+  virtual Patience patience() const { return {20, 1e-7}; }
 
   /// Takes what applies to it from a case's settings, such as the emulator's wave size.
   virtual void configure(const Settings& /*settings*/) {}

@@ -63,12 +63,17 @@ def _convolve_prefill(call: Call, activation: str) -> torch.Tensor:
     ).T
 
 
+def _copy_with_pitch(x: torch.Tensor) -> torch.Tensor:
+    """Far rows come out dense, since their gaps would take many GiB."""
+    return x.clone() if max(x.stride()) > 1 << 20 else x.new_empty_strided(x.shape, x.stride()).copy_(x)
+
+
 def _convolve_update(call: Call, slot: torch.Tensor, activation: str) -> torch.Tensor:
     """Without cu_seqlens the result has one row per sequence."""
     is_packed = call.cu_seqlens is not None
     x = call.x if is_packed else call.x[: len(slot)]
     return _conv_update(
-        x.new_empty_strided(x.shape, x.stride()).copy_(x),  # The kernel overwrites its input.
+        _copy_with_pitch(x),  # The kernel overwrites its input.
         call.conv_state,
         call.weight,
         call.bias,

@@ -1,0 +1,91 @@
+"""Faults that take a GPU, in Triton kernels. This process must outlive them all."""
+
+import plain_kernels as plain
+import pytest
+import torch
+
+import radiance_oracle as ro
+
+if not torch.cuda.is_available():
+    pytest.skip("there is no GPU", allow_module_level=True)
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize=["x_pitch", "out_pitch"], do_not_specialize_on_alignment=["x", "out"])
+def l2norm_rows(x, out, x_pitch, out_pitch, eps, FAULT: tl.constexpr):
+    row = tl.program_id(0) if FAULT == "wraps" else tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, 128)
+    is_live = columns < 96
+    loaded = tl.load(x + row * x_pitch + columns, is_live | (FAULT == "overreads"), 0, volatile=True)
+    values = tl.where(is_live, loaded.to(tl.float32), 0)
+    while FAULT == "hangs" and tl.load(x, volatile=True).to(tl.float32) != 12345:
+        pass
+    tl.store(out + row * out_pitch + columns, values * tl.rsqrt(tl.sum(values * values) + eps), is_live)
+
+
+def l2norm(call, fault=""):
+    l2norm_rows[(len(call.x),)](call.x, call.out, call.x.stride(0), call.out.stride(0), call.eps, fault)
+
+
+def run(function, **options):
+    return ro.run("l2norm", function, device="cuda", channels=96, dtype="bf16", **{"failure_limit": 1, **options})
+
+
+def test_a_right_triton_kernel_meets_everything():
+    report = run(l2norm)
+    assert (report.counts["pass"], report.notes) == (100, [])
+    for feature in ("launch=graph", "fence=end", "offsets past 2^31"):
+        assert feature not in str(report)
+
+
+def test_a_dropped_read_past_the_end_faults_and_is_shrunk():
+    assert "fence=end" in run(lambda call: l2norm(call, "overreads")).failures[0].shrunk
+    assert torch.ones(1, device="cuda").item() == 1
+
+
+def test_an_offset_in_32_bits_is_caught():
+    assert "pitch:" in run(lambda call: l2norm(call, "wraps"), shrink=False).failures[0].case
+
+
+def test_a_hang_is_stopped():
+    assert "the kernel hangs" in str(run(lambda call: l2norm(call, "hangs"), cases=1, timeout=2, shrink=False))
+
+
+def test_the_wrong_stream_is_caught():
+    def on_the_default_stream(call):
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            l2norm(call)
+
+    assert "stream other than" in str(run(on_the_default_stream, launch="graph", shrink=False))
+
+
+def test_a_value_baked_in_at_capture_is_caught():
+    copies = {}
+
+    def caches_its_input(call):
+        if not torch.cuda.is_current_stream_capturing():
+            copies["x"] = call.x.float()
+        x = copies["x"]
+        return (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + call.eps)).to(call.x.dtype)
+
+    assert "baked in at capture" in str(run(caches_its_input))
+
+
+@pytest.mark.parametrize("workers", [None, 0])
+@pytest.mark.parametrize("wait", [lambda call: call.x[0, 0].item(), lambda call: torch.cuda.synchronize()])
+def test_waiting_for_the_gpu_is_no_fault(wait, workers):
+    def waits(call):
+        wait(call)
+        return plain.l2norm(call)
+
+    report = run(waits, cases=20, workers=workers)
+    assert report.counts["pass"] == 20
+    assert "launch=graph" in str(report).partition("not covered")[2]
+    assert torch.rand(1, device="cuda").item() < 1
+
+
+@pytest.mark.parametrize("kernel", plain.ALL, ids=lambda kernel: kernel.name)
+def test_a_plain_torch_function_passes(kernel):
+    ro.assert_correct(kernel.op, kernel, device="cuda", cases=20)

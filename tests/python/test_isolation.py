@@ -1,0 +1,217 @@
+"""Faults that values alone do not show, in Python kernels on the CPU."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import plain_kernels as plain
+import pytest
+import torch
+
+import radiance_oracle as ro
+
+
+@pytest.fixture(params=["forked", "sent"])
+def _either_way(request):
+    """A process with a second thread sends its kernels to workers, as one with a GPU does."""
+    done = threading.Event()
+    thread = threading.Thread(target=done.wait)
+    if request.param == "sent":
+        thread.start()
+    yield
+    done.set()
+    if thread.is_alive():
+        thread.join()
+
+
+either_way = pytest.mark.usefixtures("_either_way")
+
+
+def run(function, op="l2norm", **options):
+    return ro.run(op, function, **{"device": "cpu", "cases": 40, **options})
+
+
+def peek(address):
+    return ctypes.string_at(address, 1)
+
+
+def span_bytes(tensor):
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+@either_way
+def test_a_crash_costs_one_case_and_is_shrunk():
+    def dies_when_wide(call):
+        if call.x.shape[1] > 40:
+            os.abort()
+        return plain.l2norm(call)
+
+    report = run(dies_when_wide, failure_limit=100, save_to="saved")
+    assert report.counts["crashed"] + report.counts["pass"] == 40
+    assert min(report.counts["crashed"], report.counts["pass"]) > 5
+    assert report.failures[0].shrunk == "l2norm channels=41"
+    assert "signal 6" in str(report)
+    assert ro.replay("l2norm", dies_when_wide, "saved", device="cpu").counts["crashed"] == 1
+    assert ro.replay("l2norm", plain.l2norm, "saved", device="cpu").ok
+
+
+@either_way
+def test_a_hang_is_stopped():
+    def spins(call):
+        while True:
+            pass
+
+    report = run(spins, case="l2norm", timeout=0.3, shrink=False)
+    assert "the kernel hangs" in str(report)
+
+
+def test_waiting_for_a_compiler_is_no_hang():
+    def builds(call):
+        subprocess.run(["sleep", "1.2"], check=True)
+        return plain.l2norm(call)
+
+    def sleeps(call):
+        time.sleep(1.2)
+        return plain.l2norm(call)
+
+    assert run(builds, case="l2norm", timeout=0.5).ok
+    assert not run(sleeps, case="l2norm", timeout=0.5, shrink=False).ok
+
+
+@either_way
+def test_a_dropped_read_past_the_end_faults():
+    def reads_too_far(call):
+        peek(call.x.data_ptr() + span_bytes(call.x) + 16)
+        return plain.l2norm(call)
+
+    report = run(reads_too_far)
+    assert report.failures[0].shrunk == "l2norm fence=end"
+    assert "past the end of x" in str(report)
+
+
+def test_a_row_offset_in_32_bits_is_caught_unless_it_is_declared():
+    def wraps(call):
+        for row in range(min(len(call.x), 64)):
+            peek(call.x.data_ptr() + ctypes.c_int32(row * call.x.stride(0)).value * call.x.element_size())
+        return plain.l2norm(call)
+
+    report = run(wraps, cases=100)
+    assert "an offset overflows 32 bits" in str(report)
+    assert "far_offsets=False" in report.notes[0]
+    assert run(wraps, cases=100, far_offsets=False).ok
+
+
+def test_a_slot_offset_in_32_bits_is_caught():
+    def wraps(call):
+        pool = call.conv_state
+        for slot in call.slot.tolist():
+            peek(pool.data_ptr() + ctypes.c_int32(slot * pool.stride(0)).value * pool.element_size())
+        plain.conv_prefill(call)
+
+    assert "a slot's offset overflows 32 bits" in str(run(wraps, "causal_conv1d_prefill", cases=100))
+
+
+def test_copying_the_whole_pool_is_right():
+    def functional(call):
+        plain.conv_prefill(call)
+        return {"conv_state": call.conv_state.clone()}
+
+    report = run(functional, "causal_conv1d_prefill")
+    assert report.counts["pass"] == 40
+    assert report.notes == ["functional touches slots that no sequence owns, so far slots were not tested"]
+    pinned = run(functional, "causal_conv1d_prefill", case="causal_conv1d_prefill lengths=1,1 slot_reach=2^32")
+    assert pinned.counts["declined"] == 1
+
+
+def test_metadata_cached_by_address_is_caught():
+    cached = {}
+
+    def remembers(call):
+        bounds = cached.setdefault((call.case, call.cu_seqlens.data_ptr()), call.cu_seqlens.tolist())
+        for begin, end in zip(bounds, bounds[1:], strict=False):
+            for first in range(begin, end, 64):
+                rows = slice(first, min(first + 64, end))
+                call.out[rows] = call.g[rows].cumsum(0)
+
+    assert "launch=graph" in run(remembers, "gdn_cumsum").failures[0].shrunk
+    assert run(remembers, "gdn_cumsum", launch="eager").ok
+
+
+@either_way
+def test_a_kernel_keeps_its_side_effects_and_operands(capfd):
+    kept = []
+
+    def keeps(call):
+        print("once")
+        kept.append((call.x, call.x.clone()))
+        return plain.l2norm(call)
+
+    assert run(keeps, cases=8, launch="eager", repeats=1).ok
+    assert capfd.readouterr() == ("once\n" * 8, "")
+    assert all(torch.equal(operand, copy) for operand, copy in kept)
+
+
+def test_a_kernel_that_cannot_be_sent_still_runs():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        report = run(lambda call: pool.submit(plain.l2norm, call).result())
+    assert report.counts["pass"] == 40
+    assert "cannot run in a worker" in report.notes[0]
+    assert "fence=end" in str(report).partition("not covered")[2]
+
+
+def test_a_kernel_that_works_only_in_its_own_process_still_runs():
+    home = os.getpid()
+
+    def homebound(call):
+        assert os.getpid() == home, "no licence here"
+        return plain.l2norm(call)
+
+    report = run(homebound)
+    assert report.counts["pass"] == 40
+    assert "no licence here" in report.notes[0]
+
+
+@either_way
+def test_exiting_takes_effect_in_the_caller():
+    with pytest.raises(SystemExit):
+        run(lambda call: sys.exit(4))
+
+
+SCRIPT = """
+import ctypes, threading, torch, triton, triton.language as tl
+import radiance_oracle as ro
+
+print("the script ran")
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+libc = ctypes.CDLL("libc.so.6")
+libc.memchr.argtypes = [ctypes.POINTER(ctypes.c_char), ctypes.c_int, ctypes.c_size_t]
+
+@triton.jit
+def twice(value):
+    return 2 * value
+
+@triton.jit(do_not_specialize=["x"])
+def entry(x, BLOCK: tl.constexpr):
+    tl.store(x, twice(tl.load(x)))
+
+def dies(call):
+    assert "twice" in entry.src and entry.cache_key and entry.params[0].do_not_specialize
+    libc.memchr(ctypes.cast(8, libc.memchr.argtypes[0]), 0, 1)
+
+print(ro.run("l2norm", dies, device="cpu", cases=1))
+"""
+
+
+def test_a_script_without_a_main_guard_sends_its_triton_and_ctypes_kernels(python):
+    pytest.importorskip("triton")
+    Path("script.py").write_text(SCRIPT)
+    finished = python("script.py")
+    assert finished.stdout.count("the script ran") == 1
+    assert "through a null pointer" in finished.stdout
