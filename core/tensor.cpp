@@ -24,9 +24,13 @@ void for_each_run(const Tensor& left, const Tensor& right, Visit visit) {
     std::byte* const first = left.address(index);
     std::byte* const second = right.address(index);
     if (left_step == width && right_step == width) return visit(first, second, columns * width);
-    for (Index column = 0; column < columns; ++column) {
-      visit(first + column * left_step, second + column * right_step, width);
-    }
+    // A width that is known at compile time turns each memcpy or memcmp into one instruction.
+    const auto each = [&](auto bytes) {
+      for (Index column = 0; column < columns; ++column)
+        visit(first + column * left_step, second + column * right_step, bytes);
+    };
+    if (width == 2) return each(std::integral_constant<Index, 2>());
+    return width == 4 ? each(std::integral_constant<Index, 4>()) : each(width);
   });
 }
 
@@ -145,13 +149,13 @@ void for_each_row(const Shape& shape, const std::function<void(const Shape&)>& v
 
 void copy_elements(const Tensor& source, const Tensor& destination) {
   for_each_run(source, destination,
-               [](const std::byte* from, std::byte* to, Index bytes) { std::memcpy(to, from, bytes); });
+               [](const std::byte* from, std::byte* to, auto bytes) { std::memcpy(to, from, bytes); });
 }
 
 bool same_bits(const Tensor& left, const Tensor& right) {
   bool same = left.shape == right.shape && left.format == right.format;
   if (!same) return false;
-  for_each_run(left, right, [&](const std::byte* first, const std::byte* second, Index bytes) {
+  for_each_run(left, right, [&](const std::byte* first, const std::byte* second, auto bytes) {
     same = same && std::memcmp(first, second, bytes) == 0;
   });
   return same;

@@ -18,10 +18,11 @@ def l2norm_rows(x, out, x_pitch, out_pitch, eps, FAULT: tl.constexpr):
     row = tl.program_id(0) if FAULT == "wraps" else tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, 128)
     is_live = columns < 96
-    loaded = tl.load(x + row * x_pitch + columns, is_live | (FAULT == "overreads"), 0, volatile=True)
+    loaded = tl.load(x + row * x_pitch + columns, columns < (128 if FAULT == "overreads" else 96), 0, volatile=True)
     values = tl.where(is_live, loaded.to(tl.float32), 0)
-    while FAULT == "hangs" and tl.load(x, volatile=True).to(tl.float32) != 12345:
-        pass
+    if FAULT == "hangs":
+        while tl.load(x, volatile=True).to(tl.float32) != 12345:
+            values += 1
     tl.store(out + row * out_pitch + columns, values * tl.rsqrt(tl.sum(values * values) + eps), is_live)
 
 

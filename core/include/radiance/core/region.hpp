@@ -16,6 +16,7 @@ struct Span {
   Index count = -1;
 
   constexpr Index end() const { return begin + count; }
+  bool operator==(const Span&) const = default;
 };
 inline constexpr Span all;
 

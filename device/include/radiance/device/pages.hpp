@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <memory>
 #include <vector>
 
@@ -20,13 +21,13 @@ class Pages {
  private:
   struct Kept {
     Index bytes;
-    Span range;
+    std::vector<Span> backed;
     std::shared_ptr<std::byte> memory;
   };
 
   virtual std::shared_ptr<std::byte> map_anew(Index bytes, const std::vector<Span>& backed) = 0;
 
-  std::vector<Kept> kept_;
+  std::list<Kept> kept_;  ///< The most recently used first.
 };
 
 std::unique_ptr<Pages> host_pages();
