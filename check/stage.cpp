@@ -186,7 +186,7 @@ std::optional<Finding> Scratch::damage() const {
 
 std::vector<Execution> perform(Device& device, const std::vector<Stage*>& stages, Scratch& scratch,
                                const std::function<void()>& enqueue, bool settles) {
-  device.synchronize();
+  device.deliver_uploads();
   double work = 0;
   for (Stage* stage : stages) {
     stage->launch().scratch = scratch.data();

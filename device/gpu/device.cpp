@@ -7,10 +7,11 @@
 #include <bit>
 #include <cerrno>
 #include <map>
-#include <utility>
+#include <optional>
 
 #include "../kernels/kernels.hpp"
 #include "../pages/driver.hpp"
+#include "copies.hpp"
 #include "radiance/device/backend.hpp"
 #include "radiance/device/portable.hpp"
 
@@ -27,14 +28,10 @@ namespace {
 using Properties = cudaDeviceProp;
 constexpr const char* backend_name = "cuda";
 constexpr Vendor vendor = Vendor::nvidia;
-cudaError_t allocate_pinned(void** memory, Index bytes) { return cudaMallocHost(memory, bytes); }
-constexpr auto free_pinned = cudaFreeHost;
 #else
 using Properties = hipDeviceProp_t;
 constexpr const char* backend_name = "hip";
 constexpr Vendor vendor = Vendor::amd;
-hipError_t allocate_pinned(void** memory, Index bytes) { return hipHostMalloc(memory, bytes); }
-constexpr auto free_pinned = hipHostFree;
 #endif
 
 template <class Allocation, class Access>
@@ -92,7 +89,7 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
   GpuDevice& operator=(const GpuDevice&) = delete;
   ~GpuDevice() override {
     for (const auto& [bytes, memory] : spare_) (void)API(Free)(memory);
-    if (pinned_ != nullptr) (void)free_pinned(pinned_);
+    if (uploaded_ != nullptr) (void)API(EventDestroy)(uploaded_);
     if (stream_ != nullptr) (void)API(StreamDestroy)(stream_);
   }
 
@@ -112,6 +109,8 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
 
   Index page_bytes() override { return pages().page_bytes(); }
   std::shared_ptr<std::byte> map(Index bytes, const std::vector<Span>& backed) override {
+    // An upload may be bound for a range that this unmaps.
+    copies().flush();
     return pages().map(bytes, backed);
   }
 
@@ -128,21 +127,17 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
             [self = shared_from_this(), size](std::byte* used) { self->spare_.emplace(size, used); }};
   }
   void upload(std::byte* destination, const std::byte* source, Index bytes) override {
-    std::byte* const staged = stage(bytes);
-    if (staged != nullptr) std::memcpy(staged, source, bytes);
-    check(API(MemcpyAsync)(destination, staged != nullptr ? staged : source, bytes, API(MemcpyHostToDevice), opened()));
+    copies().upload(destination, source, bytes);
+  }
+  void deliver_uploads() override {
+    copies().flush();
+    check(API(EventRecord)(uploaded_, stream_));
+    check(API(StreamWaitEvent)(nullptr, uploaded_, 0));
   }
   void download(std::byte* destination, const std::byte* source, Index bytes) override {
-    std::byte* const staged = stage(bytes);
-    check(API(MemcpyAsync)(staged != nullptr ? staged : destination, source, bytes, API(MemcpyDeviceToHost), opened()));
-    if (staged != nullptr) arrivals_.push_back({destination, staged, bytes});
+    copies().download(destination, source, bytes);
   }
-  void synchronize() override {
-    const std::vector<Arrival> arrivals = std::exchange(arrivals_, {});
-    check(API(DeviceSynchronize)());
-    for (const Arrival& arrival : arrivals) std::memcpy(arrival.destination, arrival.staged, arrival.bytes);
-    staged_bytes_ = 0;
-  }
+  void synchronize() override { copies().finish(); }
   void* stream() override { return opened(); }
 
   std::function<void()> capture(const std::function<void()>& enqueue) override {
@@ -172,23 +167,17 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
   }
 
  private:
-  struct Arrival {
-    std::byte* destination;
-    const std::byte* staged;
-    Index bytes;
-  };
-
-  // A copy through pinned memory does not block, so a case waits for the GPU once instead of once per operand. Null if
-  // there is no room.
-  std::byte* stage(Index bytes) {
-    constexpr Index capacity = Index{8} << 20;
-    if (staged_bytes_ + bytes > capacity) return nullptr;
-    if (pinned_ == nullptr) check(allocate_pinned(&pinned_, capacity));
-    return static_cast<std::byte*>(pinned_) + std::exchange(staged_bytes_, staged_bytes_ + round_up(bytes, 256));
+  Copies& copies() {
+    if (!copies_) {
+      check(API(StreamCreateWithFlags)(&stream_, API(StreamNonBlocking)));
+      check(API(EventCreateWithFlags)(&uploaded_, API(EventDisableTiming)));
+      copies_.emplace(stream_);
+    }
+    return *copies_;
   }
 
   API(Stream_t) opened() {
-    if (stream_ == nullptr) check(API(StreamCreateWithFlags)(&stream_, API(StreamNonBlocking)));
+    copies();
     return stream_;
   }
 
@@ -201,9 +190,8 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
   Properties properties_ = find_device();
   API(Stream_t) stream_ {};
   std::unique_ptr<Pages> pages_;
-  void* pinned_ = nullptr;
-  Index staged_bytes_ = 0;
-  std::vector<Arrival> arrivals_;
+  API(Event_t) uploaded_ {};
+  std::optional<Copies> copies_;
   std::multimap<std::size_t, void*> spare_;
 };
 

@@ -17,7 +17,7 @@ struct Patience {
   double seconds_per_element;
 };
 
-/// Where kernels run. Copies and launches are ordered on the device's one stream.
+/// Where kernels run. It has one stream.
 class Device {
  public:
   virtual ~Device() = default;
@@ -45,6 +45,8 @@ class Device {
   /// Address space of which only the `backed` ranges, in whole pages, need be memory. Touching the rest should fault.
   virtual std::shared_ptr<std::byte> map(Index bytes, const std::vector<Span>& /*backed*/) { return allocate(bytes); }
   virtual void upload(std::byte* destination, const std::byte* source, Index bytes) = 0;
+  /// Makes the uploads so far come before whatever is enqueued next, on the device's stream or on the default one.
+  virtual void deliver_uploads() { synchronize(); }
   /// The bytes are there after the next synchronize().
   virtual void download(std::byte* destination, const std::byte* source, Index bytes) = 0;
   /// Waits for every stream. Throws a DeviceError if a kernel faulted, and goes on throwing if the device is lost.
