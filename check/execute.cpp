@@ -56,7 +56,7 @@ JudgeOptions options_for(const Kernel& kernel, const Device& device, JudgeOption
 // buffers.
 class Examination {
  public:
-  Examination(const Fixture& fixture, const Kernel& kernel, Device& device, JudgeOptions options)
+  Examination(const Fixture& fixture, const Kernel& kernel, Device& device, std::optional<JudgeOptions> options)
       : fixture_(fixture),
         kernel_(kernel),
         device_(device),
@@ -215,7 +215,7 @@ class Examination {
   // An error of the judge's is not to be blamed on the kernel.
   Verdict judged(const Call& call) {
     try {
-      return judge(call, options_);
+      return options_ ? judge(call, *options_) : Verdict();
     } catch (...) {
       judge_error_ = std::current_exception();
       throw;
@@ -241,7 +241,7 @@ class Examination {
   const Fixture& fixture_;
   const Kernel& kernel_;
   Device& device_;
-  JudgeOptions options_;
+  std::optional<JudgeOptions> options_;  ///< Without them, values are not judged.
   std::string law_;
   Index rounds_;
   std::optional<First> own_;
@@ -293,6 +293,10 @@ Trial run_trial(const Fixture& fixture, const Kernel& kernel, Device& device, Ju
 
 Verdict try_kernel(const Fixture& fixture, const Kernel& kernel, Device& device, JudgeOptions options) {
   return run_trial(fixture, kernel, device, std::move(options)).verdict;
+}
+
+Verdict rehearse_kernel(const Fixture& fixture, const Kernel& kernel, Device& device) {
+  return Examination(fixture, kernel, device, std::nullopt).run().verdict;
 }
 
 Verdict try_same_bits(const Fixture& fixture, const Kernel& left, const Kernel& right, Device& device,

@@ -59,6 +59,8 @@ class Workers::Pool {
       hand_out(ticket);
       listen();
     }
+    // The workers go on while the caller deals with this reply.
+    hand_out(ticket);
     return unwrap(std::move(replies_.extract(ticket).mapped()));
   }
 

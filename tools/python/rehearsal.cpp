@@ -107,7 +107,7 @@ Verdict Rehearsal::survive(const Fixture& fixture) {
   Verdict survived;
   for (const PythonKernel& kernel : device_.kernels) {
     try {
-      Verdict verdict = try_kernel(fixture, device_.bind(kernel), device_, {.explain = false});
+      Verdict verdict = rehearse_kernel(fixture, device_.bind(kernel), device_);
       if (verdict.status == Status::crashed && !is_usable(device_)) return verdict;
       std::ranges::move(verdict.notes, std::back_inserter(survived.notes));
     } catch (const Interruption&) {

@@ -43,7 +43,7 @@ class Isolation:
         self._gap_notes: list[str] = []
 
     def _find_ways(self, workers: int | None, timeout: float | None) -> Iterator[_Rehearsal]:
-        workers = workers or min(len(os.sched_getaffinity(0)), self._memory.room_for_workers())
+        workers = workers or min(max(len(os.sched_getaffinity(0)) - 1, 1), self._memory.room_for_workers())
         # Neither a GPU runtime nor a thread that the kernel may wait for survives a fork.
         if not self._memory.vendor and threading.active_count() == 1:
             yield worker.rehearsal(self._memory, lambda: self._kernels, workers, timeout)

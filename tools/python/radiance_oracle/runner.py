@@ -117,7 +117,7 @@ def run(
         shrink: Whether to look for the smallest case that fails in the same way.
         shard: (K, N) runs every Nth case, from the Kth.
         workers: How many processes try each case before this one does, so that a crash or a hang costs only that
-            case. By default one per core, up to 8. With 0 there is no such protection, as a debugger wants.
+            case. By default one per spare core, up to 8. With 0 there is no such protection, as a debugger wants.
         timeout: The seconds after which a small launch counts as hung, by default 20. Compiling does not count.
         save_to: A folder in which to save failing cases as captures.
         progress: Whether a long run reports to standard error.

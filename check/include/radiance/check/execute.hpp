@@ -19,6 +19,9 @@ Execution execute(const Fixture& fixture, const Kernel& kernel, Device& device);
 /// or an exception in the kernel becomes the verdict.
 Verdict try_kernel(const Fixture& fixture, const Kernel& kernel, Device& device, JudgeOptions options = {});
 
+/// Makes the launches of try_kernel, but does not judge values. It shows whether the kernel crashes.
+Verdict rehearse_kernel(const Fixture& fixture, const Kernel& kernel, Device& device);
+
 struct Trial {
   Verdict verdict;
   std::optional<Call> call;  ///< The launch that the verdict is about, if it came to an end.
