@@ -33,6 +33,19 @@ ctest --test-dir installed --output-on-failure --resource-spec-file "$work/examp
 # Only tests that need a GPU may be skipped.
 if grep 'status="notrun"' installed/results.xml | grep -v 'name="gpu_'; then exit 1; fi
 
+# An op of the project's own goes from loose tensors to a fixture.
+own() { "$prefix/bin/radiance-diff" "$@" --plugin installed/libswiglu.so; }
+floats() { python3 -c 'import array, sys; array.array("f", map(float, sys.argv[1:])).tofile(sys.stdout.buffer)' "$@"; }
+floats 30 40 >gate.bin
+floats 2 3 >up.bin
+floats 60 120 >out.bin
+own ops swiglu >/dev/null
+own pack --op swiglu --input gate=gate.bin:f32:1,2 --input up=up.bin:f32:1,2 --output out=out.bin:f32:1,2 -o swiglu.h5
+own check swiglu.h5
+own compare swiglu.h5 swiglu.h5
+own golden add swiglu.h5 --name own --dir kept --source test
+own golden verify --dir kept
+
 # A plug-in needs the headers alone.
 cc -std=c99 -Wall -Wextra -pedantic -Werror -shared -fPIC -I"$prefix/include" examples/plugins/l2norm.c -o l2norm.so -lm
 "$prefix/bin/radiance-diff" run --plugin l2norm.so

@@ -105,8 +105,7 @@ class Batch {
   template <bool IsGuess>
   RADIANCE_DEVICE int bound(int n) const {
     if (!IsGuess) return bounds_(n);
-    const int entry = *reinterpret_cast<const volatile int*>(bounds_.data + n * bounds_.row_bytes);
-    return larger(smaller(entry, tokens_), 0);
+    return larger(smaller(bounds_.guess(n), tokens_), 0);
   }
   static RADIANCE_DEVICE int first_slot(int sequence, int first_token) { return first_token / chunk_tokens + sequence; }
   template <bool IsGuess>

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "judge_flags.hpp"
+#include "kernel_options.hpp"
 #include "radiance/check/recorded.hpp"
 #include "radiance/golden/files.hpp"
 #include "report_options.hpp"
@@ -34,6 +35,7 @@ struct CheckCommand {
 
 void add_check(const Command& root) {
   const Command command = root.subcommand("check", "Judge recorded calls against the reference. Needs no GPU");
+  declare_op_plugin(command);
   const auto check = std::make_shared<CheckCommand>();
   command.option("paths", check->paths, "Captures, or folders of them", true);
   check->flags.declare(command);

@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include "kernel_options.hpp"
 #include "radiance/check/recorded.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/golden/files.hpp"
@@ -51,6 +52,7 @@ struct CompareCommand {
 
 void add_compare(const Command& root) {
   const Command command = root.subcommand("compare", "Compare two tensors, captures or capture folders");
+  declare_op_plugin(command);
   const auto compare = std::make_shared<CompareCommand>();
   command.option("A", compare->left, "A capture, a folder of them, or a tensor as FILE[:KEY][:DTYPE][:SHAPE]", true);
   command.option("B", compare->right, "The same. Relative errors are relative to B", true);

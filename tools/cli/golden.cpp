@@ -5,6 +5,7 @@
 #include <ctime>
 
 #include "judge_flags.hpp"
+#include "kernel_options.hpp"
 #include "radiance/golden/files.hpp"
 #include "radiance/golden/naming.hpp"
 #include "read_call.hpp"
@@ -225,6 +226,7 @@ struct VerifyCommand {
 
 void declare_add(const Command& command) {
   const auto add = std::make_shared<AddCommand>();
+  declare_op_plugin(command);
   command.option("capture", add->capture, "The recorded call", true);
   command.option("--name", add->name, "The fixture is written to DIR/NAME.h5", true);
   add->folder.declare(command);
@@ -262,6 +264,7 @@ void add_golden(const Command& root) {
   verifier->folder.declare(verifying);
   verifier->reports.declare(verifying);
   verifying.action([verifier] { return (*verifier)(); });
+  for (const Command& command : {listing, showing, verifying}) declare_op_plugin(command);
 }
 
 }  // namespace radiance::cli

@@ -17,6 +17,11 @@ bool matches(const std::string& pattern, const std::string& name) {
 
 }  // namespace
 
+void declare_op_plugin(const Command& command) {
+  command.option(
+      "--plugin", [](const std::string& path) { load_plugins({path}); }, "A shared library with ops of your own");
+}
+
 void KernelOptions::declare(const Command& command) {
   command.option("--op", op, "Only kernels of this op; a glob will do");
   command.option("--kernel", kernel, "Only kernels whose name matches this glob");

@@ -24,4 +24,7 @@ struct KernelOptions {
   std::string words(const Device& device) const;
 };
 
+/// For a command that runs no kernel.
+void declare_op_plugin(const Command& command);
+
 }  // namespace radiance::cli

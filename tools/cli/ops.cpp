@@ -116,6 +116,7 @@ int list_kernels(const KernelOptions& options) {
 
 void add_ops(const Command& root) {
   const Command ops = root.subcommand("ops", "Describe the catalogue, or one op");
+  declare_op_plugin(ops);
   const auto chosen = std::make_shared<std::pair<std::string, bool>>();
   ops.option("op", chosen->first, "The op to describe");
   ops.flag("--all", chosen->second, "Describe every op in full, as Markdown");

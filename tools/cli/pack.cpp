@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "command.hpp"
+#include "kernel_options.hpp"
 #include "radiance/check/report.hpp"
 #include "radiance/core/call.hpp"
 #include "radiance/golden/files.hpp"
@@ -62,6 +63,7 @@ struct PackCommand {
 
 void add_pack(const Command& root) {
   const Command command = root.subcommand("pack", "Assemble a capture from loose tensors");
+  declare_op_plugin(command);
   const auto pack = std::make_shared<PackCommand>();
   command.option("--op", pack->op, "The op that was called", true);
   command.option("--input", pack->inputs,
