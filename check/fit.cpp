@@ -11,16 +11,21 @@ namespace {
 
 constexpr Index endless = std::numeric_limits<Index>::max();
 
-// A cheap noise estimate settles clear passes. Anything nearer the limit is judged again with an accurate one.
-std::unique_ptr<Tally> attempt(const Call& call, const Recipe& recipe, Index patience, bool locates = false) {
+// First passes settle clear passes. What they leave open is judged again in fp64, and noise near its limit with an
+// accurate estimate.
+std::unique_ptr<Tally> attempt(const Call& call, const JudgeOptions& options, const Recipe& recipe, Index patience,
+                               bool locates = false) {
   const auto run = [&](Effort effort) {
     auto tally = std::make_unique<Tally>(call, recipe.rounding(), patience, locates);
     Frame frame(call, recipe, *tally, effort);
     call.op().reference(frame);
     return tally;
   };
-  auto screened = run(Effort::screen);
-  return screened->is_statistical_close_call() ? run(Effort::thorough) : std::move(screened);
+  // A ULP limit is measured from the fp64 midpoints.
+  const bool screens = options.first_passes && !options.max_ulp;
+  auto tally = run(screens ? Effort::screen : Effort::exact);
+  if (tally->left_f32_range() || (tally->wrong() == 0 && needs_exact_figures(call, *tally))) tally = run(Effort::exact);
+  return tally->is_statistical_close_call() ? run(Effort::thorough) : std::move(tally);
 }
 
 std::vector<StepSpec> steps_that_matter(const Call& call) {
@@ -46,9 +51,9 @@ std::vector<Recipe> known_recipes(const Call& call, std::string_view profile) {
 }
 
 // Stops at the first wrong element.
-Fit try_recipe(const Call& call, const Recipe& recipe) {
-  Fit fit{recipe, attempt(call, recipe, 0)};
-  const auto truncated = [&] { return attempt(call, recipe.with(step::truncate), endless); };
+Fit try_recipe(const Call& call, const JudgeOptions& options, const Recipe& recipe) {
+  Fit fit{recipe, attempt(call, options, recipe, 0)};
+  const auto truncated = [&] { return attempt(call, options, recipe.with(step::truncate), endless); };
   if (fit.tally->wrong() == 0) fit.overall = overall_findings(call, recipe, *fit.tally, truncated);
   return fit;
 }
@@ -63,7 +68,7 @@ Fit best_fit(const Call& call, const JudgeOptions& options) {
   std::optional<Fit> nearly;
   bool is_noisy = false;
   for (std::size_t i = 0; i < recipes.size(); ++i) {
-    Fit fit = try_recipe(call, recipes[i]);
+    Fit fit = try_recipe(call, options, recipes[i]);
     // Outputs that match the truncated values are no other recipe's, however loosely it bounds them.
     if (fit.holds() || (!fit.overall.empty() && fit.overall.front().kind == "truncation")) return fit;
     reached.push_back(fit.tally->covered());
@@ -76,17 +81,17 @@ Fit best_fit(const Call& call, const JudgeOptions& options) {
   }
   if (nearly) return std::move(*nearly);
   // Counts of noisy rows say little about which recipe is nearer.
-  if (is_noisy) return {recipes.front(), attempt(call, recipes.front(), endless, true)};
+  if (is_noisy) return {recipes.front(), attempt(call, options, recipes.front(), endless, true)};
   // The recipe that got furthest is likely the best, and its count lets the others give up early.
   const auto likely = static_cast<std::size_t>(std::ranges::max_element(reached) - reached.begin());
-  auto located = attempt(call, recipes[likely], endless, true);
+  auto located = attempt(call, options, recipes[likely], endless, true);
   std::pair best{located->wrong(), likely};
   for (std::size_t i = 0; i < recipes.size(); ++i) {
     const Index patience = best.first - (i > best.second ? 1 : 0);
-    if (i != likely && patience > 0) best = std::min(best, {attempt(call, recipes[i], patience)->wrong(), i});
+    if (i != likely && patience > 0) best = std::min(best, {attempt(call, options, recipes[i], patience)->wrong(), i});
   }
   return {recipes[best.second],
-          best.second == likely ? std::move(located) : attempt(call, recipes[best.second], endless, true)};
+          best.second == likely ? std::move(located) : attempt(call, options, recipes[best.second], endless, true)};
 }
 
 void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOptions& options, Verdict& verdict) {
@@ -94,7 +99,7 @@ void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOption
 
   if (!options.recipe.empty()) {
     for (const Recipe& recipe : known_recipes(call, options.profile)) {
-      if (try_recipe(call, recipe).holds())
+      if (try_recipe(call, options, recipe).holds())
         return verdict.notes.push_back(
             fmt::format("it fits the recipe {}, but {} was asked for", recipe.text(), failed.text()));
     }
@@ -113,7 +118,7 @@ void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOption
     for (const Recipe& base : bases) {
       if (base.has(step.name)) continue;
       const Recipe recipe = base.with(step.name);
-      const Fit fit = try_recipe(call, recipe);
+      const Fit fit = try_recipe(call, options, recipe);
       if (!fit.holds()) continue;
       const Tally& tally = *fit.tally;
       // A step that only widens the bounds admits many faults, so it is no more than a hint.

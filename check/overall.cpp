@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace radiance {
@@ -60,6 +61,18 @@ std::string lost_bits(const OutputTally& tally) {
 }
 
 }  // namespace
+
+// Truncation is found only if it leaves at most one misrounded output in 20. A rough tally counts the outputs for which
+// it certainly fails, and all true stragglers, but it may allow for too few of those.
+bool needs_exact_figures(const Call& call, const Tally& tally) {
+  return std::ranges::any_of(outputs_of(call.op()), [&](Operand operand) {
+    const OutputTally& output = tally[operand];
+    const bool has_long_sums = output.screen.inexact > 0;
+    const bool may_hide_truncation = 20 * output.screen.untruncated <= static_cast<double>(output.covered);
+    return output.is_rough &&
+           ((has_long_sums && may_hide_truncation) || !excess(output.stragglers).empty() || !gain(output).empty());
+  });
+}
 
 std::vector<Finding> overall_findings(const Call& call, const Recipe& recipe, const Tally& tally,
                                       const std::function<std::unique_ptr<Tally>()>& truncated) {

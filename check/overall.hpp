@@ -5,6 +5,9 @@
 
 namespace radiance {
 
+/// Whether a first pass has left one of these tests open.
+bool needs_exact_figures(const Call& call, const Tally& tally);
+
 /// `truncated` compares the outputs again, as if they had been truncated.
 std::vector<Finding> overall_findings(const Call& call, const Recipe& recipe, const Tally& tally,
                                       const std::function<std::unique_ptr<Tally>()>& truncated);

@@ -41,25 +41,6 @@ void describe(Element& element, double expected, double low, double high) {
   element.ulps = ulp_distance(element.format, element.bits, encode(element.format, expected));
 }
 
-struct RowError {
-  double error = 0;  // Squared, as is the size.
-  double size = 0;
-  double along = 0;  // The error's dot product with the reference.
-};
-
-RowError row_error(const double* observed, const double* expected, Index count) {
-  double error = 0;
-  double size = 0;
-  double along = 0;
-#pragma omp simd reduction(+ : error, size, along)
-  for (Index i = 0; i < count; ++i) {
-    error += (observed[i] - expected[i]) * (observed[i] - expected[i]);
-    size += expected[i] * expected[i];
-    along += (observed[i] - expected[i]) * expected[i];
-  }
-  return {error, size, along};
-}
-
 // Unrelated rows that land in one group only make the test more cautious.
 constexpr std::size_t gain_groups = 1024;
 
@@ -140,6 +121,8 @@ void Tally::join(Sink& forked) {
       into.gains[i].weight += from.gains[i].weight;
       into.gains[i].rows += from.gains[i].rows;
     }
+    into.is_rough |= from.is_rough;
+    into.left_f32_range |= from.left_f32_range;
     into.covered += from.covered;
     into.basis = std::max(into.basis, from.basis);
     into.noise_used = std::max(into.noise_used, from.noise_used);
@@ -157,6 +140,8 @@ Index Tally::covered() const {
 bool Tally::has_noise() const {
   return std::ranges::any_of(outputs_, [](const OutputTally& output) { return output.noise_used > 0; });
 }
+
+bool Tally::left_f32_range() const { return std::ranges::any_of(outputs_, &OutputTally::left_f32_range); }
 
 bool Tally::is_statistical_close_call() const {
   return std::ranges::any_of(outputs_, [](const OutputTally& output) { return output.noise_used > 0.8; });
@@ -203,6 +188,15 @@ void Tally::expect(const Region& region, const Balls& values) {
   if (found.outside == 0) return;
   *wrong_ += static_cast<Index>(found.outside);
   if (locates_) locate(region, tile, observed, values, found);
+}
+
+void Tally::settle(const Region& region, const Screen& found, Settled how) {
+  const Tile tile = cut(*call_.output({region.operand}), region);
+  open(region, tile.rows, tile.columns);
+  OutputTally& output = outputs_[region.operand];
+  output.screen += found;
+  output.is_rough |= how == Settled::roughly;
+  output.basis = std::max(output.basis, how == Settled::roughly ? Basis::statistical : Basis::proven);
 }
 
 void Tally::locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values,
@@ -276,11 +270,14 @@ double Tally::expect_noisy(const Region& region, const NoisyTile& tile) {
   const double largest = largest_finite(memory.format);
   double squared_error = 0;
   double squared_size = 0;
+  const std::vector<RowError> errors = row_errors(observed, values);
+  output.is_rough |= tile.is_rough;
   for (Index row = 0; row < values.rows; ++row) {
-    const RowError found =
-        row_error(observed.mid + row * values.columns, values.mid + row * values.columns, values.columns);
+    const RowError& found = errors[row];
     const auto [error, size, along] = found;
     const Noise noise{tile.row_variance[row]};
+    // In f32 the squares behind such a variance may have underflowed or overflowed.
+    output.left_f32_range |= tile.is_rough && !(noise.variance > 0x1p-90 && std::isfinite(size + noise.variance));
     // Nothing is known of a row that had non-finite inputs, or that may overflow its format.
     if (!std::isfinite(size + noise.variance) ||
         (!std::isfinite(error) && std::sqrt(size) + noise.limit() * std::sqrt(noise.variance) > largest)) {

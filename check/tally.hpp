@@ -36,7 +36,9 @@ struct OutputTally {
   Index coarse_values = 0;  ///< and how many of them do not.
   Index covered = 0;
   Basis basis = Basis::exact;
-  double noise_used = 0;  ///< The largest error of a row or group, as a share of its limit.
+  double noise_used = 0;        ///< The largest error of a row or group, as a share of its limit.
+  bool is_rough = false;        ///< Whether some figures are from a first pass in f32,
+  bool left_f32_range = false;  ///< and whether f32 was too small for it.
   std::set<Index> claimed_slots;
   std::map<std::string, Faults> faults;  ///< By kind.
 };
@@ -58,6 +60,7 @@ class Tally final : public Sink {
   void expect_bits(const Region& region, const Tile& source) override { compare_bits("bits", region, source); }
   double expect_noisy(const Region& region, const NoisyTile& tile) override;
   void expect_noisy_total(const Region& region, Noise noise, double squared_error) override;
+  void settle(const Region& region, const Screen& found, Settled how) override;
   std::unique_ptr<Sink> fork() override;
   void join(Sink& forked) override;
   bool satisfied() const override { return *wrong_ > patience_; }
@@ -70,6 +73,7 @@ class Tally final : public Sink {
   Index wrong() const { return *wrong_; }
   Index covered() const;
   bool has_noise() const;
+  bool left_f32_range() const;
   bool is_statistical_close_call() const;
   const OutputTally& operator[](Operand operand) const { return outputs_[operand.id]; }
 

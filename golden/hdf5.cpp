@@ -61,6 +61,17 @@ enum Ending : char { done = 'd', failed = 'f' };
   _exit(0);
 }
 
+// HDF5 takes longer to set up than a file does to read, so children inherit it ready. But the first sets it up itself,
+// which spares a program that reads one file from also tearing it down.
+pid_t fork_for_hdf5() {
+  static std::mutex mutex;
+  static std::uint64_t forks = 0;
+  std::unique_lock lock(mutex);
+  if (++forks == 2) H5open();
+  if (forks > 1) lock.unlock();
+  return fork();
+}
+
 }  // namespace
 
 hid_t checked(hid_t status, std::string_view doing) {
@@ -95,19 +106,16 @@ void allow_work_on(std::uint64_t bytes) {
   setrlimit(RLIMIT_AS, &memory);
 }
 
-Reply run_in_child(const std::function<std::string(int)>& work) {
-  // Each child inherits the initialised library, which takes longer to set up than a file does to read.
-  static std::once_flag initialised;
-  std::call_once(initialised, H5open);
+Reply run_in_child(const std::function<std::string(int)>& work, const std::function<bool()>& meanwhile) {
   constexpr std::string_view doing = "start a process for HDF5";
   const Descriptor message(memfd_create("hdf5-message", MFD_CLOEXEC), doing);
   const Descriptor scratch(memfd_create("hdf5-tensors", MFD_CLOEXEC), doing);
-  const pid_t child = fork();
+  const pid_t child = fork_for_hdf5();
   if (child < 0) throw_system_error(doing);
   if (child == 0) be_the_child(work, message, scratch);
   int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
+  for (pid_t ended = 0; ended == 0 || (ended < 0 && errno == EINTR);)
+    ended = waitpid(child, &status, meanwhile && meanwhile() ? WNOHANG : 0);
   const int ended_by = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
   Bytes reply = map_whole(message);
   if (ended_by == SIGPROF || ended_by == SIGALRM) {

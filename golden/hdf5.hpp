@@ -25,12 +25,13 @@ class Handle {
 };
 
 /// Runs `work` in a child process and returns its reply. `work` may fill the file `scratch`, which shares its pages
-/// with the parent. An exception, a crash, or running out of allowance becomes an InputError.
+/// with the parent. An exception, a crash, or running out of allowance becomes an InputError. While the parent
+/// waits it calls `meanwhile`, a short step, for as long as that returns true.
 struct Reply {
   Bytes message;
   Bytes scratch;
 };
-Reply run_in_child(const std::function<std::string(int scratch)>& work);
+Reply run_in_child(const std::function<std::string(int scratch)>& work, const std::function<bool()>& meanwhile = {});
 
 /// In the child: from now on, allows as much time and memory as working through this many bytes can need.
 void allow_work_on(std::uint64_t bytes);

@@ -300,7 +300,13 @@ Container read_hdf5(const Bytes& file, const std::filesystem::path& path, const 
     const Handle opened(H5Fopen(path.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT), "open it as HDF5");
     return serialised(Surveyor(opened, file.size, wanted).survey(scratch));
   };
-  return deserialised(run_in_child(survey), file);
+  // The wait goes to mapping the file's pages, which would else take a fault each while it is judged.
+  std::uint64_t mapped = 0;
+  const auto map_more = [&] {
+    const std::uint64_t bytes = std::min<std::uint64_t>(file.size - mapped, 2 << 20);
+    return bytes > 0 && madvise(file.data + std::exchange(mapped, mapped + bytes), bytes, MADV_POPULATE_READ) == 0;
+  };
+  return deserialised(run_in_child(survey, map_more), file);
 }
 
 }  // namespace radiance::golden

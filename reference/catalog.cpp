@@ -2,36 +2,48 @@
 
 #include <fmt/core.h>
 
-#include <deque>
-
 #include "ops/ops.hpp"
 #include "radiance/core/error.hpp"
 
 namespace radiance {
 namespace {
 
-// A deque, so that adding an op moves none.
-std::deque<Op>& catalog() {
-  static std::deque<Op> ops{
-      ops::causal_conv1d_prefill(),
-      ops::causal_conv1d_update(),
-      ops::skinny_gemm(),
-      ops::gdn_gating(),
-      ops::l2norm(),
-      ops::gated_rmsnorm(),
-      ops::gdn_decode(),
-      ops::gdn_cumsum(),
-      ops::gdn_kkt(),
-      ops::gdn_solve_tril(),
-      ops::gdn_wu(),
-      ops::gdn_chunk_h(),
-      ops::gdn_chunk_o(),
-      ops::gdn_prefill(),
-      ops::gdn_conv_prep(),
-      ops::gdn_fused_update(),
-      ops::nvfp4_gemv(),
+// An op is declared when it is first needed. Declaring all of them takes longer than judging a small call.
+struct Entry {
+  std::string name;
+  const Op& (*built_in)() = nullptr;
+  std::shared_ptr<const Op> added;
+
+  const Op& op() const { return added ? *added : built_in(); }
+};
+
+template <Op (*Declare)()>
+const Op& declared() {
+  static const Op op = Declare();
+  return op;
+}
+
+std::vector<Entry>& catalog() {
+  static std::vector<Entry> entries{
+      {"causal_conv1d_prefill", declared<ops::causal_conv1d_prefill>},
+      {"causal_conv1d_update", declared<ops::causal_conv1d_update>},
+      {"skinny_gemm", declared<ops::skinny_gemm>},
+      {"gdn_gating", declared<ops::gdn_gating>},
+      {"l2norm", declared<ops::l2norm>},
+      {"gated_rmsnorm", declared<ops::gated_rmsnorm>},
+      {"gdn_decode", declared<ops::gdn_decode>},
+      {"gdn_cumsum", declared<ops::gdn_cumsum>},
+      {"gdn_kkt", declared<ops::gdn_kkt>},
+      {"gdn_solve_tril", declared<ops::gdn_solve_tril>},
+      {"gdn_wu", declared<ops::gdn_wu>},
+      {"gdn_chunk_h", declared<ops::gdn_chunk_h>},
+      {"gdn_chunk_o", declared<ops::gdn_chunk_o>},
+      {"gdn_prefill", declared<ops::gdn_prefill>},
+      {"gdn_conv_prep", declared<ops::gdn_conv_prep>},
+      {"gdn_fused_update", declared<ops::gdn_fused_update>},
+      {"nvfp4_gemv", declared<ops::nvfp4_gemv>},
   };
-  return ops;
+  return entries;
 }
 
 const std::vector<Model>& models() {
@@ -48,24 +60,24 @@ const std::vector<Model>& models() {
 
 std::vector<const Op*> all_ops() {
   std::vector<const Op*> ops;
-  for (const Op& op : catalog()) ops.push_back(&op);
+  for (const Entry& entry : catalog()) ops.push_back(&entry.op());
   return ops;
 }
 
 const Op& find_op(std::string_view name) {
   std::vector<std::string> names;
-  for (const Op& op : catalog()) {
-    if (op.name == name) return op;
-    names.push_back(op.name);
+  for (const Entry& entry : catalog()) {
+    if (entry.name == name) return entry.op();
+    names.push_back(entry.name);
   }
   throw InputError(fmt::format("there is no op '{}'; the ops are {}", name, join(names, ", ")));
 }
 
 const Op& add_op(Op op) {
-  for (const Op& existing : catalog()) {
+  for (const Entry& existing : catalog()) {
     if (existing.name == op.name) throw InputError(fmt::format("there is already an op '{}'", op.name));
   }
-  return catalog().emplace_back(std::move(op));
+  return catalog().emplace_back(Entry{op.name, nullptr, std::make_shared<const Op>(std::move(op))}).op();
 }
 
 std::vector<std::string> model_names() {

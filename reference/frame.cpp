@@ -2,9 +2,55 @@
 
 #include <omp.h>
 
+#include <deque>
 #include <exception>
+#include <mutex>
 
 namespace radiance {
+namespace {
+
+// A run of tasks with a sink of its own.
+struct Share {
+  Index index;
+  Index task;
+  Index end;
+};
+
+// The shares that no thread holds.
+class Turns {
+ public:
+  Turns(Index tasks, Index shares) {
+    for (Index i = 0; i < shares; ++i) waiting_.push_back({i, tasks * i / shares, tasks * (i + 1) / shares});
+  }
+
+  std::optional<Share> take() {
+    const std::lock_guard lock(mutex_);
+    return waiting_.empty() ? std::nullopt : std::optional(pop());
+  }
+  // The last few shares take turns, so that they end together and no thread idles through a whole one.
+  Share offer(Share unfinished, Index threads) {
+    const std::lock_guard lock(mutex_);
+    if (std::ssize(waiting_) >= threads) return unfinished;
+    waiting_.push_back(unfinished);
+    return pop();
+  }
+
+ private:
+  Share pop() {
+    const Share first = waiting_.front();
+    waiting_.pop_front();
+    return first;
+  }
+
+  std::mutex mutex_;
+  std::deque<Share> waiting_;
+};
+
+}  // namespace
+
+void Sink::settle(const Region& /*region*/, const Screen& /*found*/, Settled /*how*/) {
+  throw std::logic_error("this sink needs every ball, so it cannot take Effort::screen");
+}
 
 Format Frame::format(Operand operand) const {
   return (call_.op()[operand].direction == Direction::output ? call_.output(operand) : call_.input(operand))->format;
@@ -16,8 +62,17 @@ const std::string& Frame::word(Param param) const {
 double Frame::real(Param param) const { return parse_real(word(param), call_.op().params[param.id].name); }
 Index Frame::null_slot() const { return parse_integer(call_.param_or("null_slot", "0"), "null_slot"); }
 
+Tile Frame::memory(const Region& region) const {
+  const Operand operand{region.operand};
+  return cut(call_.op()[operand].direction == Direction::output ? *call_.output(operand) : input(operand), region);
+}
+
 Balls Frame::load(const Region& region) const {
   return radiance::load(cut(input({region.operand}), region), uses(step::flush_f16));
+}
+
+void Frame::need_soon(std::initializer_list<Region> regions) const {
+  for (const Region& region : regions) load_soon(memory(region));
 }
 
 Balls Frame::observed(const Region& region) const {
@@ -26,10 +81,6 @@ Balls Frame::observed(const Region& region) const {
 
 Narrow Frame::narrowing(Format format) const {
   return {format, uses(step::ties_away) ? Rounding::ties_away : Rounding::nearest_even};
-}
-
-Balls Frame::narrow_if(std::string_view step, const Balls& values, Format format) const {
-  return uses(step) && format != Format::f32 ? narrow(values, format) : values;
 }
 
 void Frame::expect_copy(const Region& output, const Region& input) {
@@ -47,6 +98,13 @@ void Frame::expect_zeros(const Region& output) {
 Index Frame::threads() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
 
 void Frame::parallel(Index tasks, const std::function<void(Frame&, Index)>& task) {
+  parallel_in_steps(tasks, [&](Frame& frame, Index index) {
+    task(frame, index);
+    return false;
+  });
+}
+
+void Frame::parallel_in_steps(Index tasks, const std::function<bool(Frame&, Index)>& step) {
   // The split into shares depends on the task count alone. Waking threads costs more than a small call does.
   const Index shares = std::min<Index>(tasks, 256);
   Index elements = 0;
@@ -54,14 +112,21 @@ void Frame::parallel(Index tasks, const std::function<void(Frame&, Index)>& task
   std::vector<std::unique_ptr<Sink>> sinks(shares);
   for (auto& sink : sinks) sink = sink_.fork();
   std::vector<std::exception_ptr> errors(shares);
-#pragma omp parallel for schedule(dynamic) if (shares > 1 && elements > 100'000)
-  for (Index share = 0; share < shares; ++share) {
+  Turns turns(tasks, shares);
+#pragma omp parallel if (shares > 1 && elements > 100'000)
+  for (std::optional<Share> share = turns.take(); share;) {
     try {
-      Frame frame(call_, recipe_, *sinks[share], effort_);
-      for (Index i = tasks * share / shares; i < tasks * (share + 1) / shares && !frame.sink_.satisfied(); ++i)
-        task(frame, i);
+      Frame frame(call_, recipe_, *sinks[share->index], effort_);
+      if (share->task == share->end || frame.satisfied()) {
+        share = turns.take();
+      } else if (step(frame, share->task)) {
+        share = turns.offer(*share, omp_get_num_threads());
+      } else {
+        ++share->task;
+      }
     } catch (...) {
-      errors[share] = std::current_exception();
+      errors[share->index] = std::current_exception();
+      share = turns.take();
     }
   }
   for (Index share = 0; share < shares; ++share) {

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 
+#include "lanes.hpp"
 #include "radiance/reference/balls.hpp"
 
 namespace radiance::numerics {
@@ -21,6 +22,8 @@ inline constexpr double f32_max = std::numeric_limits<float>::max();
 // Unlike std::max and std::min these compile to one instruction. A NaN in `left` gives `right`.
 inline double larger(double left, double right) { return left > right ? left : right; }
 inline double smaller(double left, double right) { return left < right ? left : right; }
+inline Lanes<double> larger(Lanes<double> left, Lanes<double> right) { return left > right ? left : right; }
+inline Lanes<double> smaller(Lanes<double> left, Lanes<double> right) { return left < right ? left : right; }
 
 /// No order of additions rounds if all terms are multiples of `grain` and every partial sum fits in 24 bits.
 inline bool sums_exactly(double magnitude, double grain) { return (magnitude < 0x1p24 * grain) & (grain >= flushed); }
@@ -48,17 +51,12 @@ inline Ball exact_product(Ball left, Ball right) {
   return {left.mid * right.mid, left.radius * right.bound() + std::abs(left.mid) * right.radius};
 }
 
-/// The reciprocal of a power of two is its exponent negated.
-inline double reciprocal_of_power(double power) {
-  return std::bit_cast<double>(0x7FE0000000000000 - std::bit_cast<std::uint64_t>(power));
-}
-
 /// Rounds doubles to a narrower format without leaving the vector registers.
 class Rounder {
  public:
   Rounder(int mantissa_bits, double lowest_binade, double largest, Rounding rounding)
       : precision_(std::ldexp(1.0, -mantissa_bits)),
-        codes_per_binade_(1 / precision_),
+        unused_bits_(52 - mantissa_bits),
         lowest_binade_(lowest_binade),
         largest_(largest),
         overflow_(rounding == Rounding::toward_zero ? largest : infinity),
@@ -68,26 +66,25 @@ class Rounder {
   explicit Rounder(Narrow to)
       : Rounder(info(to.format).mantissa_bits, smallest_normal(to.format), largest_finite(to.format), to.rounding) {}
 
-  double binade(double value) const {
-    // Positive doubles are ordered as their bits are, and integers clamp in fewer instructions.
-    const auto bits = [](double number) { return std::bit_cast<std::int64_t>(number); };
-    const std::int64_t power = bits(value) & 0x7FF0000000000000;
-    return std::bit_cast<double>(std::min(std::max(power, bits(lowest_binade_)), bits(0x1p200)));
+  template <class Value>
+  Value ulp(Value value) const {
+    return binade_within(value, lowest_binade_, 0x1p200) * precision_;
   }
-  double ulp(double value) const { return binade(value) * precision_; }
   double smallest() const { return lowest_binade_ * precision_; }
   double largest() const { return largest_; }
   /// How far from an output, in ULPs, the value that was rounded to it can lie.
   double reach() const { return 0.5 + 0.5 * step_back_; }
 
-  double operator()(double value) const {
+  /// Of a double, or a vector of them.
+  template <class Value>
+  Value operator()(Value value) const {
     // Adding 1.5 * 2^52 ULPs pushes the unwanted bits out of the double.
-    const double step = ulp(value);
-    const double shift = step * 0x1.8p52;
-    const double nudged = value * nudge_;
-    const double nearest = std::abs((nudged + shift) - shift);
-    const double magnitude = nearest > std::abs(value) ? nearest - step_back_ * step : nearest;
-    return std::copysign(magnitude > largest_ ? overflow_ : magnitude, value);
+    const Value step = ulp(value);
+    const Value shift = step * 0x1.8p52;
+    const Value nudged = value * nudge_;
+    const Value nearest = magnitude((nudged + shift) - shift);
+    const Value size = nearest > magnitude(value) ? nearest - step_back_ * step : nearest;
+    return with_sign(size > largest_ ? Value{} + overflow_ : size, value);
   }
 
   /// Rounding is monotonic, so the rounded ends enclose every rounded value. Most balls become one point.
@@ -99,18 +96,24 @@ class Rounder {
     return {radius < infinity ? low + radius : ball.mid, radius < infinity ? radius : infinity};
   }
 
-  /// The signed count of codes from zero to a value of the format.
-  double ordinal(double value) const {
-    const auto field = [](double power) {
-      return std::bit_cast<double>(std::bit_cast<std::uint64_t>(power) >> 52 | 0x4330000000000000);
+  /// The count of codes between two finite values of the format.
+  Lanes<double> distance(Lanes<double> left, Lanes<double> right) const {
+    // The sum below has the same digits as a subnormal value, and twice a normal one has, so its bits count the codes.
+    using Bits = BitsOf<Lanes<double>>;
+    const Lanes<double> lowest = Lanes<double>{} + lowest_binade_;
+    const auto ordinal = [&](Lanes<double> value) {
+      const Lanes<double> size = magnitude(value);
+      const Bits codes = std::bit_cast<Bits>(size + (size > lowest ? size : lowest)) - std::bit_cast<Bits>(lowest);
+      return value < 0 ? -codes : codes;
     };
-    const double binades = field(binade(value)) - field(lowest_binade_);
-    return std::copysign((binades + std::abs(value) * reciprocal_of_power(binade(value))) * codes_per_binade_, value);
+    // Added to the bits of 1.5 * 2^52, a small integer becomes that much more than it.
+    const Bits difference = (ordinal(left) - ordinal(right)) >> unused_bits_;
+    return magnitude(std::bit_cast<Lanes<double>>(difference + std::bit_cast<std::int64_t>(0x1.8p52)) - 0x1.8p52);
   }
 
  private:
   double precision_;
-  double codes_per_binade_;
+  int unused_bits_;
   double lowest_binade_;
   double largest_;
   double overflow_;

@@ -22,7 +22,7 @@ constexpr double division_error = 5 * u;
 Balls exponentials(const Balls& balls, double sign) {
   Balls result = Balls::allocate(balls.rows, balls.columns, 1);
   for (Index i = 0; i < balls.size(); ++i) result.mid[i] = smaller(200, larger(-200, sign * balls.mid[i]));
-  exp_in_place(result);
+  exp_in_place({result.mid, result.mid + result.size()});
   return result;
 }
 
@@ -91,7 +91,7 @@ Balls softplus(const Balls& balls) {
   const Balls powers = exponentials(balls, 1);
   const Balls logarithms = Balls::allocate(balls.rows, balls.columns, 1);
   for (Index i = 0; i < balls.size(); ++i) logarithms.mid[i] = 1 + powers.mid[i];
-  log_in_place(logarithms);
+  log_in_place({logarithms.mid, logarithms.mid + logarithms.size()});
   return map_with(balls, logarithms, [](Ball x, double logarithm) {
     const double value = x.mid > 100 ? x.mid : logarithm;
     const double shift = x.radius + exponent_error(smaller(x.bound(), underflows));

@@ -1,15 +1,16 @@
 // Decoding operands into tiles.
+#include "load.hpp"
+
 #include <array>
 #include <cstring>
 
+#include "lookahead.hpp"
 #include "loops.hpp"
 
 namespace radiance {
 namespace {
 
 using namespace numerics;
-
-constexpr Index cache_line = 64;
 
 struct Bf16 {
   using Bits = std::uint16_t;
@@ -109,6 +110,26 @@ double common_grain(const Balls& balls) {
 }
 
 }  // namespace
+
+void numerics::load_f32(const Tile& tile, const Dense<float>& destination) {
+  const auto decode_rows = [&]<class Codec>(Codec, auto stride) {
+    for (Index row = 0; row < tile.rows; ++row) {
+      const std::byte* const source = tile.address(row, 0);
+      float* __restrict const to = destination[row];
+      for (Index column = 0; column < tile.columns; ++column) {
+        std::uint16_t bits;
+        std::memcpy(&bits, source + column * stride, sizeof bits);
+        to[column] = Codec::widen(bits);
+      }
+      if (tile.columns < destination.columns) std::fill(to + tile.columns, to + destination.columns, 0.0F);
+    }
+  };
+  const auto decode_as = [&](auto codec) {
+    if (tile.column_stride == 2) return decode_rows(codec, std::integral_constant<Index, 2>());
+    decode_rows(codec, tile.column_stride);
+  };
+  tile.format == Format::bf16 ? decode_as(Bf16()) : decode_as(F16());
+}
 
 Balls load(const Tile& tile, bool flush_f16) {
   Balls result = Balls::allocate(tile.rows, tile.columns, 1);

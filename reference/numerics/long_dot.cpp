@@ -15,21 +15,42 @@ LongDot::LongDot(Index rows, Index columns, Accumulation accumulation)
       lowest_(Balls::filled(rows, columns, 0)),
       highest_(Balls::filled(rows, columns, 0)),
       area_(Balls::filled(rows, columns, 0)),
-      squares_(Balls::filled(rows, columns, 0)) {}
+      squares_(Balls::filled(rows, columns, 0)) {
+  if (accumulation.partials) path_ = {Balls::filled(rows, columns, 0), Balls::filled(rows, columns, 0)};
+}
 
 void LongDot::add(const Balls& left, const Balls& right) {
   const auto [sums, sizes] = dots_with_magnitudes(left, right);
   const auto inherit = [&](const Balls& first, const Balls& second) {
-    const Balls more = bound_product({first}, {second}, Transpose::right);
-    for (Index i = 0; i < more.size(); ++i) inherited_.mid[i] += more.mid[i];
+    const BoundProduct more({first}, {second}, Transpose::right);
+    for (Index i = 0; i < inherited_.size(); ++i) inherited_.mid[i] += more.cells()(i);
   };
   if (left.radius != nullptr) inherit(radii(left), right);
   if (right.radius != nullptr) inherit(left, radii(right));
   const auto cells = static_cast<std::size_t>(sums.size());
-  add_summed({sums.mid, cells}, {sizes.mid, cells}, left.columns, left.grain * right.grain);
+  add_stretch({sums.mid, cells}, {sizes.mid, cells}, left.columns, left.grain * right.grain);
+  constexpr Index step = 32;
+  for (Index first = 0; accumulation_.partials && first < left.columns; first += step) {
+    const Span terms{first, std::min(step, left.columns - first)};
+    const Dense<double> steps = product(dense(left).part(all, terms), dense(right).part(all, terms), Transpose::right);
+    follow({steps.data, cells}, terms.count);
+  }
+}
+
+void LongDot::follow(std::span<const double> sums, Index terms) {
+  path_.longest_step = std::max(path_.longest_step, terms);
+  for (std::size_t i = 0; i < sums.size(); ++i) {
+    const double before = std::exchange(path_.sum.mid[i], path_.sum.mid[i] + sums[i]);
+    path_.energy.mid[i] += static_cast<double>(terms) * (before * path_.sum.mid[i] + sums[i] * sums[i] / 3);
+  }
 }
 
 void LongDot::add_summed(std::span<const double> sums, std::span<const double> magnitudes, Index terms, double grain) {
+  add_stretch(sums, magnitudes, terms, grain);
+  if (accumulation_.partials) follow(sums, terms);
+}
+
+void LongDot::add_stretch(std::span<const double> sums, std::span<const double> magnitudes, Index terms, double grain) {
   terms_ += terms;
   grain_ = std::min(grain_, grain);
 #pragma GCC ivdep
@@ -51,6 +72,27 @@ void LongDot::add_term(const Balls& term) {
   add_summed({full.mid, cells}, {sizes.mid, cells}, 1, term.grain);
 }
 
+// The typical radius with 16-bit partials: the drift of f32, and two deviations of the partials' noise. Rounding x has
+// a variance of 0.18 (e x)^2 on average over a binade, where e is the unit roundoff.
+//  - Contiguous partials, however many, have squares that sum to about norm^2 + sum^2.
+//  - A reduction in place also rounds the running sum after each split. cuBLAS was seen to make up to 31, and 32 are
+//    allowed in natural order, where the running sum has the mean square of the prefix sums. A step that rises to half
+//    its magnitudes and falls again hides a third of that peak's square. 16 are allowed in any order, as with atomics,
+//    where the mean square is that of the bridge, sum^2 / 3 + norm^2 / 6.
+//  - P splits shorten the f32 accumulators, and so what they visibly drift, by sqrt(P) at least. The noise grows as
+//    that shrinks, so their sum is largest with one split or with all.
+double LongDot::typical_with_partials(Index cell, double norm, double visible_drift) const {
+  const auto n = static_cast<double>(terms_);
+  const double sum_square = sum_.mid[cell] * sum_.mid[cell];
+  const double peak = magnitude_.mid[cell] * static_cast<double>(path_.longest_step) / (2 * n);
+  const double in_order = 32 * (path_.energy.mid[cell] / n + peak * peak / 3);
+  const double in_any_order = 16 * (sum_square / 3 + norm * norm / 6);
+  const auto noise = [&](double running_squares) {
+    return ulp(*accumulation_.partials, 1) * std::sqrt(0.18 * (norm * norm + sum_square + running_squares));
+  };
+  return larger(visible_drift + noise(sum_square), visible_drift / 4 + noise(larger(in_order, in_any_order)));
+}
+
 // The proven radius lets every partial sum be as large as S, the sum of magnitudes. The other two take them as they
 // are. Of n terms, the prefix sums are known at the end of each stretch. Within one they may rise and fall unseen, by
 // a quarter of its magnitudes on average, so the accumulators hide up to H = min(n, stretch) S / 4 in all.
@@ -68,8 +110,8 @@ void LongDot::add_term(const Balls& term) {
 // give or take 0.29 times the terms' 2-norm, and two such deviations are allowed. The stretches' sums estimate that
 // norm, and for normal factors it is 1.57 S / sqrt(n).
 //
-// 16-bit partials, rounded once or twice, add their proven error. A 16-bit accumulator adds n roundings of
-// accumulators as large as R, the norm, or what one stretch hides.
+// 16-bit partials, rounded once or twice, add their proven error, though less to the typical radius. A 16-bit
+// accumulator adds n roundings of accumulators as large as R, the norm, or what one stretch hides.
 Balls LongDot::total() const {
   const auto n = static_cast<double>(terms_);
   const double in_stretch = std::min(n, double{stretch});
@@ -90,15 +132,18 @@ Balls LongDot::total() const {
     const double peak = smaller(magnitude, range + norm + 2 * hidden / n);
     const double narrowing =
         accumulation_.accumulator ? 2 * std::sqrt(n) * roundoff * peak : narrowing_error * magnitude;
-    const double common = inherited_.mid[i] + narrowing + floor;
-    const double plausible = common + u * (n * range + larger(2 * hidden, 2 * std::sqrt(n) * magnitude));
+    const double common = inherited_.mid[i] + floor;
+    const double plausible = common + narrowing + u * (n * range + larger(2 * hidden, 2 * std::sqrt(n) * magnitude));
     const double accumulators = larger(area_.mid[i] + hidden, n * (std::abs(sum_.mid[i]) / 2 + 0.58 * norm));
     const double proven = sums_exactly(magnitude, grain) ? 0 : inherited_.mid[i] + proven_error * magnitude + floor;
     const double reach = accumulation_.accumulator ? 2 * peak : magnitude;
     result.mid[i] = sum_.mid[i];
     result.radius[i] = magnitude <= largest ? proven : infinity;
     result.plausible[i] = reach <= largest ? smaller(proven, plausible) : infinity;
-    result.typical[i] = common + u * (0.8 * accumulators + 3 * magnitude);
+    result.typical[i] = common + narrowing + u * (0.8 * accumulators + 3 * magnitude);
+    if (!accumulation_.partials || accumulation_.accumulator) continue;
+    const double with_partials = typical_with_partials(i, norm, 0.8 * u * (accumulators - hidden));
+    result.typical[i] = smaller(result.typical[i], common + with_partials + u * (0.8 * hidden + 3 * magnitude));
   }
   return result;
 }

@@ -1,49 +1,20 @@
 #include "matrix.hpp"
 
 #include <Eigen/Core>
-#include <array>
-#include <cstring>
-#ifdef __SSE__
-#include <xmmintrin.h>
-#endif
 
+#include "lanes.hpp"
 #include "loops.hpp"
 
 namespace radiance::numerics {
 namespace {
 
-template <class Scalar>
-using MatrixOf = Eigen::Map<Eigen::Matrix<Scalar, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>>;
-using Matrix = MatrixOf<double>;
-
-Matrix matrix(const Balls& balls) { return {balls.mid, balls.rows, balls.columns}; }
-Eigen::Map<Eigen::ArrayXd> array(const Balls& balls) { return {balls.mid, balls.size()}; }
-
-template <class Scalar>
-void accumulate(MatrixOf<Scalar> destination, MatrixOf<Scalar> left, MatrixOf<Scalar> right, Transpose which) {
-  if (which == Transpose::left) {
-    destination.noalias() += left.transpose() * right;
-  } else if (which == Transpose::right) {
-    destination.noalias() += left * right.transpose();
-  } else {
-    destination.noalias() += left * right;
-  }
-}
-
-struct FloatTile {
-  FloatTile(Index rows, Index columns)
-      : storage(Balls::allocate(1, ceil_div(rows * columns, 2), 1)),
-        cells(new(storage.mid) float[rows * columns], rows, columns) {}
-
-  Balls storage;
-  MatrixOf<float> cells;
-};
+Eigen::Map<Eigen::ArrayXd> array(std::span<double> values) { return {values.data(), std::ssize(values)}; }
 
 // A matrix unit aligns terms by their exponent fields, so a subnormal counts as its format's smallest normal value.
-FloatTile in_f32(Magnitudes factor) {
+Dense<float> in_f32(Magnitudes factor) {
   const Balls& balls = factor.balls;
-  FloatTile tile(balls.rows, balls.columns);
-  float* __restrict const to = tile.cells.data();
+  Dense<float> tile = Dense<float>::allocate(balls.rows, balls.columns);
+  float* __restrict const to = tile.data;
   const Index count = balls.size();
   if (balls.radius == nullptr && balls.subnormal_floor == 0) {
     for (Index i = 0; i < count; ++i) to[i] = std::abs(static_cast<float>(balls.mid[i]));
@@ -58,64 +29,39 @@ FloatTile in_f32(Magnitudes factor) {
   return tile;
 }
 
-// Intel's processors are a hundred times slower on subnormal results, which strong decay makes common.
-class FlushingSubnormals {
-#ifdef __SSE__
- public:
-  FlushingSubnormals() { _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON); }
-  ~FlushingSubnormals() { _MM_SET_FLUSH_ZERO_MODE(before_); }
-
- private:
-  unsigned before_ = _MM_GET_FLUSH_ZERO_MODE();
-#endif
-};
-
-// One vector register.
-constexpr Index width = std::max(EIGEN_MAX_STATIC_ALIGN_BYTES, 16) / sizeof(double);
-using Lanes = double __attribute__((vector_size(width * sizeof(double))));
-using LaneBits = std::int64_t __attribute__((vector_size(sizeof(Lanes))));
-
-Lanes load_lanes(const double* values) {
-  Lanes lanes;
-  std::memcpy(&lanes, values, sizeof lanes);
-  return lanes;
-}
-Lanes magnitude(Lanes lanes) {
-  return std::bit_cast<Lanes>(std::bit_cast<LaneBits>(lanes) & std::numeric_limits<std::int64_t>::max());
-}
-double lane_sum(Lanes lanes) {
-  return Eigen::Array<double, width, 1>(std::bit_cast<std::array<double, width>>(lanes).data()).sum();
-}
-
-// Eigen's product packs both factors first, which costs as much as the arithmetic if one has only a few rows. This
-// takes the rows where they lie, in blocks that fill the registers. Rows past the end repeat the last.
+// If one factor has only a few rows, converting the other costs more than its magnitudes do in fp64. Rows past the end
+// repeat the last.
 void dots_of_few_rows(const Balls& few, const Balls& many, const Balls& sums, const Balls& sizes) {
   constexpr Index height = 3;
-  constexpr Index breadth = width == 8 ? 3 : 1;
+  constexpr Index breadth = vector_registers == 32 ? 3 : 1;
+  constexpr Index cells = height * breadth;
   const auto row = [](const Balls& rows, Index index) {
     return rows.mid + std::min(index, rows.rows - 1) * rows.columns;
   };
   for (Index j = 0; j < many.rows; j += breadth) {
     for (Index i = 0; i < few.rows; i += height) {
-      Lanes sum[height * breadth] = {};
-      Lanes size[height * breadth] = {};
+      Lanes<double> totals[2 * cells];
+#pragma GCC unroll 18
+      for (Lanes<double>& total : totals) total = Lanes<double>{};
       const double* rows[height + breadth];
       for (Index r = 0; r < height + breadth; ++r) rows[r] = r < height ? row(few, i + r) : row(many, j + r - height);
-      for (Index k = 0, end = few.columns; k < end; k += width) {
-#pragma GCC unroll 12
-        for (Index cell = 0; cell < height * breadth; ++cell) {
-          const Lanes left = load_lanes(rows[cell % height] + k);
-          const Lanes right = load_lanes(rows[height + cell / height] + k);
-          sum[cell] += left * right;
-          size[cell] += magnitude(left) * magnitude(right);
+      for (Index k = 0, end = few.columns; k < end; k += width<double>) {
+#pragma GCC unroll 9
+        for (Index cell = 0; cell < cells; ++cell) {
+          const Lanes<double> left = load_lanes<double>(rows[cell % height] + k);
+          const Lanes<double> right = load_lanes<double>(rows[height + cell / height] + k);
+          totals[cell] += left * right;
+          totals[cells + cell] += magnitude(left) * magnitude(right);
         }
       }
-#pragma GCC unroll 12
-      for (Index cell = 0; cell < height * breadth; ++cell) {
+      sum_each(totals);
+      const auto total = [&](Index cell) { return totals[cell / width<double>][cell % width<double>]; };
+#pragma GCC unroll 9
+      for (Index cell = 0; cell < cells; ++cell) {
         const Index place =
             std::min(i + cell % height, few.rows - 1) * many.rows + std::min(j + cell / height, many.rows - 1);
-        sums.mid[place] = lane_sum(sum[cell]);
-        sizes.mid[place] = lane_sum(size[cell]);
+        sums.mid[place] = total(cell);
+        sizes.mid[place] = total(cells + cell);
       }
     }
   }
@@ -123,44 +69,30 @@ void dots_of_few_rows(const Balls& few, const Balls& many, const Balls& sums, co
 
 }  // namespace
 
-void add_product(const Balls& destination, const Balls& left, const Balls& right, Transpose which) {
-  accumulate(matrix(destination), matrix(left), matrix(right), which);
-}
-
-void add_rough_product(const Balls& destination, const Balls& left, const Balls& right, Transpose which) {
-  [[maybe_unused]] const FlushingSubnormals flushing;
-  FloatTile sums(destination.rows, destination.columns);
-  FloatTile left_tile(left.rows, left.columns);
-  FloatTile right_tile(right.rows, right.columns);
-  sums.cells.setZero();
-  left_tile.cells = matrix(left).cast<float>();
-  right_tile.cells = matrix(right).cast<float>();
-  accumulate(sums.cells, left_tile.cells, right_tile.cells, which);
-  matrix(destination) += sums.cells.cast<double>();
-}
-
 // A bound needs few digits, so this runs in f32, twice as fast. All terms are positive, so its roundings (two
 // conversions and n operations, u each) are undone by one factor, and whatever was flushed by one addend.
-Balls bound_product(Magnitudes left, Magnitudes right, Transpose which) {
+BoundProduct::BoundProduct(Magnitudes left, Magnitudes right, Transpose which, Write write) {
   const auto terms = static_cast<double>(which == Transpose::left ? left.balls.rows : left.balls.columns);
-  FloatTile sums(which == Transpose::left ? left.balls.columns : left.balls.rows,
-                 which == Transpose::right ? right.balls.rows : right.balls.columns);
-  sums.cells.setZero();
-  const FloatTile left_tile = in_f32(left);
-  const FloatTile right_tile = in_f32(right);
-  {
-    [[maybe_unused]] const FlushingSubnormals flushing;
-    accumulate(sums.cells, left_tile.cells, right_tile.cells, which);
-  }
-  Balls result = Balls::allocate(sums.cells.rows(), sums.cells.cols(), 1);
-  matrix(result) = sums.cells.cast<double>().array() * std::exp((terms + 3) * u) + terms * flushed;
+  factor_ = std::exp((terms + 3) * u);
+  addend_ = terms * flushed;
+  const Dense<float> left_tile = in_f32(left);
+  const Dense<float> right_tile = in_f32(right);
+  [[maybe_unused]] const FlushingSubnormals flushing;
+  sums_ = product(left_tile, right_tile, which, write);
+}
+
+Balls BoundProduct::balls() const {
+  Balls result = Balls::allocate(sums_.rows, sums_.columns, 1);
+  const auto bound = cells();
+  for (Index i = 0; i < result.size(); ++i) result.mid[i] = bound(i);
   return result;
 }
 
 std::pair<Balls, Balls> dots_with_magnitudes(const Balls& left, const Balls& right) {
   const auto is_plain = [](const Balls& balls) { return balls.radius == nullptr && balls.subnormal_floor == 0; };
-  if (left.rows > 24 || left.columns % width != 0 || !is_plain(left) || !is_plain(right)) {
-    return {product(left, right, Transpose::right), bound_product({left}, {right}, Transpose::right)};
+  if (left.rows > 24 || left.columns % width<double> != 0 || !is_plain(left) || !is_plain(right)) {
+    return {as_balls(product(dense(left), dense(right), Transpose::right)),
+            BoundProduct({left}, {right}, Transpose::right).balls()};
   }
   std::pair result{Balls::allocate(left.rows, right.rows, 1), Balls::allocate(left.rows, right.rows, 1)};
   dots_of_few_rows(left, right, result.first, result.second);
@@ -174,31 +106,36 @@ Balls radii(const Balls& balls) {
   return view;
 }
 
-Balls zeros_for(const Balls& left, const Balls& right, Transpose which) {
-  Balls result = Balls::filled(which == Transpose::left ? left.columns : left.rows,
-                               which == Transpose::right ? right.rows : right.columns, 0);
-  result.grain = 0;
-  return result;
+Balls as_balls(const Dense<double>& matrix) {
+  return {.rows = matrix.rows, .columns = matrix.columns, .mid = matrix.data, .storage = matrix.storage};
 }
 
-Balls product(const Balls& left, const Balls& right, Transpose which) {
-  Balls result = zeros_for(left, right, which);
-  add_product(result, left, right, which);
-  return result;
-}
-
-Balls invert_unit_lower(const Balls& strictly_lower) {
+// Row i is e_i less the earlier rows, each times its cell of A. A run of columns stays in registers over all of them.
+Dense<double> invert_unit_lower(const Dense<double>& strictly_lower) {
+  constexpr Index vectors = 4;
+  constexpr Index run = vectors * width<double>;
   const Index size = strictly_lower.rows;
-  Balls result = Balls::allocate(size, size, 1);
-  Matrix inverse = matrix(result);
-  inverse.setIdentity();
-  for (Index row = 1; row < size; ++row) {
-    inverse.row(row).head(row).noalias() -= matrix(strictly_lower).row(row).head(row) * inverse.topLeftCorner(row, row);
+  const Dense<double> inverse = Dense<double>::zeros(size, round_up(size, run));
+  for (Index row = 0; row < size; ++row) {
+    const double* const factors = strictly_lower[row];
+    for (Index first = 0; first < row; first += run) {
+      Lanes<double> sums[vectors] = {};
+      for (Index earlier = first; earlier < row; ++earlier) {
+#pragma GCC unroll 4
+        for (Index i = 0; i < vectors; ++i)
+          sums[i] -= factors[earlier] * load_lanes<double>(inverse[earlier] + first + i * width<double>);
+      }
+#pragma GCC unroll 4
+      for (Index i = 0; i < vectors; ++i) store_lanes(inverse[row] + first + i * width<double>, sums[i]);
+    }
+    // A factor that is not finite has spoilt the zeros too.
+    std::fill(inverse[row] + row, inverse[row] + round_up(row, run), 0.0);
+    inverse[row][row] = 1;
   }
-  return result;
+  return inverse.columns == size ? inverse : copy_as<double>(inverse.part(all, {0, size}));
 }
 
-void exp_in_place(const Balls& values) { array(values) = array(values).exp(); }
-void log_in_place(const Balls& values) { array(values) = array(values).log(); }
+void exp_in_place(std::span<double> values) { array(values) = array(values).exp(); }
+void log_in_place(std::span<double> values) { array(values) = array(values).log(); }
 
 }  // namespace radiance::numerics

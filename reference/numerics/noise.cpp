@@ -24,15 +24,18 @@ const double* normals(Random& random, Index count) {
   return table.data() + random.between(0, std::ssize(table) - count);
 }
 
-double Steadiness::add_row(const double* probed, double local, double identity) {
+template <class T>
+double Steadiness::add_row(const T* probed, double local, double identity) {
   const Index probes = std::ssize(probe_energy_);
   for (Index i = 0; i < probes; ++i) probe_energy_[i] += probed[i] * probed[i];
-  const double propagated = total(probes, [=](Index i) { return probed[i] * probed[i]; }) / static_cast<double>(probes);
-  locals_.emplace_back(std::isnan(identity) ? 0 : identity, local);
+  const double propagated = squares(probed, probes) / static_cast<double>(probes);
+  locals_.emplace_back(std::isnan(identity) || identity == 0 ? 1 : identity, local);
   cross_ += 2 * local * propagated;
   variance_ += local + propagated;
   return local + propagated;
 }
+template double Steadiness::add_row(const float*, double, double);
+template double Steadiness::add_row(const double*, double, double);
 
 // A probe is one column, so it shows how the sum would vary if all columns erred together. They can where a rounded
 // coefficient multiplies a whole row. Errors of single elements are independent across columns, and average out.
@@ -56,14 +59,14 @@ Noise Steadiness::noise() const {
   const double mean = total(probes, [=](Index i) { return energy[i]; }) / static_cast<double>(probes);
   double half_variance = cross_ + total(probes, [=](Index i) { return (energy[i] - mean) * (energy[i] - mean); }) /
                                       static_cast<double>(2 * probes - 2);
-  auto rows = locals_;
-  std::ranges::sort(rows, {}, &std::pair<double, double>::first);
-  double alike = 0;
-  for (std::size_t i = 0; i < rows.size(); ++i) {
-    alike += rows[i].second;
-    if (i + 1 == rows.size() || rows[i + 1].first != rows[i].first)
-      half_variance += std::pow(std::exchange(alike, 0), 2);
+  // A hash table, in which the identity zero marks a free place.
+  std::vector<std::pair<double, double>> alike(std::bit_ceil(2 * locals_.size() + 1));
+  for (const auto& [identity, local] : locals_) {
+    std::size_t place = Random(std::bit_cast<std::uint64_t>(identity)).bits() & (alike.size() - 1);
+    while (alike[place].first != 0 && alike[place].first != identity) place = (place + 1) & (alike.size() - 1);
+    alike[place] = {identity, alike[place].second + local};
   }
+  for (const auto& [identity, local] : alike) half_variance += local * local;
   const double terms = variance_ * variance_ / (half_variance * (weighted_factor_ / variance_));
   return {variance_, terms > 1 && terms < infinity ? terms : 1};
 }

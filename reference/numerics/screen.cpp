@@ -9,29 +9,51 @@ namespace {
 
 using namespace numerics;
 
+using Doubles = Lanes<double>;
+constexpr Index lanes = width<double>;
+constexpr Doubles zero{};
+
+template <class Combine>
+double fold(Doubles values, Combine combine) {
+  double result = values[0];
+  for (Index lane = 1; lane < lanes; ++lane) result = combine(result, values[lane]);
+  return result;
+}
+double sum(Doubles values) { return fold(values, std::plus()); }
+double highest(Doubles values) {
+  return fold(values, [](double a, double b) { return larger(a, b); });
+}
+
 // Most outputs are the rounded midpoint, which every ball allows. This pass shows that cheaply.
 Screen glance(const double* observed, Row expected, Index count, const Rounder round, double* __restrict nearest) {
-  double misrounded = 0;
-  double unbounded = 0;
-  double telling = 0;
-  double inexact = 0;
-  double error_squares = 0;
-  double reference_squares = 0;
-#pragma omp simd reduction(+ : misrounded, unbounded, telling, inexact, error_squares, reference_squares)
-  for (Index i = 0; i < count; ++i) {
-    const double mid = expected.mid[i];
-    const bool is_bounded = std::abs(mid) + expected.radius[i] < infinity;
-    const double error = observed[i] - mid;
-    const bool counts = is_bounded & (std::abs(error) < infinity);
-    nearest[i] = round(mid);
-    misrounded += observed[i] != nearest[i] ? 1.0 : 0.0;
-    unbounded += is_bounded ? 0.0 : 1.0;
-    telling += std::abs(mid) - expected.radius[i] >= round.smallest() ? 1.0 : 0.0;
-    inexact += expected.radius[i] != 0 ? 1.0 : 0.0;
-    error_squares += counts ? error * error : 0.0;
-    reference_squares += counts ? mid * mid : 0.0;
+  Doubles misrounded{};
+  Doubles bounded{};
+  Doubles telling{};
+  Doubles inexact{};
+  Doubles error_squares{};
+  Doubles reference_squares{};
+  for (Index i = 0; i < count; i += lanes) {
+    const Doubles value = load_lanes<double>(observed + i);
+    const Doubles mid = load_lanes<double>(expected.mid + i);
+    const Doubles radius = load_lanes<double>(expected.radius + i);
+    const Doubles bound = magnitude(mid) + radius;
+    const Doubles error = value - mid;
+    const Doubles rounded = round(mid);
+    const auto counts = bound + magnitude(error) < infinity;
+    store_lanes(nearest + i, rounded);
+    misrounded = value != rounded ? misrounded + 1 : misrounded;
+    bounded = bound < infinity ? bounded + 1 : bounded;
+    telling = magnitude(mid) - radius >= round.smallest() ? telling + 1 : telling;
+    inexact = radius != 0 ? inexact + 1 : inexact;
+    error_squares = counts ? error_squares + error * error : error_squares;
+    reference_squares = counts ? reference_squares + mid * mid : reference_squares;
   }
-  return {0, misrounded, unbounded, telling, inexact, error_squares, reference_squares};
+  return {.misrounded = sum(misrounded),
+          .unbounded = static_cast<double>(count) - sum(bounded),
+          .telling = sum(telling),
+          .inexact = sum(inexact),
+          .error_squares = sum(error_squares),
+          .reference_squares = sum(reference_squares)};
 }
 
 double count_outside(const double* observed, Row expected, Index count, const Rounder round, bool propagates_nan) {
@@ -54,31 +76,33 @@ double count_outside(const double* observed, Row expected, Index count, const Ro
 void look_closer(const double* observed, const double* nearest, Row expected, Index count, const Rounder round,
                  bool propagates_nan, Screen& result) {
   const double free_reach = round.reach() == 0.5 ? 0.5 : 0;
-  double doubtful = 0;
-  double radius_used = 0;
-  double ulps = 0;
-  double smallest = infinity;
-  double largest = 0;
-#pragma omp simd reduction(+ : doubtful) reduction(max : radius_used, ulps, largest) reduction(min : smallest)
-  for (Index i = 0; i < count; ++i) {
-    const double value = observed[i];
-    const double size = std::abs(expected.mid[i]);
-    const double error = std::abs(value - expected.mid[i]);
-    const double used = (error - free_reach * round.ulp(value * 0x1.FFFFFFFFp-1)) / expected.radius[i];
-    const bool differs = value != nearest[i];
-    const bool is_off = differs & (error + expected.radius[i] < infinity);
-    const double steps = std::abs(round.ordinal(value) - round.ordinal(nearest[i]));
-    doubtful += (differs & !(used < 0.999)) ? 1.0 : 0.0;
-    radius_used = std::max(radius_used, is_off ? smaller(used, 1) : 0.0);
-    ulps = std::max(ulps, (is_off & (steps < infinity)) ? steps : 0.0);
-    smallest = std::min(smallest, is_off ? size : infinity);
-    largest = std::max(largest, is_off ? size : 0.0);
+  const Doubles endless = zero + infinity;
+  Doubles doubt{};
+  Doubles radius_used{};
+  Doubles ulps{};
+  Doubles smallest = endless;
+  Doubles largest{};
+  for (Index i = 0; i < count; i += lanes) {
+    const Doubles value = load_lanes<double>(observed + i);
+    const Doubles mid = load_lanes<double>(expected.mid + i);
+    const Doubles radius = load_lanes<double>(expected.radius + i);
+    const Doubles rounded = load_lanes<double>(nearest + i);
+    const Doubles error = magnitude(value - mid);
+    const Doubles used = smaller((error - free_reach * round.ulp(value * 0x1.FFFFFFFFp-1)) / radius, zero + 1);
+    const auto differs = value != rounded;
+    const auto is_off = (differs ? error + radius : endless) < infinity;
+    const Doubles steps = magnitude(rounded) < infinity ? round.distance(value, rounded) : zero;
+    doubt = larger(differs ? used : zero, doubt);
+    radius_used = larger(is_off ? used : zero, radius_used);
+    ulps = larger(is_off ? steps : zero, ulps);
+    smallest = smaller(is_off ? magnitude(mid) : endless, smallest);
+    largest = larger(is_off ? magnitude(mid) : zero, largest);
   }
-  result.outside = doubtful > 0 ? count_outside(observed, expected, count, round, propagates_nan) : 0;
-  result.radius_used = radius_used;
-  result.ulps = ulps;
-  result.smallest_misrounded = smallest;
-  result.largest_misrounded = largest;
+  result.outside = highest(doubt) < 0.999 ? 0 : count_outside(observed, expected, count, round, propagates_nan);
+  result.radius_used = highest(radius_used);
+  result.ulps = highest(ulps);
+  result.smallest_misrounded = -highest(-smallest);
+  result.largest_misrounded = highest(largest);
 }
 
 }  // namespace
@@ -102,6 +126,7 @@ Screen& Screen::operator+=(const Screen& other) {
   unbounded += other.unbounded;
   telling += other.telling;
   inexact += other.inexact;
+  untruncated += other.untruncated;
   error_squares += other.error_squares;
   reference_squares += other.reference_squares;
   radius_used = std::max(radius_used, other.radius_used);
@@ -112,20 +137,50 @@ Screen& Screen::operator+=(const Screen& other) {
 }
 
 Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool propagates_nan) {
-  constexpr Index run = 512;
-  std::array<double, run> nearest;
+  constexpr Index run = 1024;
+  alignas(vector_bytes) std::array<double, run> nearest;
   const Rounder round(to);
-  const double* const radius = expected.plausible != nullptr ? expected.plausible : expected.radius;
   Screen total;
-  for (Index begin = 0; begin < expected.size(); begin += run) {
-    const Index count = std::min(run, expected.size() - begin);
-    const Row balls{expected.mid + begin, radius != nullptr ? radius + begin : zeros(count)};
-    Screen part = glance(observed.mid + begin, balls, count, round, nearest.data());
-    if (part.misrounded > 0)
-      look_closer(observed.mid + begin, nearest.data(), balls, count, round, propagates_nan, part);
+  const auto add = [&](const double* values, Row balls, Index count) {
+    Screen part = glance(values, balls, count, round, nearest.data());
+    if (part.misrounded > 0) look_closer(values, nearest.data(), balls, count, round, propagates_nan, part);
     total += part;
+  };
+  const double* const radius = expected.plausible != nullptr ? expected.plausible : expected.radius;
+  const Index whole = expected.size() / lanes * lanes;
+  for (Index begin = 0; begin < whole; begin += run) {
+    add(observed.mid + begin, {expected.mid + begin, radius != nullptr ? radius + begin : zeros(run)},
+        std::min(run, whole - begin));
   }
+  if (whole == expected.size()) return total;
+  // Zeros fill the last vector. They are right, exact and tell nothing.
+  double last[3][lanes] = {};
+  std::copy(observed.mid + whole, observed.mid + expected.size(), last[0]);
+  std::copy(expected.mid + whole, expected.mid + expected.size(), last[1]);
+  if (radius != nullptr) std::copy(radius + whole, radius + expected.size(), last[2]);
+  add(last[0], {last[1], last[2]}, lanes);
   return total;
+}
+
+std::vector<RowError> row_errors(const Balls& observed, const Balls& expected) {
+  std::vector<RowError> result(expected.rows);
+  const Index whole = expected.columns / width<double> * width<double>;
+  for (Index row = 0; row < expected.rows; ++row) {
+    const double* const values = observed.mid + row * expected.columns;
+    const double* const mids = expected.mid + row * expected.columns;
+    const auto add = [](auto value, auto mid, auto& error, auto& size, auto& along) {
+      error += (value - mid) * (value - mid);
+      size += mid * mid;
+      along += (value - mid) * mid;
+    };
+    Lanes<double> sums[3] = {};
+    for (Index i = 0; i < whole; i += width<double>)
+      add(load_lanes<double>(values + i), load_lanes<double>(mids + i), sums[0], sums[1], sums[2]);
+    sum_each(sums);
+    RowError& found = result[row] = {sums[0][0], sums[0][1], sums[2 / width<double>][2 % width<double>]};
+    for (Index i = whole; i < expected.columns; ++i) add(values[i], mids[i], found.error, found.size, found.along);
+  }
+  return result;
 }
 
 // The typical radius r is at least two deviations s of the error, which is past it with probability 0.046. The output
@@ -133,13 +188,21 @@ Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool prop
 // probability is E[(|error| - 2 s)+] / ULP = 0.017 s / ULP. The count below allows twice that.
 Stragglers find_stragglers(const Balls& observed, const Balls& expected, Narrow to) {
   const Rounder round(to);
-  Stragglers result;
+  const Balls is_beyond = Balls::allocate(1, expected.size(), 1);
+  double allowed = 0;
+  double found = 0;
+#pragma omp simd reduction(+ : allowed, found)
   for (Index i = 0; i < expected.size(); ++i) {
     const double mid = expected.mid[i];
     const double radius = expected.typical[i];
-    if (!(std::abs(mid) + expected.plausible[i] < infinity)) continue;
-    result.expected += smaller(radius / (50 * round.ulp(mid)), 0.05);
-    if (observed.mid[i] < round(mid - radius) || observed.mid[i] > round(mid + radius)) result.values.push_back(mid);
+    const bool is_bounded = std::abs(mid) + expected.plausible[i] < infinity;
+    const bool is_outside = (observed.mid[i] < round(mid - radius)) | (observed.mid[i] > round(mid + radius));
+    allowed += is_bounded ? smaller(radius / (50 * round.ulp(mid)), 0.05) : 0.0;
+    found += is_beyond.mid[i] = (is_bounded & is_outside) ? 1.0 : 0.0;
+  }
+  Stragglers result{allowed};
+  for (Index i = 0; found > 0 && i < expected.size(); ++i) {
+    if (is_beyond.mid[i] != 0) result.values.push_back(expected.mid[i]);
   }
   return result;
 }

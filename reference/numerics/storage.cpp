@@ -4,6 +4,7 @@
 #include <list>
 #include <new>
 
+#include "dense.hpp"
 #include "loops.hpp"
 
 namespace radiance {
@@ -143,11 +144,9 @@ Balls block(const Balls& balls, Span rows, Span columns) {
 
 Balls transpose(const Balls& balls) {
   if (balls.rows == 1 || balls.columns == 1) return balls.reshaped(balls.columns, balls.rows);
-  return rearranged(balls, balls.columns, balls.rows, [&](const double* from, double* to) {
-    for (Index row = 0; row < balls.rows; ++row) {
-      for (Index column = 0; column < balls.columns; ++column)
-        to[column * balls.rows + row] = from[row * balls.columns + column];
-    }
+  return rearranged(balls, balls.columns, balls.rows, [&](double* from, double* to) {
+    numerics::transpose<double>({from, balls.rows, balls.columns, balls.columns},
+                                {to, balls.columns, balls.rows, balls.rows});
   });
 }
 

@@ -24,6 +24,37 @@ void accumulate(Index columns, double* sum, double* inherited, double* magnitude
   }
 }
 
+// With |a| and |b| upper bounds, ra and rb radii, and e the summation error, the radius is
+// (e |a| + ra) |b| + |a| rb. Where only one factor has radii that is a single product of matrices.
+Balls bounded_product(const Balls& left, const Balls& right, Transpose which, const Balls* addend, Write write) {
+  const Index terms = (which == Transpose::left ? left.rows : left.columns) + (addend != nullptr ? 1 : 0);
+  const double error = sum_error(terms);
+  Balls result = Balls::allocate(which == Transpose::left ? left.columns : left.rows,
+                                 which == Transpose::right ? right.rows : right.columns);
+  multiply(dense(result), dense(left), dense(right), which, write);
+  const auto finish = [&](auto bound) {
+    const double* const sums = result.mid;
+    const auto cell = [=, floor = flush_error(terms)](Index i, Ball start) {
+      const double radius = start.radius + error * (bound(i) + start.bound()) + floor;
+      return Ball{sums[i] + start.mid, radius <= error * f32_max ? radius : infinity};
+    };
+    if (addend == nullptr) return store(result, 0, result.size(), [=](Index i) { return cell(i, {0, 0}); });
+    for (Index row = 0; row < result.rows; ++row) {
+      const Index offset = row * result.columns;
+      store(result, offset, result.columns,
+            [=, start = row_of(*addend, row)](Index i) { return cell(offset + i, start[i]); });
+    }
+  };
+  const BoundProduct bounds({left, 1 / error}, {right, left.radius == nullptr ? 1 / error : 0}, which, write);
+  if (left.radius != nullptr && right.radius != nullptr) {
+    const BoundProduct more({left}, {radii(right)}, which, write);
+    finish([=, first = bounds.cells(), second = more.cells()](Index i) { return first(i) + second(i) / error; });
+  } else {
+    finish(bounds.cells());
+  }
+  return result;
+}
+
 }  // namespace
 
 // Matrix units align terms to the largest and truncate. The worst known, RDNA, loses 2.5 u per product, and truncating
@@ -33,26 +64,25 @@ double sum_error(Index terms) {
   return first_order < 1 ? first_order / (1 - first_order) : infinity;
 }
 
-Balls sum_of_products(std::span<const Product> terms, const Balls* addend, std::optional<Narrow> products) {
-  const Index columns = terms.front().left.columns;
-  const Index count = std::ssize(terms) + (addend != nullptr ? 1 : 0);
+Balls convolve(const Balls& window, const Balls& weights, const Balls& addend, std::optional<Narrow> products) {
+  const Index columns = window.columns;
+  const Index count = weights.rows + addend.rows;
   const Rounder round(products.value_or(Narrow{Format::f32}));
-  double grain = addend != nullptr ? addend->grain : f32_max;
-  for (const Product& term : terms) grain = std::min(grain, term.left.grain * term.right.grain);
+  const double grain = std::min(addend.rows > 0 ? addend.grain : f32_max, window.grain * weights.grain);
 
-  Balls result = Balls::allocate(terms.front().left.rows, columns);
+  Balls result = Balls::allocate(window.rows - weights.rows + 1, columns);
   const Balls magnitudes = Balls::allocate(1, columns, 1);
   for (Index row = 0; row < result.rows; ++row) {
     double* const sum = result.mid + row * columns;
     double* const inherited = result.radius + row * columns;
     double* const magnitude = magnitudes.mid;
     for (double* array : {sum, inherited, magnitude}) std::fill_n(array, columns, 0.0);
-    if (addend != nullptr)
-      accumulate<true>(columns, sum, inherited, magnitude, [a = row_of(*addend, row)](Index i) { return a[i]; });
-    for (const Product& term : terms) {
-      const Row a = row_of(term.left, row);
-      const Row b = row_of(term.right, row);
-      if (term.left.radius != nullptr || term.right.radius != nullptr) {
+    if (addend.rows > 0)
+      accumulate<true>(columns, sum, inherited, magnitude, [a = row_of(addend, 0)](Index i) { return a[i]; });
+    for (Index tap = 0; tap < weights.rows; ++tap) {
+      const Row a = row_of(window, row + tap);
+      const Row b = row_of(weights, tap);
+      if (window.radius != nullptr || weights.radius != nullptr) {
         accumulate<true>(columns, sum, inherited, magnitude, [=, narrows = products.has_value()](Index i) {
           const Ball product = exact_product(a[i], b[i]);
           return narrows ? round(rounded_to_f32(product)) : product;
@@ -126,30 +156,12 @@ Balls row_norms(const Balls& balls, bool of_mid) {
   return result;
 }
 
-// With |a| and |b| upper bounds, ra and rb radii, and e the summation error, the radius is
-// (e |a| + ra) |b| + |a| rb. Where only one factor has radii that is a single product of matrices.
 Balls matrix_product(const Balls& left, const Balls& right, Transpose which, const Balls* addend) {
-  const Index terms = (which == Transpose::left ? left.rows : left.columns) + (addend != nullptr ? 1 : 0);
-  const double error = sum_error(terms);
-  const Balls sums = product(left, right, which);
-  Balls bounds = bound_product({left, 1 / error}, {right, left.radius == nullptr ? 1 / error : 0}, which);
-  if (left.radius != nullptr && right.radius != nullptr) {
-    const Balls more = bound_product({left}, {radii(right)}, which);
-    for (Index i = 0; i < bounds.size(); ++i) bounds.mid[i] += more.mid[i] / error;
-  }
+  return bounded_product(left, right, which, addend, Write::replace);
+}
 
-  Balls result = Balls::allocate(sums.rows, sums.columns);
-  const Balls none = Balls::filled(1, sums.columns, 0);
-  for (Index row = 0; row < result.rows; ++row) {
-    const Index offset = row * result.columns;
-    store(result, offset, result.columns,
-          [=, sum = sums.mid + offset, bound = bounds.mid + offset,
-           start = row_of(addend != nullptr ? *addend : none, row)](Index i) {
-            const double radius = start.radius[i] + error * (bound[i] + start[i].bound()) + flush_error(terms);
-            return Ball{sum[i] + start.mid[i], radius <= error * f32_max ? radius : infinity};
-          });
-  }
-  return result;
+Balls lower_products(const Balls& left, const Balls& right) {
+  return bounded_product(left, right, Transpose::right, nullptr, Write::lower);
 }
 
 // Substitution leaves a residual: Y' L = I + R with |R| <= e |Y'| |L|, or L Y' = I + R with |R| <= e |L| |Y'|
@@ -159,14 +171,14 @@ Balls matrix_product(const Balls& left, const Balls& right, Transpose which, con
 Balls unit_lower_inverse(const Balls& strictly_lower) {
   const Index size = strictly_lower.rows;
   const double error = sum_error(size);
-  const Balls inverse = invert_unit_lower(strictly_lower);
+  const Balls inverse = as_balls(invert_unit_lower(dense(strictly_lower)));
   Balls perturbation =
       lower_triangle(map(strictly_lower, [=](Ball a) { return Ball{0, error * a.bound() + a.radius}; }), -1);
   for (Index i = 0; i < size; ++i) perturbation.radius[i * size + i] = error;
   const Balls sizes = map(inverse, [](Ball y) { return Ball{0, std::abs(y.mid)}; });
-  const Balls left = bound_product({sizes}, {perturbation});
-  const Balls right = bound_product({perturbation}, {sizes});
-  const Balls first_order = bound_product({left}, {sizes});
+  const Balls left = BoundProduct({sizes}, {perturbation}).balls();
+  const Balls right = BoundProduct({perturbation}, {sizes}).balls();
+  const Balls first_order = BoundProduct({left}, {sizes}).balls();
 
   double feedback = 0;  // The larger of the row sums of `left` and the column sums of `right`.
   for (Index i = 0; i < size; ++i) {

@@ -1,6 +1,7 @@
 #include "conv.hpp"
 
 #include "ops.hpp"
+#include "radiance/reference/elementwise.hpp"
 
 namespace radiance::ops {
 namespace {
@@ -8,18 +9,6 @@ namespace {
 // vLLM casts x to the state's format first, and then multiplies in whatever format x and the weights share.
 Format input_format(const Frame& f, const Conv& conv) {
   return f.format(f.uses("cast-to-state") ? conv.state : conv.x);
-}
-
-// Positions [begin, end) of a sequence, where negative ones lie in its history.
-Balls inputs(const Frame& f, const Conv& conv, Index n, Index begin, Index end, Span channels) {
-  const Sequence& sequence = f.sequences()[n];
-  const Index first = std::max<Index>(begin, 0);
-  Balls fresh = f.load(conv.x(Span{sequence.tokens.begin + first, end - first}, channels));
-  if (input_format(f, conv) != f.format(conv.x)) fresh = f.narrow(fresh, f.format(conv.state));
-  if (begin >= 0) return fresh;
-  if (!sequence.has_initial_state) return stack(Balls::filled(-begin, channels.count, 0), fresh);
-  const Span columns{sequence.accepted - 1 + f[conv.taps] - 1 + begin, -begin};
-  return stack(f.load(conv.state(source_slot(f.input(conv.slot), n, 1), channels, columns).transposed()), fresh);
 }
 
 Op conv_op(OpBuilder& op, const StatefulBatch& batch) {
@@ -51,12 +40,21 @@ Op conv_op(OpBuilder& op, const StatefulBatch& batch) {
     frame.parallel(std::ssize(parts) * tiles, [&](Frame& f, Index task) {
       const Stretch& part = parts[task / tiles];
       const Span columns = piece(task % tiles, tile_channels, f[channels]);
-      const Conv::Sums sums = conv.sums(f, part.sequence, columns);
-      for (Index i = 0; i * 16 < part.tokens.count; ++i) {
-        const Span tokens = piece_of(part.tokens, i, 16);
-        Balls y = f.narrow_if("narrow-before-activation", sums(tokens), f.format(out));
-        if (f.word(activation) == "silu") y = silu(y);
-        f.expect(out(tokens, columns), input_format(f, conv) != f.format(out) ? f.narrow(y, input_format(f, conv)) : y);
+      const Conv::Filter filter = conv.filter(f, columns);
+      const bool activates = f.word(activation) == "silu";
+      const auto formula = [&](const auto& window, const auto& weights, const auto& offsets) {
+        auto y =
+            f.narrow_if("narrow-before-activation", convolve(window, weights, offsets, filter.products), f.format(out));
+        if (activates) y = silu(y);
+        return input_format(f, conv) != f.format(out) ? f.narrow(y, input_format(f, conv)) : y;
+      };
+      constexpr Index tile_tokens = elementwise_region / tile_channels;
+      for (Index i = 0; i * tile_tokens < part.tokens.count && !f.satisfied(); ++i) {
+        const Span tokens = piece_of(part.tokens, i, tile_tokens);
+        f.need_soon({out(tokens, columns)});
+        if (tokens.end() < part.tokens.end()) f.need_soon({conv.x(piece_of(part.tokens, i + 1, tile_tokens), columns)});
+        expect_elementwise(f, out(tokens, columns), formula, conv.window(f, part.sequence, tokens, columns),
+                           shared(filter.weights), shared(filter.offsets));
       }
     });
     conv.expect_states(frame, num_accepted && frame.has(*num_accepted));
@@ -100,20 +98,25 @@ Settings Conv::preset(const Model& model) {
           {"bias", "no"}};
 }
 
-Conv::Sums Conv::sums(const Frame& f, Index n, Span channel_span) const {
-  const Balls weights = f.load(weight(channel_span, all).transposed());
-  const std::optional<Balls> offsets = f.has(bias) ? std::optional(f.load(bias(channel_span))) : std::nullopt;
+Conv::Filter Conv::filter(const Frame& f, Span channel_span) const {
   const Format format = input_format(f, *this);
   const bool rounds = f.uses("round-products") && format == f.format(weight) && format != Format::f32;
-  return [=, this, &f](Span tokens) {
-    const Index position = tokens.begin - f.sequences()[n].tokens.begin;
-    const Balls window = inputs(f, *this, n, position - (f[taps] - 1), position + tokens.count, channel_span);
-    std::vector<Product> terms;
-    for (Index tap = 0; tap < f[taps]; ++tap)
-      terms.push_back({window.slice({tap, tokens.count}), weights.slice({tap, 1})});
-    return sum_of_products(terms, offsets ? &*offsets : nullptr,
-                           rounds ? std::optional(f.narrowing(format)) : std::nullopt);
-  };
+  return {channel_span, f.load(weight(channel_span, all).transposed()),
+          f.has(bias) ? f.load(bias(channel_span)) : Balls(),
+          rounds ? std::optional(f.narrowing(format)) : std::nullopt};
+}
+
+Balls Conv::window(const Frame& f, Index n, Span tokens, Span channel_span) const {
+  const Sequence& sequence = f.sequences()[n];
+  const Index history = f[taps] - 1;
+  const Index first = std::max(tokens.begin - history, sequence.tokens.begin);
+  const Index old = history - (tokens.begin - first);
+  Balls fresh = f.load(x(Span{first, tokens.end() - first}, channel_span));
+  if (input_format(f, *this) != f.format(x)) fresh = f.narrow(fresh, f.format(state));
+  if (old == 0) return fresh;
+  if (!sequence.has_initial_state) return stack(Balls::filled(old, channel_span.count, 0), fresh);
+  const Span columns{sequence.accepted - 1 + history - old, old};
+  return stack(f.load(state(source_slot(f.input(slot), n, 1), channel_span, columns).transposed()), fresh);
 }
 
 // The state becomes the end of (history, new tokens). A speculative step keeps every new token, so that the next can

@@ -14,9 +14,16 @@ struct Conv {
   /// x as the first columns of the layer's projection, and the state as serving stores it.
   static Settings preset(const Model& model);
 
-  /// Gives the sums before the activation, for any tokens of sequence `n`.
-  using Sums = std::function<Balls(Span tokens)>;
-  Sums sums(const Frame& frame, Index n, Span channel_span) const;
+  /// The weights of some channels.
+  struct Filter {
+    Span channels;
+    Balls weights;  ///< A row for each tap.
+    Balls offsets;  ///< Without a bias it has no rows.
+    std::optional<Narrow> products;
+  };
+  Filter filter(const Frame& frame, Span channel_span) const;
+  /// The inputs of some tokens of sequence `n`, below the taps - 1 that come before them.
+  Balls window(const Frame& frame, Index n, Span tokens, Span channel_span) const;
   /// The state after the call, for every live sequence.
   void expect_states(Frame& frame, bool speculative) const;
 };

@@ -55,9 +55,7 @@ Param declare_scale(OpBuilder& op, Axis key_size) {
                    .automatic = [=](const Sizes& s) { return 1 / std::sqrt(static_cast<double>(s[key_size])); }});
 }
 
-Balls l2_normalized(const Balls& rows, double eps) {
-  return rows * rsqrt(row_sums_of_squares(rows) + Balls::scalar(eps));
-}
+Balls reciprocal_norms(const Balls& rows, double eps) { return rsqrt(row_sums_of_squares(rows) + Balls::scalar(eps)); }
 
 Gates Gates::declare(OpBuilder& op, Axis tokens, Axis value_heads) {
   gdn_fills::declare_decay(op);

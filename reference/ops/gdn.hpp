@@ -32,8 +32,9 @@ Param declare_scale(OpBuilder& op, Axis key_size);
 
 /// The epsilon of the l2norm inside fused kernels.
 inline constexpr double fused_eps = 1e-6;
-/// Each row over the root of its sum of squares plus `eps`.
-Balls l2_normalized(const Balls& rows, double eps);
+/// A column: one over the root of each row's sum of squares plus `eps`.
+Balls reciprocal_norms(const Balls& rows, double eps);
+inline Balls l2_normalized(const Balls& rows, double eps) { return rows * reciprocal_norms(rows, eps); }
 
 /// The log decay and the write strength, from their projections.
 struct Gates {

@@ -3,6 +3,7 @@
 #include "gdn.hpp"
 #include "gdn_fills.hpp"
 #include "ops.hpp"
+#include "radiance/reference/elementwise.hpp"
 
 namespace radiance::ops {
 namespace {
@@ -14,12 +15,12 @@ struct Projection {
 
   static Projection declare(OpBuilder& op, const StatefulBatch& batch, Operand slot) {
     const Heads heads = Heads::declare(op);
-    const auto value_channels = [=](const Sizes& s) { return s[heads.value_heads] * s[heads.value_size]; };
+    const auto values = [=](const Sizes& s) { return s[heads.value_heads] * s[heads.value_size]; };
     const Axis channels =
         op.derived("channels", "channel", "2 * key_heads * key_size + value_heads * value_size",
-                   [=](const Sizes& s) { return 2 * s[heads.key_heads] * s[heads.key_size] + value_channels(s); });
+                   [=](const Sizes& s) { return 2 * s[heads.key_heads] * s[heads.key_size] + values(s); });
     op->axes[heads.key_heads.id].infer = [=](const Sizes& s) {
-      return (s[channels] - value_channels(s)) / (2 * s[heads.key_size]);
+      return (s[channels] - values(s)) / (2 * s[heads.key_size]);
     };
     op->axes[channels.id].parts = {
         {heads.key_heads, heads.key_size}, {heads.key_heads, heads.key_size}, {heads.value_heads, heads.value_size}};
@@ -29,16 +30,29 @@ struct Projection {
     return {heads, conv};
   }
 
+  auto activation(const Frame& f, const Conv::Filter& filter) const {
+    return [&](const auto& window, const auto& weights, const auto& offsets) {
+      return f.narrow_if("narrow-conv", silu(convolve(window, weights, offsets, filter.products)), f.format(conv.x));
+    };
+  }
   Balls activated(const Frame& f, Index n, Span tokens, Span channels) const {
-    return f.narrow_if("narrow-conv", silu(conv.sums(f, n, channels)(tokens)), f.format(conv.x));
+    const Conv::Filter filter = conv.filter(f, channels);
+    return activation(f, filter)(conv.window(f, n, tokens, channels), filter.weights, filter.offsets);
   }
   Balls q(const Frame& f, Index n, Span tokens, Index head) const {
     return activated(f, n, tokens, {head * f[heads.key_size], f[heads.key_size]});
   }
   Balls k(const Frame& f, Index n, Span tokens, Index head) const { return q(f, n, tokens, f[heads.key_heads] + head); }
+  Span value_channels(const Frame& f, Index head) const {
+    return {2 * f[heads.key_heads] * f[heads.key_size] + head * f[heads.value_size], f[heads.value_size]};
+  }
   Balls v(const Frame& f, Index n, Span tokens, Index head) const {
-    return activated(f, n, tokens,
-                     {2 * f[heads.key_heads] * f[heads.key_size] + head * f[heads.value_size], f[heads.value_size]});
+    return activated(f, n, tokens, value_channels(f, head));
+  }
+  void expect_v(Frame& f, Operand v, Index n, Span tokens, Index head) const {
+    const Conv::Filter filter = conv.filter(f, value_channels(f, head));
+    expect_elementwise(f, v(tokens, head, all), activation(f, filter), conv.window(f, n, tokens, filter.channels),
+                       shared(filter.weights), shared(filter.offsets));
   }
 };
 
@@ -80,8 +94,7 @@ Op gdn_conv_prep() {
         f.expect(q(tokens, head, all), l2_normalized(projection.q(f, n, tokens, head), fused_eps));
         f.expect(k(tokens, head, all), l2_normalized(projection.k(f, n, tokens, head), fused_eps));
       }
-      for (Index head = 0; head < f[heads.value_heads]; ++head)
-        f.expect(v(tokens, head, all), projection.v(f, n, tokens, head));
+      for (Index head = 0; head < f[heads.value_heads]; ++head) projection.expect_v(f, v, n, tokens, head);
       f.expect(g(tokens, all), running_sums(gates.g(f, tokens, all)));
       f.expect(beta(tokens, all), gates.beta(f, tokens, all));
     });

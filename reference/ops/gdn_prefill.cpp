@@ -9,6 +9,15 @@ namespace {
 constexpr std::array<Index, 3> other_chunks{128, 32, 16};
 std::string chunk_step(Index size) { return "chunks-of-" + std::to_string(size); }
 
+// How far some value heads of one key head have come through sequence `n`.
+struct Progress {
+  Index n;
+  Span heads;
+  Index chunk = 0;
+  std::unique_ptr<DeltaScan> scan;
+  std::vector<double> errors;  // Squared, of each head so far.
+};
+
 struct Prefill {
   Heads heads;
   Operand q, k, v, g, beta, initial, out, final;
@@ -19,33 +28,50 @@ struct Prefill {
                           : Balls::filled(f[heads.value_size], f[heads.key_size], 0);
   }
 
-  // `value_heads` share one key head.
-  void expect_within_noise(Frame& f, Index n, Span value_heads) const {
-    const Span sequence = f.sequences()[n].tokens;
-    const Index key_head = value_heads.begin / f[heads.ratio];
-    const DeltaFormats formats{f.format(k), f.format(out), f.format(final)};
-    std::vector<DeltaScan> scans;
-    for (Index head = value_heads.begin; head < value_heads.end(); ++head) {
-      scans.emplace_back(transpose(first_state(f, n, head)), f.real(scale), formats, f.effort());
-    }
-    std::vector<double> errors(scans.size());
-    Index chunk = chunk_tokens;
-    for (const Index size : other_chunks) chunk = f.uses(chunk_step(size)) ? size : chunk;
-    for (Index c = 0; c * chunk < sequence.count && !f.satisfied(); ++c) {
-      const Span tokens = piece_of(sequence, c, chunk);
-      const DeltaKeys keys(f.load(q(tokens, key_head, all)), f.load(k(tokens, key_head, all)));
-      for (Index i = 0; i < value_heads.count; ++i) {
-        const Index head = value_heads.begin + i;
-        const NoisyTile tile =
-            scans[i].advance(keys, f.load(v(tokens, head, all)), f.load(g(tokens, head)), f.load(beta(tokens, head)));
-        errors[i] += f.expect_noisy(out(tokens, head, all), tile);
+  void start(const Frame& f, Progress& at) const {
+    std::vector<Balls> states;
+    for (Index head = at.heads.begin; head < at.heads.end(); ++head) states.push_back(first_state(f, at.n, head));
+    at.scan = DeltaScan::start(states, f.real(scale), {f.format(k), f.format(out), f.format(final)}, f.effort());
+    at.errors.resize(states.size());
+  }
+
+  void expect_chunk(Frame& f, Progress& at, Span tokens, Span next) const {
+    const Index key_head = at.heads.begin / f[heads.ratio];
+    at.scan->start_chunk(f.load(q(tokens, key_head, all)), f.load(k(tokens, key_head, all)));
+    for (Index i = 0; i < at.heads.count; ++i) {
+      const Index head = at.heads.begin + i;
+      f.need_soon({out(tokens, head, all)});
+      if (head + 1 < at.heads.end()) {
+        f.need_soon({v(tokens, head + 1, all)});
+      } else {
+        f.need_soon({q(next, key_head, all), k(next, key_head, all), v(next, at.heads.begin, all)});
       }
+      const NoisyTile tile =
+          at.scan->advance(i, f.load(v(tokens, head, all)), f.load(g(tokens, head)), f.load(beta(tokens, head)));
+      at.errors[i] += f.expect_noisy(out(tokens, head, all), tile);
     }
-    for (Index i = 0; i < value_heads.count; ++i) {
-      const Index head = value_heads.begin + i;
-      f.expect_noisy_total(out(sequence, head, all), scans[i].output_noise(), errors[i]);
-      f.expect_noisy(final(n, head, all, all).transposed(), scans[i].state());
+  }
+
+  // Takes a few chunks, and returns whether there are more.
+  bool expect_within_noise(Frame& f, Progress& at) const {
+    constexpr Index chunks_per_step = 4;
+    const Span sequence = f.sequences()[at.n].tokens;
+    Index size = chunk_tokens;
+    for (const Index other : other_chunks) size = f.uses(chunk_step(other)) ? other : size;
+    const Index chunks = ceil_div(sequence.count, size);
+    if (!at.scan) start(f, at);
+    for (const Index end = std::min(at.chunk + chunks_per_step, chunks); at.chunk < end && !f.satisfied(); ++at.chunk) {
+      expect_chunk(f, at, piece_of(sequence, at.chunk, size),
+                   at.chunk + 1 < chunks ? piece_of(sequence, at.chunk + 1, size) : Span{0, 0});
     }
+    if (at.chunk < chunks) return true;
+    for (Index i = 0; i < at.heads.count; ++i) {
+      const Index head = at.heads.begin + i;
+      f.expect_noisy_total(out(sequence, head, all), at.scan->output_noise(i), at.errors[i]);
+      f.expect_noisy(final(at.n, head, all, all).transposed(), at.scan->state(i));
+    }
+    at.scan.reset();
+    return false;
   }
 
   void expect_recurrence(Frame& f, Index n, Index head) const {
@@ -95,11 +121,14 @@ Op gdn_prefill() {
     // Value heads share their key head's products, unless that would leave cores idle.
     const bool shares = frame.uses("chunked") && sequences * frame[prefill.heads.key_heads] >= Frame::threads();
     const Index group = shares ? frame[prefill.heads.ratio] : 1;
-    frame.parallel(sequences * value_heads / group, [&](Frame& f, Index task) {
-      const Index n = task * group / value_heads;
-      const Span heads{task * group % value_heads, group};
-      if (f.uses("chunked") && f.sequences()[n].live()) return prefill.expect_within_noise(f, n, heads);
-      for (Index head = heads.begin; head < heads.end(); ++head) prefill.expect_recurrence(f, n, head);
+    std::vector<Progress> tasks;
+    for (Index first = 0; first < sequences * value_heads; first += group)
+      tasks.push_back({first / value_heads, {first % value_heads, group}});
+    frame.parallel_in_steps(std::ssize(tasks), [&](Frame& f, Index task) {
+      Progress& at = tasks[task];
+      if (f.uses("chunked") && f.sequences()[at.n].live()) return prefill.expect_within_noise(f, at);
+      for (Index head = at.heads.begin; head < at.heads.end(); ++head) prefill.expect_recurrence(f, at.n, head);
+      return false;
     });
   });
 }

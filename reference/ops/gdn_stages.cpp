@@ -91,8 +91,7 @@ Op gdn_kkt() {
       const Balls keys = f.load(k(chunk.tokens, head / f[heads.ratio], all));
       Balls scaled = f.narrow_if("narrow-keys", keys * column(f, beta, chunk.tokens, head), f.format(k));
       if (f.uses("tf32-keys")) scaled = truncate_to_tf32(scaled);
-      const Balls mixing =
-          matrix_product(scaled, keys, Transpose::right) * pairwise_decays(summed_decays(f, g, chunk.tokens, head));
+      const Balls mixing = lower_products(scaled, keys) * pairwise_decays(summed_decays(f, g, chunk.tokens, head));
       f.expect(out(chunk.tokens, head, all), padded_with_zeros(lower_triangle(mixing, -1)));
     });
   });
@@ -228,11 +227,19 @@ Op gdn_chunk_o() {
     const Balls factor = Balls::scalar(frame.real(scale));
     for_chunks(frame, heads.key_heads, [&](Frame& f, const Stretch& chunk, Index key_head) {
       const Balls queries = f.load(q(chunk.tokens, key_head, all));
-      Balls products = matrix_product(queries, f.load(k(chunk.tokens, key_head, all)), Transpose::right);
+      const Index snapshot = f.sequences()[chunk.sequence].first_chunk + chunk.index;
+      f.need_soon({h(snapshot, key_head * f[heads.ratio], all, all)});
+      Balls products = lower_products(queries, f.load(k(chunk.tokens, key_head, all)));
       if (scales_first) products = products * factor;
       for (Index head = key_head * f[heads.ratio]; head < (key_head + 1) * f[heads.ratio]; ++head) {
         const Balls sums = summed_decays(f, g, chunk.tokens, head);
-        const Balls state = f.load(h(f.sequences()[chunk.sequence].first_chunk + chunk.index, head, all, all));
+        const Balls state = f.load(h(snapshot, head, all, all));
+        f.need_soon({v(chunk.tokens, head, all), out(chunk.tokens, head, all)});
+        if (head + 1 < (key_head + 1) * f[heads.ratio]) {
+          f.need_soon({h(snapshot, head + 1, all, all)});
+        } else if (key_head + 1 < f[heads.key_heads]) {
+          f.need_soon({q(chunk.tokens, key_head + 1, all), k(chunk.tokens, key_head + 1, all)});
+        }
         const Balls recalled =
             matrix_product(queries, state, Transpose::right) * (scales_first ? exp(sums) * factor : exp(sums));
         const Balls scores =

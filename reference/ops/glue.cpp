@@ -1,6 +1,7 @@
 // The small ops around the delta rule: its gates and its two norms.
 #include "gdn.hpp"
 #include "ops.hpp"
+#include "radiance/reference/elementwise.hpp"
 
 namespace radiance::ops {
 namespace {
@@ -34,10 +35,14 @@ Param declare_eps(OpBuilder& op) {
   return op.param({"eps", "Added inside the root", ParamType::real, {"1e-06", "1e-06", "1e-05", "0.0123"}});
 }
 
-// Runs `tile` on groups of rows that fit the first-level cache.
-void for_row_tiles(Frame& frame, Index rows, Index columns, const std::function<void(Frame&, Span)>& tile) {
-  const Index height = std::max<Index>(1, 1024 / columns);
-  frame.parallel(ceil_div(rows, height), [&](Frame& f, Index task) { tile(f, piece(task, height, rows)); });
+// Runs `tile` on groups of rows with about so many elements. It is also told the group that is likely to come next.
+void for_row_tiles(Frame& frame, Index rows, Index columns, Index elements,
+                   const std::function<void(Frame&, Span rows, Span next)>& tile) {
+  const Index height = std::max<Index>(1, elements / columns);
+  const Index tiles = ceil_div(rows, height);
+  frame.parallel(tiles, [&](Frame& f, Index task) {
+    tile(f, piece(task, height, rows), task + 1 < tiles ? piece(task + 1, height, rows) : Span{0, 0});
+  });
 }
 
 }  // namespace
@@ -58,7 +63,7 @@ Op gdn_gating() {
     return pinned({{"tokens", length}, {"value_heads", model.value_heads}}, Gates::preset(model));
   };
   return op.reference([=](Frame& frame) {
-    for_row_tiles(frame, frame[tokens], frame[heads], [&](Frame& f, Span rows) {
+    for_row_tiles(frame, frame[tokens], frame[heads], 1024, [&](Frame& f, Span rows, Span) {
       f.expect(g(rows, all), gates.g(f, rows, all));
       f.expect(beta(rows, all), gates.beta(f, rows, all));
     });
@@ -72,9 +77,12 @@ Op l2norm() {
   const Operand out = op.output("out", "The scaled rows", {axes.rows, axes.channels}, "dtype");
   const Param eps = declare_eps(op);
   return op.reference([=](Frame& frame) {
-    for_row_tiles(frame, frame[axes.rows], frame[axes.channels], [&, epsilon = frame.real(eps)](Frame& f, Span rows) {
-      f.expect(out(rows, all), l2_normalized(f.load(x(rows, all)), epsilon));
-    });
+    const auto expect = [&, epsilon = frame.real(eps)](Frame& f, Span rows, Span next) {
+      f.need_soon({out(rows, all), x(next, all)});
+      const Balls values = f.load(x(rows, all));
+      expect_elementwise(f, out(rows, all), std::multiplies(), values, reciprocal_norms(values, epsilon));
+    };
+    for_row_tiles(frame, frame[axes.rows], frame[axes.channels], elementwise_region, expect);
   });
 }
 
@@ -94,13 +102,18 @@ Op gated_rmsnorm() {
     const Balls weights = frame.load(weight(all));
     const Balls epsilon = Balls::scalar(frame.real(eps));
     const Balls share = Balls::scalar(1 / static_cast<double>(frame[axes.channels]));
-    for_row_tiles(frame, frame[axes.rows], frame[axes.channels], [&](Frame& f, Span rows) {
-      const auto narrow = [&](const Balls& values) { return f.narrow_if("narrow-normalized", values, f.format(x)); };
+    const bool is_silu = frame.word(activation) == "silu";
+    const auto narrow = [&](const auto& row) { return frame.narrow_if("narrow-normalized", row, frame.format(x)); };
+    const auto formula = [&](const auto& values, const auto& scales, const auto& factors, const auto& gates) {
+      return narrow(narrow(values * scales) * factors) * (is_silu ? silu(gates) : sigmoid(gates));
+    };
+    const auto expect = [&](Frame& f, Span rows, Span next) {
+      f.need_soon({out(rows, all), x(next, all), z(next, all)});
       const Balls values = f.load(x(rows, all));
-      const Balls normalized = narrow(narrow(values * rsqrt(row_sums_of_squares(values) * share + epsilon)) * weights);
-      const Balls gates = f.load(z(rows, all));
-      f.expect(out(rows, all), normalized * (f.word(activation) == "silu" ? silu(gates) : sigmoid(gates)));
-    });
+      expect_elementwise(f, out(rows, all), formula, values, rsqrt(row_sums_of_squares(values) * share + epsilon),
+                         shared(weights), f.load(z(rows, all)));
+    };
+    for_row_tiles(frame, frame[axes.rows], frame[axes.channels], elementwise_region, expect);
   });
 }
 

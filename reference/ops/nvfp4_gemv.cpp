@@ -56,12 +56,16 @@ Fill fill_scales(std::optional<Axis> rows, Axis blocks) {
 }
 
 // The scales of one row, in order; a blocked row ends with up to three of padding.
-Balls row_scales(const Tensor& scales, bool blocked, Index batch, Index row, Index blocks) {
+Tile row_scales(const Tensor& scales, bool blocked, Index batch, Index row, Index blocks) {
   const Index step = scales.strides.back();
   if (!blocked)
-    return load({scales.format, scales.address(Position{batch, scales.rank() == 3 ? row : 0}), 1, blocks, 0, step});
-  return load({scales.format, scales.address(Position{batch, blocked_offset(row, blocks)}),
-               ceil_div(blocks, tile_blocks), tile_blocks, tile_bytes * step, step});
+    return {scales.format, scales.address(Position{batch, scales.rank() == 3 ? row : 0}), 1, blocks, 0, step};
+  return {scales.format,
+          scales.address(Position{batch, blocked_offset(row, blocks)}),
+          ceil_div(blocks, tile_blocks),
+          tile_blocks,
+          tile_bytes * step,
+          step};
 }
 
 }  // namespace
@@ -115,14 +119,11 @@ Op nvfp4_gemv() {
     frame.parallel(frame[batches] * tiles, [&](Frame& f, Index task) {
       const Index batch = task / tiles;
       const Span span = piece(task % tiles, tile, f[m]);
-      std::vector<Balls> scales;
       std::vector<Fp4Row> rows;
-      for (Index i = span.begin; i < span.end(); ++i) {
-        scales.push_back(row_scales(f.input(sfa), is_blocked, batch, i, f[blocks]));
-        rows.push_back({matrices.address(Position{batch, i}), scales.back().mid});
-      }
-      const Balls vector_scales = row_scales(f.input(sfb), is_blocked, batch, 0, f[blocks]);
-      const Fp4Row vector{vectors.address(Position{batch}), vector_scales.mid};
+      for (Index i = span.begin; i < span.end(); ++i)
+        rows.push_back(
+            {matrices.address(Position{batch, i}), row_scales(f.input(sfa), is_blocked, batch, i, f[blocks])});
+      const Fp4Row vector{vectors.address(Position{batch}), row_scales(f.input(sfb), is_blocked, batch, 0, f[blocks])};
       f.expect(out(batch, span), fp4_dots(rows, vector, f[k], accumulation(f, Format::f16)));
     });
   });

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <vector>
 
+#include "radiance/core/format.hpp"
 #include "radiance/core/random.hpp"
 
 namespace radiance::test {
@@ -63,6 +64,12 @@ inline float dot(std::span<const Term> terms, Summation how) {
   return sum;
 }
 
+/// How the sums of the splits are joined.
+struct Partials {
+  Format format = Format::f32;
+  bool in_place = false;  ///< Whether the running sum has that format too.
+};
+
 /// One way to evaluate every dot product of a call, as a kernel has.
 struct Evaluation {
   Summation how;
@@ -77,13 +84,16 @@ struct Evaluation {
             random.pick<std::size_t>({1, 1, 1, 2, 8, 32}), random.chance(0.5), random.chance(0.3), seed};
   }
 
-  float operator()(std::vector<Term> terms, float (*narrow_partial)(float) = nullptr) const {
+  float operator()(std::vector<Term> terms, Partials partials = {}) const {
     if (shuffles) Random(seed).shuffle(terms);
     std::vector<std::vector<Term>> parts(splits);
     for (std::size_t i = 0; i < terms.size(); ++i)
       parts[by_lane ? i % splits : i * splits / terms.size()].push_back(terms[i]);
     float sum = 0;
-    for (const auto& part : parts) sum += narrow_partial != nullptr ? narrow_partial(dot(part, how)) : dot(part, how);
+    for (const auto& part : parts) {
+      sum += static_cast<float>(round_to(partials.format, dot(part, how)));
+      if (partials.in_place) sum = static_cast<float>(round_to(partials.format, sum));
+    }
     return sum;
   }
 };

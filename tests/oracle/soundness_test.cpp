@@ -22,7 +22,7 @@ std::uint64_t any_seed() {
 }
 
 Call gemm_by(const Case& generated, const Evaluation& evaluation, Rounding rounding = Rounding::nearest_even,
-             float (*narrow_partial)(float) = nullptr) {
+             test::Partials partials = {}) {
   Capture capture = make_fixture(generated).call.capture();
   const std::vector<double> x = capture.inputs.at("x").values();
   const std::vector<double> weight = capture.inputs.at("weight").values();
@@ -33,7 +33,7 @@ Call gemm_by(const Case& generated, const Evaluation& evaluation, Rounding round
       std::vector<Term> terms(inner);
       for (Index k = 0; k < inner; ++k)
         terms[k] = {static_cast<float>(x[m * inner + k]), static_cast<float>(weight[n * inner + k])};
-      float sum = evaluation(terms, narrow_partial);
+      float sum = evaluation(terms, partials);
       if (capture.inputs.contains("bias")) sum += static_cast<float>(capture.inputs.at("bias").value({n}));
       out.set({m, n}, round_to(out.format, sum, rounding));
     }
@@ -45,6 +45,22 @@ RC_GTEST_PROP(Soundness, EveryF32EvaluationOfAGemmPasses, ()) {
   const Case generated = *cases_of(find_op("skinny_gemm"), {.budget = 1 << 15});
   const Verdict verdict = judge(gemm_by(generated, Evaluation::draw(any_seed())));
   RC_ASSERT_FALSE(verdict.is_wrong());
+}
+
+// The other radii allow two roundings of each term. Where nothing cancels, a reduction in place may pass them.
+RC_GTEST_PROP(Soundness, DeclaredPartialsLeaveFewStragglers, ()) {
+  const Narrowing many_outputs{{"m", {"16"}}, {"n", {"40"}}, {"k", {"40", "256", "520", "1024"}}};
+  const Case generated = *cases_of(find_op("skinny_gemm"), {.narrowing = many_outputs, .reaches_far = false});
+  Random random(any_seed());
+  const test::Partials partials{parse_format(generated.settings.at("dtype")).value(), random.chance(0.5)};
+  const Evaluation evaluation{Evaluation::draw(random.bits()).how,
+                              static_cast<std::size_t>(random.between(2, partials.in_place ? 32 : 128))};
+  const Verdict verdict =
+      judge(gemm_by(generated, evaluation, Rounding::nearest_even, partials), {.recipe = "narrow-partials"});
+  for (const Finding& finding : verdict.findings) {
+    RC_LOG() << evaluation.splits << " splits: " << finding.summary;
+    RC_ASSERT(partials.in_place && finding.kind == "value");
+  }
 }
 
 RC_GTEST_PROP(Soundness, EveryF32EvaluationOfAConvolutionPasses, ()) {
@@ -86,7 +102,7 @@ RC_GTEST_PROP(Soundness, FunctionsHoldTheirWorstFastIntrinsic, ()) {
     return static_cast<float>(value + random.sign() * (ulps - 0.5) * ulp(Format::f32, value));
   };
   const auto fast_exp = [&](float x) {
-    return x < -87.3F ? 0 : x > 88.723F ? HUGE_VALF : off(std::exp(double{x}), 2 + std::floor(std::abs(1.173 * x)));
+    return x < -87.3366F ? 0 : x > 88.723F ? HUGE_VALF : off(std::exp(double{x}), 2 + std::floor(std::abs(1.173 * x)));
   };
   const auto fast_log = [&](float x) {
     return x <= 2 ? static_cast<float>(std::log(double{x}) + random.sign() * 0x1.7p-22) : off(std::log(double{x}), 3);
@@ -157,10 +173,24 @@ class LongSum : public ::testing::TestWithParam<const char*> {
 TEST_P(LongSum, PassesWithF32Partials) { EXPECT_EQ(judge(gemm_by(generated, split)).status, Status::pass); }
 
 TEST_P(LongSum, FailsWithBf16Partials) {
-  const auto narrow = [](float partial) { return static_cast<float>(round_to(Format::bf16, partial)); };
-  const Call call = gemm_by(generated, split, Rounding::nearest_even, narrow);
+  const Call call = gemm_by(generated, split, Rounding::nearest_even, {Format::bf16});
   EXPECT_EQ(judge(call).status, Status::fail);
-  EXPECT_EQ(judge(call, {.recipe = "narrow-partials"}).status, Status::pass);
+}
+
+// The noise of bf16 partials is only twice that of 32 f16 splits in place, so this takes thousands of outputs.
+TEST_P(LongSum, AdmitsDeclaredPartialsOnlyInItsOwnFormat) {
+  const Call call = gemm_by(generated.with("n", "256"), split, Rounding::nearest_even, {Format::bf16});
+  const bool are_its_own = generated.settings.at("dtype") == "bf16";
+  EXPECT_EQ(judge(call, {.recipe = "narrow-partials"}).status, are_its_own ? Status::pass : Status::fail);
+}
+
+TEST_P(LongSum, PassesWithDeclaredPartialsOfAnyCount) {
+  const Format format = parse_format(generated.settings.at("dtype")).value();
+  for (const auto& [splits, in_place] : {std::pair{2, false}, {200, false}, {3, true}, {32, true}}) {
+    const Evaluation evaluation{test::Summation::sequential, static_cast<std::size_t>(splits)};
+    const Call call = gemm_by(generated, evaluation, Rounding::nearest_even, {format, in_place});
+    EXPECT_EQ(judge(call, {.recipe = "narrow-partials"}).status, Status::pass) << splits << in_place;
+  }
 }
 
 TEST_P(LongSum, KeepsItsPowerWithABias) {
@@ -177,6 +207,7 @@ TEST_P(LongSum, FailsWithATruncatedOutput) {
 
 INSTANTIATE_TEST_SUITE_P(Gemm, LongSum,
                          ::testing::Values("skinny_gemm m=8 n=24 k=5120", "skinny_gemm m=8 n=24 k=16384",
+                                           "skinny_gemm m=8 n=24 k=2048 dtype=f16",
                                            "skinny_gemm m=8 n=24 k=16384 dtype=f16"));
 
 }  // namespace

@@ -53,9 +53,14 @@ int run_program(int count, char** arguments) {
   int exit_code = 0;
   const Command root(app, exit_code);
   root.require_subcommand();
-  for (const auto add : {add_run, add_same_bits, add_scenario, add_check, add_replay, add_compare, add_pack, add_golden,
-                         add_selftest, add_ops, add_bench, add_merge})
-    add(root);
+  // Declaring every command's options takes longer than judging a small call, and scripts run `check` by the thousand.
+  if (count > 1 && std::string_view(arguments[1]) == "check") {
+    add_check(root);
+  } else {
+    for (const auto add : {add_run, add_same_bits, add_scenario, add_check, add_replay, add_compare, add_pack,
+                           add_golden, add_selftest, add_ops, add_bench, add_merge})
+      add(root);
+  }
   try {
     app.parse(count, arguments);
   } catch (const CLI::ParseError& error) {

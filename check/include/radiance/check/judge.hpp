@@ -16,6 +16,8 @@ struct JudgeOptions {
   bool explain = true;
   /// Whether to fill in each output's heat map and histogram, which takes a further pass.
   bool detail = false;
+  /// Whether f32 may settle the outputs that it proves accepted. That changes no verdict, only the time it takes.
+  bool first_passes = true;
 };
 
 /// Judges a call's outputs against the reference. The verdict does not depend on the thread count.

@@ -42,6 +42,8 @@ struct Narrow {
 
 /// Subnormal bf16 and f32 values may be read as zero, and subnormal f16 values if `flush_f16`.
 Balls load(const Tile& tile, bool flush_f16 = false);
+/// A hint that this thread will load the tile after its next few matrix products.
+void load_soon(const Tile& tile);
 
 Balls stack(const Balls& top, const Balls& bottom);
 Balls block(const Balls& balls, Span rows, Span columns);

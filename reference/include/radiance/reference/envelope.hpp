@@ -4,11 +4,11 @@
 
 namespace radiance {
 
-/// How much work a noise envelope takes.
+/// How much work a reference does.
 enum class Effort : std::uint8_t {
-  screen,    ///< Few probes, and products in f32 where outputs have 16 bits. It can only settle a clear pass.
-  exact,     ///< Few probes, and all in fp64.
-  thorough,  ///< Many probes, and all in fp64.
+  screen,    ///< With first passes in f32, which can only accept, and few probes in a noise envelope.
+  exact,     ///< All in fp64, with few probes.
+  thorough,  ///< All in fp64, with many probes.
 };
 
 /// The squared error that rounding gives a right kernel, over some set of elements.
@@ -29,15 +29,7 @@ struct NoisyTile {
   std::vector<double> row_keys;
   double bias = 0;         ///< The most that a right kernel's gain differs from one, on average.
   bool fills_f32 = false;  ///< Whether a right kernel's values need more bits than bf16 has.
-};
-
-/// The queries and keys of one chunk, which the value heads of a key head share.
-struct DeltaKeys {
-  DeltaKeys(const Balls& queries, const Balls& keys);
-
-  Balls stacked;  ///< Keys above queries.
-  Balls gram;     ///< stacked * transpose(keys)
-  bool are_fine;  ///< Whether the keys have too many bits for any sum of them to be exact.
+  bool is_rough = false;   ///< Whether it was computed in f32.
 };
 
 /// Where a chunked kernel narrows.
@@ -47,22 +39,21 @@ struct DeltaFormats {
   Format state;
 };
 
-/// The chunked gated delta rule for one value head in fp64, with an estimate of a right kernel's noise.
+/// The chunked gated delta rule for value heads that share their keys, with an estimate of a right kernel's noise.
 class DeltaScan {
  public:
-  /// `state` is [K, V].
-  DeltaScan(const Balls& state, double scale, DeltaFormats formats, Effort effort);
+  /// Each head's state is [V, K].
+  static std::unique_ptr<DeltaScan> start(std::span<const Balls> states, double scale, DeltaFormats formats,
+                                          Effort effort);
+  virtual ~DeltaScan() = default;
 
+  virtual void start_chunk(const Balls& queries, const Balls& keys) = 0;
   /// `v` is [tokens, V]; `g` and `beta` hold one value per token. Returns the chunk's output.
-  NoisyTile advance(const DeltaKeys& keys, const Balls& v, const Balls& g, const Balls& beta);
+  virtual NoisyTile advance(Index head, const Balls& v, const Balls& g, const Balls& beta) = 0;
   /// Of all outputs so far.
-  Noise output_noise() const;
+  virtual Noise output_noise(Index head) const = 0;
   /// [K, V]
-  NoisyTile state() const;
-
- private:
-  class Head;
-  std::shared_ptr<Head> head_;
+  virtual NoisyTile state(Index head) const = 0;
 };
 
 }  // namespace radiance

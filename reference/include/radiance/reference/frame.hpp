@@ -2,10 +2,18 @@
 
 #include "radiance/core/call.hpp"
 #include "radiance/core/recipe.hpp"
+#include "radiance/reference/enclosures.hpp"
 #include "radiance/reference/envelope.hpp"
+#include "radiance/reference/screen.hpp"
 #include "radiance/reference/sums.hpp"
 
 namespace radiance {
+
+/// How a first pass accepted a region.
+enum class Settled : std::uint8_t {
+  exactly,  ///< Under proven bounds, with the figures that its balls would give.
+  roughly,  ///< Under statistical bounds, with figures that may be a little off.
+};
 
 /// Takes what a reference expects of the outputs, a tile at a time, while the tile is in cache.
 class Sink {
@@ -19,6 +27,8 @@ class Sink {
   virtual double expect_noisy(const Region& region, const NoisyTile& tile) = 0;
   /// Judges several tiles together, such as all chunks of one head, given the sum of their squared errors.
   virtual void expect_noisy_total(const Region& region, Noise noise, double squared_error) = 0;
+  /// Every output of the region is accepted. Only a reference under Effort::screen says so.
+  virtual void settle(const Region& region, const Screen& found, Settled how);
 
   /// A sink for one thread. They are joined in the order made, so results do not depend on the thread count.
   virtual std::unique_ptr<Sink> fork() = 0;
@@ -46,21 +56,32 @@ class Frame {
   /// Whether the verdict is settled, so that a long task may stop.
   bool satisfied() const { return sink_.satisfied(); }
 
+  /// Of a state, what it held before the call.
+  Tile memory(const Region& region) const;
   Balls load(const Region& region) const;
+  /// A hint that the regions will be loaded, or judged, after the next few matrix products.
+  void need_soon(std::initializer_list<Region> regions) const;
   /// The kernel's own output, for a reference that restarts from it.
   Balls observed(const Region& region) const;
   /// How the recipe narrows an intermediate value, and how it rounds an output.
   Narrow narrowing(Format format) const;
   Narrow rounding(Operand output) const { return {format(output), recipe_.rounding()}; }
-  Balls narrow(const Balls& values, Format format) const { return radiance::narrow(values, narrowing(format)); }
+  template <class Values>
+  Values narrow(const Values& values, Format format) const {
+    return radiance::narrow(values, narrowing(format));
+  }
   /// Narrows only if the recipe has the step.
-  Balls narrow_if(std::string_view step, const Balls& values, Format format) const;
+  template <class Values>
+  Values narrow_if(std::string_view step, const Values& values, Format format) const {
+    return uses(step) && format != Format::f32 ? narrow(values, format) : values;
+  }
 
   void expect(const Region& region, const Balls& values) { sink_.expect(region, values); }
   double expect_noisy(const Region& region, const NoisyTile& tile) { return sink_.expect_noisy(region, tile); }
   void expect_noisy_total(const Region& region, Noise noise, double squared_error) {
     sink_.expect_noisy_total(region, noise, squared_error);
   }
+  void settle(const Region& region, const Screen& found, Settled how) { sink_.settle(region, found, how); }
   /// The output region holds the input region, converted if their formats differ.
   void expect_copy(const Region& output, const Region& input);
   void expect_zeros(const Region& output);
@@ -68,6 +89,8 @@ class Frame {
   static Index threads();
   /// Runs independent tasks on all cores.
   void parallel(Index tasks, const std::function<void(Frame&, Index)>& task);
+  /// The same for a few long tasks, which may change threads between steps. `step` returns whether its task has more.
+  void parallel_in_steps(Index tasks, const std::function<bool(Frame&, Index)>& step);
 
  private:
   const Call& call_;

@@ -12,11 +12,12 @@ Balls accepted_values(const double* mid, const double* radius, Index count, Narr
 
 /// What comparing outputs with their balls found. Counts are doubles so that the loops vectorise.
 struct Screen {
-  double outside = 0;     ///< Beyond the radius, the plausible one where there is one.
-  double misrounded = 0;  ///< Not the rounded midpoint.
-  double unbounded = 0;   ///< Any value would do.
-  double telling = 0;     ///< Zero would have failed.
-  double inexact = 0;     ///< The radius is not zero.
+  double outside = 0;      ///< Beyond the radius, the plausible one where there is one.
+  double misrounded = 0;   ///< Not the rounded midpoint.
+  double unbounded = 0;    ///< Any value would do.
+  double telling = 0;      ///< Zero would have failed.
+  double inexact = 0;      ///< The radius is not zero.
+  double untruncated = 0;  ///< Of a rough screen: certainly not the truncated midpoint.
   double error_squares = 0;
   double reference_squares = 0;
   double radius_used = 0;  ///< The largest share of its radius that any element needed.
@@ -29,6 +30,20 @@ struct Screen {
 
 /// A non-finite midpoint demands a non-finite output if `propagates_nan`.
 Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool propagates_nan);
+
+/// A first pass over a LongDot with f32 accumulation, of left * transpose(right) plus `bias`, which may have no rows.
+/// It gives a screen only if it proves that every output lies within its typical and its plausible radius, and that
+/// these are finite, not zero, and for some output exclude zero. Its figures are from f32 sums and narrower radii.
+std::optional<Screen> screen_rough_dots(const Tile& left, const Tile& right, const Balls& bias, const Balls& observed,
+                                        Narrow to);
+
+/// How far an output row is from the reference.
+struct RowError {
+  double error = 0;  ///< Squared, as is the size.
+  double size = 0;
+  double along = 0;  ///< The error's dot product with the reference.
+};
+std::vector<RowError> row_errors(const Balls& observed, const Balls& expected);
 
 /// The elements that lie beyond their typical radius.
 struct Stragglers {

@@ -10,13 +10,9 @@ namespace radiance {
 /// The relative error of a sum of `terms` products, against the sum of their magnitudes.
 double sum_error(Index terms);
 
-struct Product {
-  Balls left;
-  Balls right;  ///< May have one row.
-};
-
-/// The elementwise sum of products and of `addend`, if any. Each product is first rounded to `products`, if given.
-Balls sum_of_products(std::span<const Product> terms, const Balls* addend, std::optional<Narrow> products);
+/// Row i is the sum of `addend`, which may have no rows, and of window[i + j] * weights[j] over the rows j of
+/// `weights`. Each product is first rounded to `products`, if given.
+Balls convolve(const Balls& window, const Balls& weights, const Balls& addend, std::optional<Narrow> products);
 /// A column.
 Balls row_sums_of_squares(const Balls& balls);
 /// Prefix sums down each column.
@@ -29,6 +25,8 @@ enum class Transpose : std::uint8_t { neither, left, right };
 
 /// A matrix product. `addend`, if given, may be the accumulator's first value.
 Balls matrix_product(const Balls& left, const Balls& right, Transpose which, const Balls* addend = nullptr);
+/// left * transpose(right), for a caller who keeps only the cells up to the diagonal. The others may be wrong.
+Balls lower_products(const Balls& left, const Balls& right);
 
 /// The inverse of I + A, where A is strictly lower triangular, by substitution in either direction.
 Balls unit_lower_inverse(const Balls& strictly_lower);
@@ -57,7 +55,19 @@ class LongDot {
   Balls total() const;
 
  private:
+  /// The prefix sums once more, in short steps. Only 16-bit partials need them.
+  struct Path {
+    Balls sum;
+    Balls energy;  ///< The sum of their squares, over all terms.
+    Index longest_step = 0;
+  };
+
+  void add_stretch(std::span<const double> sums, std::span<const double> magnitudes, Index terms, double grain);
+  void follow(std::span<const double> sums, Index terms);
+  double typical_with_partials(Index cell, double norm, double visible_drift) const;
+
   Accumulation accumulation_;
+  Path path_;
   Index terms_ = 0;
   double grain_;
   Balls sum_;
@@ -72,12 +82,12 @@ class LongDot {
 /// Takes a LongDot's total through further operations, which on their own would keep only the proven radius.
 Balls through_each_radius(const Balls& total, const std::function<Balls(const Balls&)>& operations);
 
-/// One row of NVFP4 operands: two codes a byte, and one scale per 16 codes.
+/// One row of NVFP4 operands: two codes a byte, and one e4m3 scale per 16 codes.
 struct Fp4Row {
   const std::byte* codes;
-  const double* scales;
+  Tile scales;  ///< Row by row. There may be more than are needed.
 };
 /// The dot product of each row with `vector`, as one row.
-Balls fp4_dots(std::span<const Fp4Row> rows, Fp4Row vector, Index length, Accumulation accumulation);
+Balls fp4_dots(std::span<const Fp4Row> rows, const Fp4Row& vector, Index length, Accumulation accumulation);
 
 }  // namespace radiance

@@ -1,0 +1,123 @@
+#include "radiance/reference/elementwise.hpp"
+
+#include <cstring>
+
+namespace radiance {
+namespace {
+
+// The rows of a region are taken a few at a time, so that every intermediate value stays in the first-level cache.
+constexpr Index elements_at_once = 2048;
+
+class Elementwise {
+ public:
+  Elementwise(Frame& frame, const Region& region, const TileFormula& formula, std::span<const Argument> arguments)
+      : frame_(frame),
+        region_(region),
+        formula_(formula),
+        arguments_(arguments),
+        observed_(frame.memory(region)),
+        height_(std::max<Index>(1, elements_at_once / std::max<Index>(observed_.columns, 1))) {}
+
+  void expect_each() const {
+    std::vector<Balls> tiles(arguments_.size());
+    for (Index first = 0; first < observed_.rows; first += height_) {
+      const Span rows{first, std::min(height_, observed_.rows - first)};
+      for (std::size_t i = 0; i < tiles.size(); ++i) tiles[i] = rows_of(arguments_[i], rows);
+      Region part = region_;
+      part.origin = region_.position(first, 0);
+      part.rows = rows.count;
+      frame_.expect(part, formula_.on_balls(tiles));
+    }
+  }
+
+  // Only the outputs that their enclosures leave in doubt get balls, which are the very ones that `expect_each` would
+  // give them. Returns false, having reported nothing, unless all are accepted and nothing else is left open.
+  bool settle() const {
+    const Narrow rounding = frame_.rounding({region_.operand});
+    if (frame_.effort() != Effort::screen || info(rounding.format).bytes != 2 ||
+        rounding.rounding == Rounding::toward_zero || observed_.rows * observed_.columns < elements_at_once)
+      return false;
+    std::optional<Doubts> doubts = find_doubts();
+    if (!doubts) return false;
+    // The balls must also show that some output has a radius, and that zero would fail for some.
+    std::optional<Screen> found;
+    if (!doubts->rows.empty()) {
+      std::vector<Balls> tiles;
+      for (const Argument& argument : arguments_) tiles.push_back(picked(argument, *doubts));
+      found = screen(picked_outputs(*doubts), formula_.on_balls(tiles), rounding, true);
+    }
+    if (!found || found->outside > 0 || found->inexact == 0 || found->telling == 0) return false;
+    found->error_squares += doubts->error_squares;
+    found->reference_squares += doubts->reference_squares;
+    frame_.settle(region_, *found, Settled::exactly);
+    return true;
+  }
+
+ private:
+  Index further_rows(const Argument& argument) const { return argument.balls.rows - observed_.rows; }
+  Balls rows_of(const Argument& argument, Span rows) const {
+    return argument.is_shared ? argument.balls
+                              : argument.balls.slice({rows.begin, rows.count + further_rows(argument)});
+  }
+
+  // Nothing if there are too many to be worth picking out.
+  std::optional<Doubts> find_doubts() const {
+    Doubts doubts;
+    std::vector<Enclosures> tiles(arguments_.size());
+    for (Index first = 0; first < observed_.rows; first += height_) {
+      const Span rows{first, std::min(height_, observed_.rows - first)};
+      for (std::size_t i = 0; i < tiles.size(); ++i) {
+        if (first == 0 || !arguments_[i].is_shared) tiles[i] = enclose(rows_of(arguments_[i], rows));
+      }
+      Tile part = observed_;
+      part.data = observed_.address(first, 0);
+      part.rows = rows.count;
+      doubts.add(part, formula_.on_enclosures(tiles), first);
+      if (std::ssize(doubts.rows) > rows.end() * observed_.columns / 4) return std::nullopt;
+    }
+    return doubts;
+  }
+
+  // A column for each doubtful output, with all that the formula needs for it.
+  Balls picked(const Argument& argument, const Doubts& doubts) const {
+    const Balls& source = argument.balls;
+    const Index count = std::ssize(doubts.rows);
+    Balls result = Balls::allocate(argument.is_shared ? source.rows : 1 + further_rows(argument), count,
+                                   source.radius != nullptr ? 2 : 1);
+    result.grain = source.grain;
+    result.subnormal_floor = source.subnormal_floor;
+    for (Index row = 0; row < result.rows; ++row) {
+      for (Index i = 0; i < count; ++i) {
+        const Index place = (row + (argument.is_shared ? 0 : doubts.rows[i])) * source.columns +
+                            (source.columns == 1 ? 0 : doubts.columns[i]);
+        result.mid[row * count + i] = source.mid[place];
+        if (source.radius != nullptr) result.radius[row * count + i] = source.radius[place];
+      }
+    }
+    return result;
+  }
+
+  Balls picked_outputs(const Doubts& doubts) const {
+    std::vector<std::uint16_t> codes(doubts.rows.size());
+    for (std::size_t i = 0; i < codes.size(); ++i)
+      std::memcpy(&codes[i], observed_.address(doubts.rows[i], doubts.columns[i]), sizeof codes[i]);
+    return load({observed_.format, reinterpret_cast<const std::byte*>(codes.data()), 1, std::ssize(codes), 0, 2});
+  }
+
+  Frame& frame_;
+  const Region& region_;
+  const TileFormula& formula_;
+  std::span<const Argument> arguments_;
+  Tile observed_;
+  Index height_;
+};
+
+}  // namespace
+
+void expect_formula(Frame& frame, const Region& region, const TileFormula& formula,
+                    std::span<const Argument> arguments) {
+  const Elementwise work(frame, region, formula, arguments);
+  if (!work.settle()) work.expect_each();
+}
+
+}  // namespace radiance

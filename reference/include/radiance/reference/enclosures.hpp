@@ -1,0 +1,40 @@
+#pragma once
+
+#include "radiance/reference/balls.hpp"
+
+namespace radiance {
+
+/// A matrix of f32 midpoints with radii. Each holds the whole ball that the same operations give on Balls, and costs a
+/// small part as much. It is a few times as wide, but still far narrower than a 16-bit ULP. Copies share their storage.
+struct Enclosures {
+  Index rows = 0;
+  Index columns = 0;
+  Index pitch = 0;  ///< Rows are padded to whole vectors. A single column is repeated across its vector.
+  float* mid = nullptr;
+  float* radius = nullptr;  ///< Null if all are zero.
+  std::shared_ptr<double> storage;
+};
+
+/// Balls without radii must be f32 values, as loaded ones are.
+Enclosures enclose(const Balls& balls);
+
+// As for Balls.
+Enclosures operator*(const Enclosures& left, const Enclosures& right);
+Enclosures sigmoid(const Enclosures& values);
+Enclosures silu(const Enclosures& values);
+Enclosures narrow(const Enclosures& values, Narrow to);
+Enclosures convolve(const Enclosures& window, const Enclosures& weights, const Enclosures& addend,
+                    std::optional<Narrow> products);
+
+/// Which outputs their enclosures could not show to be the only accepted value, and the errors of the others.
+struct Doubts {
+  std::vector<Index> rows;
+  std::vector<Index> columns;
+  double error_squares = 0;
+  double reference_squares = 0;
+
+  /// `observed` has 16 bits and was rounded to nearest. Its rows are numbered from `first_row`.
+  void add(const Tile& observed, const Enclosures& expected, Index first_row);
+};
+
+}  // namespace radiance

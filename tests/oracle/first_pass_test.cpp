@@ -1,0 +1,194 @@
+// A first pass in f32 may save time, but must change no verdict.
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "radiance/check/judge.hpp"
+#include "radiance/fixtures/generate.hpp"
+#include "radiance/reference/catalog.hpp"
+#include "radiance/reference/enclosures.hpp"
+#include "radiance/reference/evaluate.hpp"
+#include "radiance/reference/screen.hpp"
+#include "radiance/reference/sums.hpp"
+#include "support.hpp"
+
+namespace radiance {
+namespace {
+
+// Values of one kind in a 16-bit format.
+Tensor hostile_values(Random& random, Format format, Index rows, Index columns) {
+  const double reach = format == Format::f16 ? 15 : 126;
+  const double scale = std::exp2(random.pick<double>({0, 0, 0, 3, 6, -8, -reach, reach / 2, reach - 1}));
+  const double spread = random.pick<double>({0, 0, 4, reach});
+  const bool one_sign = random.chance(0.2);
+  const bool has_specials = random.chance(0.1);
+  std::vector<double> values(rows * columns);
+  for (double& value : values) {
+    value = scale * std::exp2(-spread * random.uniform()) * (one_sign ? random.uniform(1, 2) : random.normal());
+    if (has_specials && random.chance(0.01)) value = random.pick<double>({0, NAN, HUGE_VAL, -HUGE_VAL});
+  }
+  return Tensor::from_values(format, {rows, columns}, values);
+}
+
+Tile tile_of(const Tensor& tensor) { return cut(tensor, Operand{}(all, all)); }
+
+TEST(FirstPass, EnclosuresHoldTheirBalls) {
+  Index finite = 0;
+  for (std::uint64_t seed = 0; seed < 400; ++seed) {
+    Random random(seed);
+    const Format format = random.chance(0.5) ? Format::bf16 : Format::f16;
+    const Narrow to{format, random.chance(0.5) ? Rounding::nearest_even : Rounding::ties_away};
+    const auto products = random.chance(0.5) ? std::optional(to) : std::nullopt;
+    const auto draw = [&](Index rows, Index columns) {
+      return load(tile_of(hostile_values(random, format, rows, columns)));
+    };
+    const Balls window = draw(7, 37);
+    const Balls weights = draw(4, 37);
+    const Balls offsets = random.chance(0.5) ? draw(1, 37) : Balls();
+    const Balls scales = rsqrt(row_sums_of_squares(draw(4, 128)));
+    const auto formulas = [&](const auto& x, const auto& w, const auto& bias, const auto& scale) {
+      const auto sums = convolve(x, w, bias, products);
+      return std::vector{sums, silu(x), sigmoid(sums), narrow(silu(sums), to), narrow(w * scale, to) * w * silu(w)};
+    };
+    const auto balls = formulas(window, weights, offsets, scales);
+    const auto enclosures = formulas(enclose(window), enclose(weights), enclose(offsets), enclose(scales));
+    for (std::size_t formula = 0; formula < balls.size(); ++formula) {
+      const Balls& ball = balls[formula];
+      const Enclosures& around = enclosures[formula];
+      for (Index i = 0; i < ball.size(); ++i) {
+        const Index place = i / ball.columns * around.pitch + i % ball.columns;
+        if (!std::isfinite(around.mid[place] + around.radius[place])) continue;
+        ++finite;
+        ASSERT_LE(std::abs(ball.mid[i] - around.mid[place]) + ball.radius[i], around.radius[place])
+            << "seed " << seed << ", formula " << formula << ", midpoint " << ball.mid[i];
+      }
+    }
+  }
+  EXPECT_GT(finite, 100'000);
+}
+
+// Outputs are moved to the edge of the typical radius, and past it. What the first pass accepts must be within.
+TEST(FirstPass, RoughDotsAcceptOnlyTypicalOutputs) {
+  Index accepted = 0;
+  Index refused = 0;
+  for (std::uint64_t seed = 0; seed < 300; ++seed) {
+    Random random(seed);
+    const Format format = random.chance(0.5) ? Format::bf16 : Format::f16;
+    const Index length = random.pick<Index>({256, 300, 1024, 2999});
+    const Tensor x = hostile_values(random, format, random.between(1, 7), length);
+    const Tensor weight = hostile_values(random, format, random.pick<Index>({1, 2, 19}), length);
+    LongDot dot(x.shape[0], weight.shape[0], {});
+    for (Index first = 0; first < length; first += LongDot::stretch) {
+      const auto part = [&](const Tensor& rows) {
+        return load(tile_of(rows.slice(1, first, std::min(LongDot::stretch, length - first))));
+      };
+      dot.add(part(x), part(weight));
+    }
+    const Balls truth = dot.total();
+    for (const double share : {0.0, 0.02, 0.3, 0.9, 1.05, -1.05}) {
+      // f32 outputs show every error, where 16 bits would round most away.
+      const Narrow to{Format::f32};
+      const Balls observed = accepted_values(truth.mid, nullptr, truth.size(), to).slice({1, 1});
+      const Index moved = random.between(0, truth.size() - 1);
+      observed.mid[moved] = round_to(to.format, truth.mid[moved] + share * truth.typical[moved]);
+      const Balls outputs = observed.reshaped(truth.rows, truth.columns);
+      const std::optional<Screen> rough = screen_rough_dots(tile_of(x), tile_of(weight), {}, outputs, to);
+      ++(rough ? accepted : refused);
+      if (!rough) continue;
+      const Screen exact = screen(outputs, truth, to, true);
+      ASSERT_EQ(exact.outside + exact.unbounded, 0) << seed;
+      ASSERT_EQ(exact.inexact, rough->inexact) << seed;
+      ASSERT_GE(exact.telling, rough->telling) << seed;
+      ASSERT_GE(screen(outputs, truth, {to.format, Rounding::toward_zero}, true).misrounded, rough->untruncated);
+      ASSERT_TRUE(find_stragglers(outputs, truth, to).values.empty()) << seed;
+    }
+  }
+  EXPECT_GT(accepted, 200);
+  EXPECT_GT(refused, 600);
+}
+
+struct Family {
+  const char* op;
+  Narrowing narrowing;
+  bool has_exact_figures;
+};
+
+class FirstPassOf : public ::testing::TestWithParam<Family> {
+ protected:
+  // Right outputs; some at the edges of their intervals; a few or many past them; and all truncated.
+  static Capture disturbed(const Capture& right, Index way, Random random) {
+    Capture capture = right;
+    if (way == 0) return capture;
+    const Call call = test::call_of(right);
+    const Evaluation truth =
+        evaluate(call, parse_recipe(call.op(), call.op().recipes.empty() ? "plain" : call.op().recipes[0]));
+    const std::string name = capture.outputs.contains("out") ? "out" : "v";
+    Tensor& out = capture.outputs.at(name);
+    std::vector<double> values = out.values();
+    const std::vector<double> mid = truth.mid.at(name).values();
+    const std::vector<double> radius = truth.radius.at(name).values();
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      if (!std::isfinite(mid[i])) continue;
+      // A noise envelope has no radius.
+      const double reach = std::isfinite(radius[i]) ? radius[i] : 4 * std::abs(mid[i]);
+      if (way == 1) values[i] = mid[i] + random.sign() * reach * (GetParam().has_exact_figures ? 1 : 1e-3);
+      if (way == 2 && random.chance(2.0 / static_cast<double>(values.size())))
+        values[i] = mid[i] + random.sign() * (reach + ulp(out.format, mid[i]));
+      if (way == 3) values[i] = mid[i] + random.normal() * ulp(out.format, mid[i]) / 2;
+      if (way == 4) values[i] = round_to(out.format, mid[i], Rounding::toward_zero);
+    }
+    out = Tensor::from_values(out.format, out.shape, values);
+    return capture;
+  }
+
+  static void expect_alike(const Verdict& quick, const Verdict& full) {
+    EXPECT_EQ(std::tie(quick.status, quick.basis, quick.recipe, quick.notes),
+              std::tie(full.status, full.basis, full.recipe, full.notes));
+    ASSERT_EQ(quick.findings.size(), full.findings.size());
+    for (std::size_t i = 0; i < full.findings.size(); ++i) {
+      EXPECT_EQ(quick.findings[i].kind, full.findings[i].kind);
+      EXPECT_EQ(quick.findings[i].count, full.findings[i].count);
+    }
+    for (std::size_t i = 0; GetParam().has_exact_figures && i < full.outputs.size(); ++i) {
+      const OutputSummary& left = quick.outputs[i];
+      const OutputSummary& right = full.outputs[i];
+      EXPECT_EQ(std::tie(left.misrounded, left.unbounded, left.ulps),
+                std::tie(right.misrounded, right.unbounded, right.ulps));
+      EXPECT_NEAR(left.margin, right.margin, 1e-6);
+    }
+  }
+};
+
+TEST_P(FirstPassOf, GivesTheVerdictOfTheFullPath) {
+  GenerateOptions options{.narrowing = GetParam().narrowing, .budget = 1 << 14, .reaches_far = false};
+  options.narrowing["dtype"] = {"bf16", "f16"};
+  Index passes = 0;
+  for (Index index = 0; index < 12; ++index) {
+    options.narrowing["values"] = {index % 4 == 0 ? "ordinary" : "hostile"};
+    const std::string line = generate_case(find_op(GetParam().op), 1, index, options).text();
+    const Capture right = test::right_capture(line);
+    for (Index way = 0; way < 5; ++way) {
+      SCOPED_TRACE(line + ", way " + std::to_string(way));
+      const Call call = test::call_of(disturbed(right, way, Random(index)));
+      const Verdict full = judge(call, {.first_passes = false});
+      expect_alike(judge(call), full);
+      passes += full.status == Status::pass ? 1 : 0;
+    }
+  }
+  EXPECT_GE(passes, 12);
+  EXPECT_LE(passes, 56);
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Catalogue, FirstPassOf,
+    ::testing::Values(
+        Family{"causal_conv1d_prefill", {{"channels", {"100", "300"}}, {"lengths", {"70", "33,40"}}}, true},
+        Family{"gated_rmsnorm", {{"channels", {"128", "200"}}, {"rows", {"40", "150"}}}, true},
+        Family{"l2norm", {{"channels", {"128", "200"}}, {"rows", {"40", "150"}}}, true},
+        Family{"gdn_conv_prep", {{"key_size", {"16"}}, {"value_size", {"128"}}, {"lengths", {"70"}}}, true},
+        Family{"skinny_gemm", {{"m", {"1", "5"}}, {"n", {"130"}}, {"k", {"2048", "2100"}}}, false},
+        Family{"gdn_prefill", {{"key_size", {"32"}}, {"value_size", {"24"}}, {"lengths", {"130"}}}, false}),
+    [](const auto& test) { return test.param.op; });
+
+}  // namespace
+}  // namespace radiance
