@@ -63,14 +63,14 @@ std::string lost_bits(const OutputTally& tally) {
 }  // namespace
 
 // Truncation is found only if it leaves at most one misrounded output in 20. A rough tally counts the outputs for which
-// it certainly fails, and all true stragglers, but it may allow for too few of those.
+// it certainly fails, and all true stragglers, but it may allow for too few of those. It may also miss telling outputs.
 bool needs_exact_figures(const Call& call, const Tally& tally) {
   return std::ranges::any_of(outputs_of(call.op()), [&](Operand operand) {
     const OutputTally& output = tally[operand];
-    const bool has_long_sums = output.screen.inexact > 0;
-    const bool may_hide_truncation = 20 * output.screen.untruncated <= static_cast<double>(output.covered);
-    return output.is_rough &&
-           ((has_long_sums && may_hide_truncation) || !excess(output.stragglers).empty() || !gain(output).empty());
+    const bool may_hide_truncation = output.basis == Basis::statistical && output.screen.inexact > 0 &&
+                                     20 * output.screen.untruncated <= static_cast<double>(output.covered);
+    return output.is_rough && (may_hide_truncation || output.screen.telling == 0 ||
+                               !excess(output.stragglers).empty() || !gain(output).empty());
   });
 }
 

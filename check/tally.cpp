@@ -195,8 +195,8 @@ void Tally::settle(const Region& region, const Screen& found, Settled how) {
   open(region, tile.rows, tile.columns);
   OutputTally& output = outputs_[region.operand];
   output.screen += found;
-  output.is_rough |= how == Settled::roughly;
-  output.basis = std::max(output.basis, how == Settled::roughly ? Basis::statistical : Basis::proven);
+  output.is_rough |= how.is_rough;
+  output.basis = std::max(output.basis, how.is_statistical ? Basis::statistical : Basis::proven);
 }
 
 void Tally::locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values,

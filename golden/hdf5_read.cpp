@@ -300,11 +300,12 @@ Container read_hdf5(const Bytes& file, const std::filesystem::path& path, const 
     const Handle opened(H5Fopen(path.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT), "open it as HDF5");
     return serialised(Surveyor(opened, file.size, wanted).survey(scratch));
   };
-  // The wait goes to mapping the file's pages, which would else take a fault each while it is judged.
+  // The wait goes to mapping the file's pages, which would else be done while it is judged. A fault maps 64 KiB.
   std::uint64_t mapped = 0;
   const auto map_more = [&] {
-    const std::uint64_t bytes = std::min<std::uint64_t>(file.size - mapped, 2 << 20);
-    return bytes > 0 && madvise(file.data + std::exchange(mapped, mapped + bytes), bytes, MADV_POPULATE_READ) == 0;
+    for (const std::uint64_t end = std::min(file.size, mapped + (1 << 20)); mapped < end; mapped += 64 << 10)
+      [[maybe_unused]] const std::byte touched = *static_cast<const volatile std::byte*>(file.data + mapped);
+    return mapped < file.size;
   };
   return deserialised(run_in_child(survey, map_more), file);
 }

@@ -6,7 +6,7 @@ namespace radiance {
 namespace {
 
 // The rows of a region are taken a few at a time, so that every intermediate value stays in the first-level cache.
-constexpr Index elements_at_once = 2048;
+constexpr Index elements_at_once = 1024;
 
 class Elementwise {
  public:
@@ -41,7 +41,7 @@ class Elementwise {
     if (!doubts) return false;
     // The balls must also show that some output has a radius, and that zero would fail for some.
     std::optional<Screen> found;
-    if (!doubts->rows.empty()) {
+    if (!doubts->places.empty()) {
       std::vector<Balls> tiles;
       for (const Argument& argument : arguments_) tiles.push_back(picked(argument, *doubts));
       found = screen(picked_outputs(*doubts), formula_.on_balls(tiles), rounding, true);
@@ -49,7 +49,7 @@ class Elementwise {
     if (!found || found->outside > 0 || found->inexact == 0 || found->telling == 0) return false;
     found->error_squares += doubts->error_squares;
     found->reference_squares += doubts->reference_squares;
-    frame_.settle(region_, *found, Settled::exactly);
+    frame_.settle(region_, *found, {});
     return true;
   }
 
@@ -73,7 +73,7 @@ class Elementwise {
       part.data = observed_.address(first, 0);
       part.rows = rows.count;
       doubts.add(part, formula_.on_enclosures(tiles), first);
-      if (std::ssize(doubts.rows) > rows.end() * observed_.columns / 4) return std::nullopt;
+      if (std::ssize(doubts.places) > rows.end() * observed_.columns / 4) return std::nullopt;
     }
     return doubts;
   }
@@ -81,15 +81,15 @@ class Elementwise {
   // A column for each doubtful output, with all that the formula needs for it.
   Balls picked(const Argument& argument, const Doubts& doubts) const {
     const Balls& source = argument.balls;
-    const Index count = std::ssize(doubts.rows);
+    const Index count = std::ssize(doubts.places);
     Balls result = Balls::allocate(argument.is_shared ? source.rows : 1 + further_rows(argument), count,
                                    source.radius != nullptr ? 2 : 1);
     result.grain = source.grain;
     result.subnormal_floor = source.subnormal_floor;
     for (Index row = 0; row < result.rows; ++row) {
       for (Index i = 0; i < count; ++i) {
-        const Index place = (row + (argument.is_shared ? 0 : doubts.rows[i])) * source.columns +
-                            (source.columns == 1 ? 0 : doubts.columns[i]);
+        const Index place = (row + (argument.is_shared ? 0 : doubts.places[i].row)) * source.columns +
+                            (source.columns == 1 ? 0 : doubts.places[i].column);
         result.mid[row * count + i] = source.mid[place];
         if (source.radius != nullptr) result.radius[row * count + i] = source.radius[place];
       }
@@ -98,9 +98,9 @@ class Elementwise {
   }
 
   Balls picked_outputs(const Doubts& doubts) const {
-    std::vector<std::uint16_t> codes(doubts.rows.size());
+    std::vector<std::uint16_t> codes(doubts.places.size());
     for (std::size_t i = 0; i < codes.size(); ++i)
-      std::memcpy(&codes[i], observed_.address(doubts.rows[i], doubts.columns[i]), sizeof codes[i]);
+      std::memcpy(&codes[i], observed_.address(doubts.places[i].row, doubts.places[i].column), sizeof codes[i]);
     return load({observed_.format, reinterpret_cast<const std::byte*>(codes.data()), 1, std::ssize(codes), 0, 2});
   }
 

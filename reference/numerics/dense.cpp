@@ -53,28 +53,27 @@ void multiply_block(const Dense<T>& destination, const LeftRows<T>& left, const 
 
 template <class T>
 bool is_finite(const Dense<T>& matrix) {
-  T poison = 0;
+  BitsOf<Lanes<T>> is_small = ~BitsOf<Lanes<T>>{};
   for (Index row = 0; row < matrix.rows; ++row) {
     const T* const values = matrix[row];
-    Lanes<T> lanes{};
-    for (Index i = 0; i < matrix.columns; i += width<T>) lanes += load_lanes<T>(values + i) * T{0};
-    Lanes<T> sum[1] = {lanes};
-    sum_each(sum);
-    poison += sum[0][0];
+    for (Index i = 0; i < matrix.columns; i += width<T>)
+      is_small &= magnitude(load_lanes<T>(values + i)) < std::numeric_limits<T>::infinity();
   }
-  return poison == 0;
+  return all_set(is_small);
 }
 
 template <class T>
 bool is_lower_triangular(const Dense<T>& matrix) {
-  if (matrix.rows != matrix.columns || matrix.rows < 2 * block_height) return false;
-  for (Index row = 0; row < matrix.rows; ++row) {
-    const T* const values = matrix[row];
-    int any = 0;
-    for (Index i = round_up(row + 1, block_height); i < matrix.columns; ++i) any |= values[i] != 0 ? 1 : 0;
-    if (any != 0) return false;
+  if (matrix.rows != matrix.columns || matrix.rows % block_height != 0) return false;
+  constexpr Index run = std::min(block_height, width<T>);
+  for (Index first = 0; first < matrix.rows; first += block_height) {
+    auto is_zero = ~BitsOf<Lanes<T, run>>{};
+    for (Index i = first + block_height; i < matrix.columns; i += run) {
+      for (Index row = first; row < first + block_height; ++row) is_zero &= load_lanes<T, run>(matrix[row] + i) == 0;
+    }
+    if (!all_set(is_zero)) return false;
   }
-  return true;
+  return matrix.rows > block_height;
 }
 
 // The rows of `right` are whole vectors.
@@ -114,7 +113,8 @@ void multiply_row_blocks(const Dense<T>& destination, const Dense<T>& left, cons
   constexpr Index breadth = 4;
   Lookahead& lookahead = Lookahead::of_this_thread();
   const Index length = left.columns;
-  const Index lines = 1 + 2 * Height * breadth * length / (left.rows * cache_line / Index{sizeof(T)}) / 4;
+  // Enough to bring in, meanwhile, as many 16-bit values as `right` has, and then some.
+  const Index lines = 2 + Height * breadth * length * 2 / (left.rows * cache_line);
   for (; first + Height <= left.rows; first += Height) {
     for (Index j = 0; j < right.rows; j += breadth) {
       lookahead.fetch(lines);

@@ -18,10 +18,13 @@ double exponent_error(double magnitude) { return (6 + 2.5 * magnitude) * u; }
 // Fast division errs by 2 ULPs on NVIDIA and 2.5 on AMD.
 constexpr double division_error = 5 * u;
 
-// e^(sign * mid), kept clear of fp64's own subnormals, which are slow.
+// Kept clear of fp64's own subnormals, which are slow.
+double exponent(double value) { return smaller(200, larger(-200, value)); }
+
+// e^(sign * mid)
 Balls exponentials(const Balls& balls, double sign) {
   Balls result = Balls::allocate(balls.rows, balls.columns, 1);
-  for (Index i = 0; i < balls.size(); ++i) result.mid[i] = smaller(200, larger(-200, sign * balls.mid[i]));
+  for (Index i = 0; i < balls.size(); ++i) result.mid[i] = exponent(sign * balls.mid[i]);
   exp_in_place({result.mid, result.mid + result.size()});
   return result;
 }
@@ -32,6 +35,14 @@ Balls map_with(const Balls& balls, const Balls& helper, Function function) {
   store(result, 0, balls.size(),
         [=, x = cells_of(balls), values = helper.mid](Index i) { return function(x[i], values[i]); });
   return result;
+}
+
+// A shift t <= 1 of the argument changes the result by a factor within e^t - 1 <= t + t^2 of one.
+inline Ball exp_of(Ball x, double value) {
+  const double shift = x.radius + exponent_error(x.bound());
+  const double radius = shift <= 1 ? value * shift * (1 + shift) + flushed : infinity;
+  const bool vanishes = x.mid + shift < -underflows;
+  return {vanishes ? 0 : value, vanishes ? flushed : unless_overflow(radius, value + radius)};
 }
 
 // ln(sigmoid) has slope 1 - sigmoid, which changes by at most e^t over a shift t. For t <= 1/4 the relative change is
@@ -62,14 +73,39 @@ Balls operator-(const Balls& balls) {
   return map(balls, [](Ball x) { return Ball{-x.mid, x.radius}; });
 }
 
-// A shift t <= 1 of the argument changes the result by a factor within e^t - 1 <= t + t^2 of one.
 Balls exp(const Balls& balls) {
-  return map_with(balls, exponentials(balls, 1), [](Ball x, double value) {
-    const double shift = x.radius + exponent_error(x.bound());
-    const double radius = shift <= 1 ? value * shift * (1 + shift) + flushed : infinity;
-    const bool vanishes = x.mid + shift < -underflows;
-    return Ball{vanishes ? 0 : value, vanishes ? flushed : unless_overflow(radius, value + radius)};
-  });
+  return map_with(balls, exponentials(balls, 1), [](Ball x, double value) { return exp_of(x, value); });
+}
+
+// Rows are taken in whole vectors as far as the diagonal, which saves nearly half of the work.
+Balls decayed_triangle(const Balls& square, const Balls& sums, Index diagonal, std::optional<Narrow> to) {
+  const Index size = square.rows;
+  const auto reach = [=](Index row) { return std::min(round_up(row + 1, width<double>), size); };
+  const Row sum = cells_of(sums);
+  const Balls powers = Balls::allocate(size, size, 1);
+  double* end = powers.mid;
+  for (Index row = 0; row < size; end += reach(row++)) {
+    for (Index i = 0, count = reach(row); i < count; ++i) end[i] = exponent(sum.mid[row] - sum.mid[i]);
+  }
+  exp_in_place({powers.mid, end});
+
+  Balls result = Balls::allocate(size, size);
+  const double* power = powers.mid;
+  for (Index row = 0; row < size; power += reach(row++)) {
+    const auto decayed = [=, x = row_of(square, row), own = sum[row]](Index i) {
+      const Ball difference = rounded_to_f32({own.mid - sum.mid[i], own.radius + sum.radius[i]});
+      return rounded_to_f32(exact_product(x[i], exp_of(difference, power[i])));
+    };
+    store(result, row * size, reach(row), decayed);
+    const Index kept = std::clamp<Index>(row + diagonal + 1, 0, size);
+    for (double* array : {result.mid, result.radius}) std::fill(array + row * size + kept, array + (row + 1) * size, 0.0);
+  }
+  if (!to) return result;
+  const Rounder round(*to);
+  for (Index row = 0; row < size; ++row)
+    store(result, row * size, reach(row), [=, x = row_of(result, row)](Index i) { return round(x[i]); });
+  result.subnormal_floor = smallest_normal(to->format);
+  return result;
 }
 
 Balls sigmoid(const Balls& balls) {

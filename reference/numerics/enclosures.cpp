@@ -149,6 +149,17 @@ Enclosures each(const Enclosures& values, Function function) {
                   [=, x = Reader(values)](Index row, Index column) { return function(x(row, column)); });
 }
 
+// A bit for each of 64 bytes that are all ones or zero. The product moves a bit of each of 8 bytes into its top byte.
+std::uint64_t gather_flags(const char* flags) {
+  std::uint64_t bits = 0;
+  for (Index byte = 0; byte < 8; ++byte) {
+    std::uint64_t eight = 0;
+    std::memcpy(&eight, flags + 8 * byte, sizeof eight);
+    bits |= (eight & 0x0101010101010101) * 0x0102040810204080 >> 56 << 8 * byte;
+  }
+  return bits;
+}
+
 }  // namespace
 
 Enclosures enclose(const Balls& balls) {
@@ -228,7 +239,7 @@ void Doubts::add(const Tile& observed, const Enclosures& expected, Index first_r
   const Index pitch = expected.pitch;
   const Dense<float> values = Dense<float>::allocate(observed.rows, pitch);
   load_f32(observed, values);
-  const Dense<char> flags = Dense<char>::allocate(observed.rows, pitch);
+  const Dense<char> flags = Dense<char>::zeros(observed.rows, round_up(pitch, 64));
   const float half_precision = std::ldexp(0.5F, -info(observed.format).mantissa_bits);
   const Reader reader(expected);
   Floats sums[2] = {};
@@ -247,15 +258,16 @@ void Doubts::add(const Tile& observed, const Enclosures& expected, Index first_r
       sums[1] = is_settled ? sums[1] + x.mid * x.mid : sums[1];
       store_lanes(to + column, __builtin_convertvector(is_settled, Lanes<char, lanes>));
     }
-    std::fill(to + observed.columns, to + pitch, 1);
   }
   sum_each(sums);
   error_squares += sums[0][0];
   reference_squares += sums[0][1];
-  const std::string_view settled(flags.data, observed.rows * pitch);
-  for (auto at = settled.find('\0'); at != std::string_view::npos; at = settled.find('\0', at + 1)) {
-    rows.push_back(first_row + static_cast<Index>(at) / pitch);
-    columns.push_back(static_cast<Index>(at) % pitch);
+  for (Index row = 0; row < observed.rows; ++row) {
+    for (Index first = 0; first < observed.columns; first += 64) {
+      std::uint64_t doubtful = ~gather_flags(flags[row] + first);
+      if (observed.columns - first < 64) doubtful &= (std::uint64_t{1} << (observed.columns - first)) - 1;
+      for (; doubtful != 0; doubtful &= doubtful - 1) places.push_back({first_row + row, first + std::countr_zero(doubtful)});
+    }
   }
 }
 

@@ -50,6 +50,12 @@ void store_lanes(void* destination, Vector lanes) {
 template <class Vector>
 using BitsOf = decltype(Vector{} < Vector{});
 
+template <class Bits>
+bool all_set(Bits comparison) {
+  const Bits ones = ~Bits{};
+  return std::memcmp(&comparison, &ones, sizeof ones) == 0;
+}
+
 template <class Vector>
 Vector magnitude(Vector lanes) {
   return std::bit_cast<Vector>(std::bit_cast<BitsOf<Vector>>(lanes) & ~std::bit_cast<BitsOf<Vector>>(-Vector{}));

@@ -126,6 +126,10 @@ Prefixes sum_stretches(const Tile& left, const Tile& right, const Factor& left_f
       } else if (block.end() < length) {
         lookahead.add(part(right, cut_at(0, group_rows, right.rows), cut_at(block.end(), block_length, length)));
       }
+      if (const Index first_token = row * left.rows / right.rows; block.end() < length) {
+        lookahead.add(part(left, {first_token, group.end() * left.rows / right.rows - first_token},
+                           cut_at(block.end(), block_length, length)));
+      }
       for (Index k = 0; k < block.count; k += longest_run) {
         multiply_rows({sums[k / stretch] + row, left.rows, group.count, right.rows}, tokens[k / longest_run],
                       right_factor.take(group, cut_at(first + k, longest_run, length)),
@@ -141,8 +145,7 @@ Prefixes sum_stretches(const Tile& left, const Tile& right, const Factor& left_f
 
 std::optional<Screen> screen_rough_dots(const Tile& left, const Tile& right, const Balls& bias, const Balls& observed,
                                         Narrow to) {
-  const auto is_narrow = [](Format format) { return format == Format::bf16 || format == Format::f16; };
-  if (!is_narrow(left.format) || !is_narrow(right.format) || to.rounding == Rounding::toward_zero ||
+  if (!is_16_bit(left.format) || !is_16_bit(right.format) || to.rounding == Rounding::toward_zero ||
       left.columns < stretch || left.columns > 1 << 19)
     return std::nullopt;
   // With a grain the true radii may be zero.

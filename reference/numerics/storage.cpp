@@ -1,4 +1,6 @@
 // Allocating and rearranging tiles. Nothing here rounds.
+#include <sys/mman.h>
+
 #include <array>
 #include <cstdlib>
 #include <list>
@@ -20,28 +22,56 @@ class Pool {
     for (const auto& blocks : free_) std::ranges::for_each(blocks, release);
   }
 
-  double* take(std::size_t size_class) {
-    if (size_class >= free_.size() || free_[size_class].empty()) {
-      return static_cast<double*>(::operator new(sizeof(double) << size_class, alignment));
+  // A block starts with room for its reference counts.
+  static constexpr std::size_t header = 64;
+
+  std::byte* take(std::size_t size_class, std::size_t used_bytes) {
+    if (size_class < free_.size() && !free_[size_class].empty()) {
+      std::byte* const block = free_[size_class].back();
+      free_[size_class].pop_back();
+      return block;
     }
-    double* const block = free_[size_class].back();
-    free_[size_class].pop_back();
+    auto* const block = static_cast<std::byte*>(::operator new(header + (sizeof(double) << size_class), alignment));
+    // Fresh pages cost far less together than with a fault each. Where this fails, they come that way.
+    constexpr std::uintptr_t page = 4096;
+    if (used_bytes >= 4 * page)
+      madvise(block + -reinterpret_cast<std::uintptr_t>(block) % page, used_bytes - page, MADV_POPULATE_WRITE);
     return block;
   }
 
-  void give(std::size_t size_class, double* block) {
+  void give(std::size_t size_class, std::byte* block) {
     if (size_class >= free_.size()) return release(block);
     free_[size_class].push_back(block);
   }
 
  private:
   static constexpr std::align_val_t alignment{64};
-  static void release(double* block) { ::operator delete(block, alignment); }
+  static void release(std::byte* block) { ::operator delete(block, alignment); }
 
-  std::array<std::vector<double*>, 18> free_;
+  std::array<std::vector<std::byte*>, 18> free_;
 };
 
 thread_local Pool pool;
+
+// Gives a shared_ptr the header of its own block, and frees the block with it.
+template <class T>
+struct InHeader {
+  using value_type = T;
+
+  InHeader(std::byte* block, std::size_t size_class) : block(block), size_class(size_class) {}
+  template <class Other>
+  InHeader(const InHeader<Other>& other) : InHeader(other.block, other.size_class) {}
+
+  T* allocate(std::size_t /*count*/) const {
+    static_assert(sizeof(T) <= Pool::header);
+    return reinterpret_cast<T*>(block);
+  }
+  void deallocate(T* /*header*/, std::size_t /*count*/) const { pool.give(size_class, block); }
+  bool operator==(const InHeader&) const = default;
+
+  std::byte* block;
+  std::size_t size_class;
+};
 
 }  // namespace
 
@@ -55,14 +85,15 @@ const double* numerics::zeros(Index count) {
 Balls Balls::allocate(Index rows, Index columns, int arrays) {
   const Index pitch = round_up(rows * columns, 8);
   const std::size_t size_class = std::bit_width<std::size_t>(std::max<Index>(pitch * arrays, 8) - 1);
-  double* const block = pool.take(size_class);
+  std::byte* const header = pool.take(size_class, pitch * arrays * sizeof(double));
+  auto* const block = reinterpret_cast<double*>(header + Pool::header);
   return {.rows = rows,
           .columns = columns,
           .mid = block,
           .radius = arrays > 1 ? block + pitch : nullptr,
           .plausible = arrays > 2 ? block + 2 * pitch : nullptr,
           .typical = arrays > 2 ? block + 3 * pitch : nullptr,
-          .storage = {block, [size_class](double* used) { pool.give(size_class, used); }}};
+          .storage = {block, [](double*) {}, InHeader<double>(header, size_class)}};
 }
 
 Balls Balls::filled(Index rows, Index columns, double value) {

@@ -105,20 +105,34 @@ Balls convolve(const Balls& window, const Balls& weights, const Balls& addend, s
 }
 
 Balls row_sums_of_squares(const Balls& balls) {
+  constexpr Index lanes = width<double>;
+  const Index whole = balls.columns / lanes * lanes;
   Balls result = Balls::allocate(balls.rows, 1);
-  for (Index row = 0; row < balls.rows; ++row) {
-    const Row x = row_of(balls, row);
-    double sum = 0;
-    double inherited = 0;
-#pragma omp simd reduction(+ : sum, inherited)
-    for (Index i = 0; i < balls.columns; ++i) {
-      sum += x.mid[i] * x.mid[i];
-      inherited += x.radius[i] * (2 * std::abs(x.mid[i]) + x.radius[i]);
+  const auto sum_rows = [&](double* totals, auto term) {
+    for (Index row = 0; row < balls.rows; ++row) {
+      const Row x = row_of(balls, row);
+      const auto terms_at = [&](Index i) { return term(load_lanes<double>(x.mid + i), load_lanes<double>(x.radius + i)); };
+      Lanes<double> parts[4] = {};
+      Index i = 0;
+      for (; i + 4 * lanes <= whole; i += 4 * lanes) {
+        for (Index part = 0; part < 4; ++part) parts[part] += terms_at(i + part * lanes);
+      }
+      for (; i < whole; i += lanes) parts[0] += terms_at(i);
+      Lanes<double> sum[1] = {(parts[0] + parts[1]) + (parts[2] + parts[3])};
+      sum_each(sum);
+      totals[row] = sum[0][0];
+      for (; i < balls.columns; ++i) totals[row] += term(x.mid[i], x.radius[i]);
     }
-    const double radius = inherited + sum_error(balls.columns) * (sum + inherited) + flush_error(balls.columns);
-    result.mid[row] = sum;
-    result.radius[row] = unless_overflow(sums_exactly(sum, balls.grain * balls.grain) ? 0 : radius, sum + radius);
-  }
+  };
+  sum_rows(result.mid, [](auto mid, auto) { return mid * mid; });
+  std::fill_n(result.radius, balls.rows, 0.0);
+  if (balls.radius != nullptr)
+    sum_rows(result.radius, [](auto mid, auto radius) { return radius * (2 * magnitude(mid) + radius); });
+  store(result, 0, balls.rows, [&, sums = cells_of(result), error = sum_error(balls.columns)](Index row) {
+    const auto [sum, inherited] = sums[row];
+    const double radius = inherited + error * (sum + inherited) + flush_error(balls.columns);
+    return Ball{sum, unless_overflow(sums_exactly(sum, balls.grain * balls.grain) ? 0 : radius, sum + radius)};
+  });
   return result;
 }
 

@@ -23,8 +23,6 @@ Balls summed_decays(const Frame& f, Operand g, Span tokens, Index head) {
   return widened(sums, sums * Balls::scalar(0x1p-23));
 }
 
-Balls pairwise_decays(const Balls& sums) { return exp(sums - transpose(sums)); }
-
 // A chunk's square matrix in rows of 64.
 Balls padded_with_zeros(const Balls& square) {
   Balls rows = widened(Balls::filled(square.rows, chunk_tokens, 0), Balls::filled(1, 1, 0));
@@ -91,8 +89,8 @@ Op gdn_kkt() {
       const Balls keys = f.load(k(chunk.tokens, head / f[heads.ratio], all));
       Balls scaled = f.narrow_if("narrow-keys", keys * column(f, beta, chunk.tokens, head), f.format(k));
       if (f.uses("tf32-keys")) scaled = truncate_to_tf32(scaled);
-      const Balls mixing = lower_products(scaled, keys) * pairwise_decays(summed_decays(f, g, chunk.tokens, head));
-      f.expect(out(chunk.tokens, head, all), padded_with_zeros(lower_triangle(mixing, -1)));
+      const Balls mixing = decayed_triangle(lower_products(scaled, keys), summed_decays(f, g, chunk.tokens, head), -1);
+      f.expect(out(chunk.tokens, head, all), padded_with_zeros(mixing));
     });
   });
 }
@@ -225,27 +223,41 @@ Op gdn_chunk_o() {
   return op.reference([=](Frame& frame) {
     const bool scales_first = frame.uses("scale-scores");
     const Balls factor = Balls::scalar(frame.real(scale));
+    const auto score_rounding = frame.uses("narrow-scores") && frame.format(v) != Format::f32
+                                    ? std::optional(frame.narrowing(frame.format(v)))
+                                    : std::nullopt;
+    // A small call gains little from a first pass, and keeps its exact figures. So does an f32 output.
+    const bool screens = frame.effort() == Effort::screen && frame.input(v).size() >= 1 << 16 && frame.format(out) != Format::f32;
     for_chunks(frame, heads.key_heads, [&](Frame& f, const Stretch& chunk, Index key_head) {
       const Balls queries = f.load(q(chunk.tokens, key_head, all));
       const Index snapshot = f.sequences()[chunk.sequence].first_chunk + chunk.index;
-      f.need_soon({h(snapshot, key_head * f[heads.ratio], all, all)});
       Balls products = lower_products(queries, f.load(k(chunk.tokens, key_head, all)));
       if (scales_first) products = products * factor;
       for (Index head = key_head * f[heads.ratio]; head < (key_head + 1) * f[heads.ratio]; ++head) {
         const Balls sums = summed_decays(f, g, chunk.tokens, head);
-        const Balls state = f.load(h(snapshot, head, all, all));
-        f.need_soon({v(chunk.tokens, head, all), out(chunk.tokens, head, all)});
-        if (head + 1 < (key_head + 1) * f[heads.ratio]) {
+        const Region target = out(chunk.tokens, head, all);
+        const ReadOut terms{f.memory(q(chunk.tokens, key_head, all)),
+                            f.memory(h(snapshot, head, all, all)),
+                            f.memory(v(chunk.tokens, head, all)),
+                            scales_first ? exp(sums) * factor : exp(sums),
+                            decayed_triangle(products, sums, 0, score_rounding),
+                            scales_first ? Balls::filled(1, 1, 1) : factor};
+        f.need_soon({v(chunk.tokens, head, all), target});
+        if (head + 1 < f[heads.value_heads]) {
+          const Index next = (head + 1) / f[heads.ratio];
+          if (next != key_head) f.need_soon({q(chunk.tokens, next, all), k(chunk.tokens, next, all)});
           f.need_soon({h(snapshot, head + 1, all, all)});
-        } else if (key_head + 1 < f[heads.key_heads]) {
-          f.need_soon({q(chunk.tokens, key_head + 1, all), k(chunk.tokens, key_head + 1, all)});
         }
-        const Balls recalled =
-            matrix_product(queries, state, Transpose::right) * (scales_first ? exp(sums) * factor : exp(sums));
-        const Balls scores =
-            lower_triangle(f.narrow_if("narrow-scores", products * pairwise_decays(sums), f.format(v)), 0);
-        const Balls result = matrix_product(scores, f.load(v(chunk.tokens, head, all)), Transpose::neither, &recalled);
-        f.expect(out(chunk.tokens, head, all), scales_first ? result : result * factor);
+        // A sequence's first tile takes the full path, which also shows that zeros would fail.
+        if (screens && (head > 0 || chunk.index > 0)) {
+          if (const std::optional<Screen> found = screen_rough_read_out(terms, f.memory(target), f.rounding(out))) {
+            f.settle(target, *found, {.is_rough = true});
+            continue;
+          }
+        }
+        const Balls recalled = matrix_product(queries, f.load(h(snapshot, head, all, all)), Transpose::right) * terms.gates;
+        const Balls result = matrix_product(terms.scores, f.load(v(chunk.tokens, head, all)), Transpose::neither, &recalled);
+        f.expect(target, scales_first ? result : result * factor);
       }
     });
   });

@@ -46,7 +46,7 @@ Op skinny_gemm() {
         const std::optional<Screen> found =
             screen_rough_dots(f.memory(x(tokens, all)), f.memory(weight(features, all)), offsets,
                               f.observed(out(tokens, features)), f.rounding(out));
-        if (found) return f.settle(out(tokens, features), *found, Settled::roughly);
+        if (found) return f.settle(out(tokens, features), *found, {.is_statistical = true, .is_rough = true});
       }
       LongDot dot(tokens.count, features.count, summing);
       for (Index i = 0; i * LongDot::stretch < f[k]; ++i) {

@@ -1,4 +1,5 @@
 #include <fmt/core.h>
+#include <malloc.h>
 
 #include "judge_flags.hpp"
 #include "kernel_options.hpp"
@@ -15,6 +16,9 @@ struct CheckCommand {
   ReportOptions reports;
 
   int operator()() const {
+    // A heap that grows a little at a time, or maps each large block apart, stops every thread each time it does.
+    mallopt(M_TOP_PAD, 8 << 20);
+    mallopt(M_MMAP_THRESHOLD, 4 << 20);
     Paths files;
     for (const std::string& path : paths) {
       const Paths found = find_captures({path});

@@ -28,8 +28,12 @@ Enclosures convolve(const Enclosures& window, const Enclosures& weights, const E
 
 /// Which outputs their enclosures could not show to be the only accepted value, and the errors of the others.
 struct Doubts {
-  std::vector<Index> rows;
-  std::vector<Index> columns;
+  struct Place {
+    Index row;
+    Index column;
+  };
+
+  std::vector<Place> places;
   double error_squares = 0;
   double reference_squares = 0;
 

@@ -10,9 +10,9 @@
 namespace radiance {
 
 /// How a first pass accepted a region.
-enum class Settled : std::uint8_t {
-  exactly,  ///< Under proven bounds, with the figures that its balls would give.
-  roughly,  ///< Under statistical bounds, with figures that may be a little off.
+struct Settled {
+  bool is_statistical = false;  ///< Else its bounds are proven.
+  bool is_rough = false;        ///< Else its figures are those that its balls would give.
 };
 
 /// Takes what a reference expects of the outputs, a tile at a time, while the tile is in cache.

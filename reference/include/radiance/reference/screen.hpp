@@ -37,6 +37,20 @@ Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool prop
 std::optional<Screen> screen_rough_dots(const Tile& left, const Tile& right, const Balls& bias, const Balls& observed,
                                         Narrow to);
 
+/// scale * (gates * queries * transpose(state) + scores * values), where `gates` is a column and the first product is
+/// the second's addend.
+struct ReadOut {
+  Tile queries;
+  Tile state;
+  Tile values;
+  Balls gates;
+  Balls scores;
+  Balls scale;
+};
+/// A first pass, which gives a screen only if it proves that every output lies within its ball, and that the balls are
+/// finite. It says nothing of `telling`. Its other figures are from f32 sums and narrower radii.
+std::optional<Screen> screen_rough_read_out(const ReadOut& terms, const Tile& observed, Narrow to);
+
 /// How far an output row is from the reference.
 struct RowError {
   double error = 0;  ///< Squared, as is the size.
