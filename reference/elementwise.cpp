@@ -6,7 +6,7 @@ namespace radiance {
 namespace {
 
 // The rows of a region are taken a few at a time, so that every intermediate value stays in the first-level cache.
-constexpr Index elements_at_once = 1024;
+constexpr Index elements_at_once = 2048;
 
 class Elementwise {
  public:

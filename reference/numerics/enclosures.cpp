@@ -56,15 +56,26 @@ Floats exp_of_minus(Floats x) {
   return std::bit_cast<Floats>(std::bit_cast<Words>(series) + (std::bit_cast<Words>(shifted) << 23));
 }
 
-// The ball shifts its argument by (6 + 2.5 |x|) u and adds 8 u; this shifts it by (8 + 1.25 |x|) u more, and adds and
-// divides. While the whole shift t is below 2^-10, the slack covers the change of the slope s (1 - s) along it.
+Floats logistic(Floats x) { return 1 / (1 + exp_of_minus(x)); }
+
+// The sigmoid's ball shifts its argument by (6 + 2.5 |x|) u and adds 8 u; `logistic` shifts it by (8 + 1.25 |x|) u more,
+// and adds and divides. The slope of ln(sigmoid) is below one, so a shift moves it by no more than that share of itself.
+// A product with x adds 3 u. The slack covers the higher orders while all this stays small.
+template <class Value>
+Value sigmoid_error(Value size) {
+  return size * (3.75F * unit) + 27 * unit;
+}
+constexpr float small_error = 0x1p-10F;
+constexpr float largest_exponent = 80;
+
+template <bool TimesX>
 Enclosure sigmoid_of(Enclosure x) {
   const Floats size = magnitude(x.mid);
-  const Floats power = exp_of_minus(size < 80 ? x.mid : with_sign(Floats{} + 80, x.mid));
-  const Floats value = 1 / (1 + power);
-  const Floats shift = x.radius * slack + (size * (3.75F * unit) + 14 * unit);
-  const Floats radius = value * (power * value * shift + 10 * unit) * (slack * slack) + least;
-  return {value, shift < 0x1p-10F ? radius : Floats{} + unknown};
+  const Floats share = x.radius + sigmoid_error(size);
+  const Floats checked = (size < largest_exponent ? share : Floats{} + 1) < small_error ? share : Floats{} + unknown;
+  const Floats value = logistic(x.mid);
+  if constexpr (!TimesX) return {value, magnitude(value) * (checked * slack) + least};
+  return {x.mid * value, magnitude(value) * ((size * checked + x.radius) * slack) + least};
 }
 
 // To nearest, as Rounder does. What lies past the format's largest value is for the caller to rule out.
@@ -104,40 +115,50 @@ class Reader {
  public:
   explicit Reader(const Enclosures& tile)
       : mid_(tile.mid),
-        radius_(tile.radius != nullptr ? tile.radius : none_),
-        radius_mask_(tile.radius != nullptr ? -1 : 0),
+        radius_(tile.radius),
+        relative_(static_cast<float>(tile.relative) * slack),
+        absolute_(static_cast<float>(tile.absolute) * slack),
         pitch_(tile.rows == 1 ? 0 : tile.pitch),
         column_mask_(tile.columns == 1 ? 0 : -1) {}
 
+  Floats mid(Index row, Index column) const { return load_lanes<float>(mid_ + place(row, column)); }
   Enclosure operator()(Index row, Index column) const {
-    const Index place = row * pitch_ + (column & column_mask_);
-    return {load_lanes<float>(mid_ + place), load_lanes<float>(radius_ + (place & radius_mask_))};
+    const Floats value = mid(row, column);
+    return {value, radius_ != nullptr ? load_lanes<float>(radius_ + place(row, column))
+                                      : magnitude(value) * relative_ + absolute_};
   }
 
  private:
-  alignas(vector_bytes) static constexpr float none_[lanes] = {};
+  Index place(Index row, Index column) const { return row * pitch_ + (column & column_mask_); }
 
   const float* mid_;
   const float* radius_;
-  Index radius_mask_;
+  float relative_;
+  float absolute_;
   Index pitch_;
   Index column_mask_;
 };
 
+// A cell is an Enclosure, or only its midpoints.
 template <class Cell>
 Enclosures generate(Index rows, Index columns, Cell cell) {
+  constexpr bool has_radii = std::is_same_v<decltype(cell(0, 0)), Enclosure>;
   [[maybe_unused]] const FlushingSubnormals flushing;
-  Enclosures result = allocate(rows, columns);
+  Enclosures result = allocate(rows, columns, has_radii ? 2 : 1);
   Lookahead& lookahead = Lookahead::of_this_thread();
   const Index pitch = result.pitch;
-  float* mid = result.mid;
-  float* radius = result.radius;
-  for (Index row = 0; row < rows; ++row, mid += pitch, radius += pitch) {
+  float* const mid = result.mid;
+  float* const radius = result.radius;
+  for (Index row = 0; row < rows; ++row) {
     lookahead.fetch(pitch / 24);
     for (Index column = 0; column < pitch; column += lanes) {
-      const Enclosure value = cell(row, column);
-      store_lanes(mid + column, value.mid);
-      store_lanes(radius + column, value.radius);
+      const auto value = cell(row, column);
+      if constexpr (has_radii) {
+        store_lanes(mid + row * pitch + column, value.mid);
+        store_lanes(radius + row * pitch + column, value.radius);
+      } else {
+        store_lanes(mid + row * pitch + column, value);
+      }
     }
   }
   return result;
@@ -147,6 +168,27 @@ template <class Function>
 Enclosures each(const Enclosures& values, Function function) {
   return generate(values.rows, values.columns,
                   [=, x = Reader(values)](Index row, Index column) { return function(x(row, column)); });
+}
+
+// One error for a whole tile saves most of the work, where the values are far from overflow.
+constexpr double largest_uniform = 0x1p100;
+
+Enclosures with_errors(Enclosures values, double relative, double absolute, double largest) {
+  values.relative = relative * slack;
+  values.absolute = absolute * slack + least;
+  values.largest = largest * (1 + values.relative) + values.absolute;
+  return values;
+}
+
+template <bool TimesX>
+Enclosures activate(const Enclosures& values) {
+  if (!values.is_exact() || !(values.largest < largest_exponent))
+    return each(values, [](Enclosure x) { return sigmoid_of<TimesX>(x); });
+  const auto cell = [x = Reader(values)](Index row, Index column) {
+    return TimesX ? x.mid(row, column) * logistic(x.mid(row, column)) : logistic(x.mid(row, column));
+  };
+  return with_errors(generate(values.rows, values.columns, cell), sigmoid_error(values.largest), 0,
+                     TimesX ? values.largest : 1);
 }
 
 // A bit for each of 64 bytes that are all ones or zero. The product moves a bit of each of 8 bytes into its top byte.
@@ -164,36 +206,51 @@ std::uint64_t gather_flags(const char* flags) {
 
 Enclosures enclose(const Balls& balls) {
   const Index columns = balls.columns;
-  Enclosures result = allocate(balls.rows, columns, balls.radius != nullptr ? 2 : 1);
+  const Row x = cells_of(balls);
+  // A column of factors, such as norms, has errors of much the same share.
+  double relative = 0;
+  if (balls.radius != nullptr) {
+    for (Index i = 0; columns == 1 && i < balls.rows; ++i) {
+      const double share = u + x.radius[i] / std::abs(x.mid[i]);
+      relative = std::max(relative, std::abs(x.mid[i]) >= least && share < small_error ? share : 1);
+    }
+  }
+  const bool is_uniform = balls.radius == nullptr || (columns == 1 && relative < 1);
+  Enclosures result = allocate(balls.rows, columns, is_uniform ? 1 : 2);
+  // Returns the largest magnitude. They are ordered as their bits are, with NaNs last.
   const auto fill = [&](float* array, auto cell) {
+    std::int32_t largest = 0;
     for (Index row = 0; row < balls.rows; ++row) {
       float* __restrict const to = array + row * result.pitch;
       store_lanes(to + result.pitch - lanes, Floats{} + cell(row * columns));
-      if (columns == 1) continue;
-      for (Index i = 0; i < columns; ++i) to[i] = cell(row * columns + i);
+      for (Index i = 0; i < columns; ++i) {
+        to[i] = cell(row * columns + i);
+        largest = std::max(largest, std::bit_cast<std::int32_t>(to[i]) & 0x7FFFFFFF);
+      }
     }
+    return std::bit_cast<float>(largest);
   };
-  fill(result.mid, [mid = balls.mid](Index i) { return static_cast<float>(mid[i]); });
-  if (balls.radius == nullptr) return result;
-  fill(result.radius, [x = cells_of(balls)](Index i) {
-    return static_cast<float>((x.radius[i] + u * std::abs(x.mid[i])) * slack + least);
-  });
+  result.largest = fill(result.mid, [=](Index i) { return static_cast<float>(x.mid[i]); });
+  if (is_uniform) return balls.radius == nullptr ? result : with_errors(result, relative, 0, result.largest);
+  fill(result.radius, [=](Index i) { return static_cast<float>((x.radius[i] + u * std::abs(x.mid[i])) * slack + least); });
   return result;
 }
 
 Enclosures operator*(const Enclosures& left, const Enclosures& right) {
-  return generate(
-      broadcast(left.rows, right.rows), broadcast(left.columns, right.columns),
-      [a = Reader(left), b = Reader(right)](Index row, Index column) { return times(a(row, column), b(row, column)); });
+  const Index rows = broadcast(left.rows, right.rows);
+  const Index columns = broadcast(left.columns, right.columns);
+  const Reader a(left);
+  const Reader b(right);
+  if (left.radius != nullptr || right.radius != nullptr || !(left.largest * right.largest < largest_uniform))
+    return generate(rows, columns, [=](Index row, Index column) { return times(a(row, column), b(row, column)); });
+  return with_errors(
+      generate(rows, columns, [=](Index row, Index column) { return a.mid(row, column) * b.mid(row, column); }),
+      (1 + left.relative) * (1 + right.relative) * (1 + 3 * u) - 1,
+      left.absolute * right.largest + right.absolute * left.largest, left.largest * right.largest);
 }
 
-Enclosures sigmoid(const Enclosures& values) {
-  return each(values, [](Enclosure x) { return sigmoid_of(x); });
-}
-
-Enclosures silu(const Enclosures& values) {
-  return each(values, [](Enclosure x) { return times(x, sigmoid_of(x)); });
-}
+Enclosures sigmoid(const Enclosures& values) { return activate<false>(values); }
+Enclosures silu(const Enclosures& values) { return activate<true>(values); }
 
 // If both ends round alike, so do the ball's.
 Enclosures narrow(const Enclosures& values, Narrow to) {
@@ -211,7 +268,7 @@ Enclosures convolve(const Enclosures& window, const Enclosures& weights, const E
                     std::optional<Narrow> products) {
   const Index taps = weights.rows;
   const FloatRounder round(products.value_or(Narrow{Format::bf16}));
-  const bool is_exact = window.radius == nullptr && weights.radius == nullptr && addend.radius == nullptr;
+  const bool is_exact = window.is_exact() && weights.is_exact() && addend.is_exact();
   const auto sum_terms = [&](auto term) {
     return generate(window.rows - taps + 1, window.columns,
                     [=, x = window.mid, w = weights.mid, start = addend.rows > 0 ? addend.mid : nullptr,

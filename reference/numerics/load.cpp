@@ -39,14 +39,6 @@ struct F32 {
   static float widen(std::uint32_t bits) { return std::bit_cast<float>(bits); }
 };
 
-// A tile's rows are short and far apart, which defeats the processor's own prefetching.
-inline void fetch_ahead(const Tile& tile, Index row) {
-  const Index row_bytes = tile.columns * tile.column_stride;
-  if (row_bytes < cache_line || tile.row_stride == row_bytes) return;
-  const Index later = row + (row_bytes <= 256 ? 8 : 4);
-  for (Index i = 0; later < tile.rows && i < row_bytes; i += cache_line) __builtin_prefetch(tile.address(later, 0) + i);
-}
-
 // Returns whether any value is subnormal.
 template <class Codec>
 bool decode_tile(const Tile& tile, double* destination) {
@@ -124,13 +116,13 @@ void numerics::load_f32(const Tile& tile, const Dense<float>& destination) {
     for (Index row = 0; row < tile.rows; ++row) {
       const std::byte* const source = tile.address(row, 0);
       float* __restrict const to = destination[row];
-      if (stride == 2) fetch_ahead(tile, row);
-      for (Index column = 0; column < tile.columns; ++column) {
+      const Index columns = tile.columns;
+      for (Index column = 0; column < columns; ++column) {
         std::uint16_t bits;
         std::memcpy(&bits, source + column * stride, sizeof bits);
         to[column] = Codec::widen(bits);
       }
-      if (tile.columns < destination.columns) std::fill(to + tile.columns, to + destination.columns, 0.0F);
+      if (columns < destination.columns) std::fill(to + columns, to + destination.columns, 0.0F);
     }
   };
   const auto decode_as = [&](auto codec) {

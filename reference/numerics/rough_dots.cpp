@@ -1,17 +1,20 @@
 // A first pass over a long dot product, in f32 and without the sums of magnitudes S.
 //
-// Products of 16-bit values are exact in f32. Each stretch is summed in lanes of at most 32 terms, then as a tree, and
-// the stretches are added in fp64, so every prefix sum here is within 36 u S of the true one. LongDot::total gives
+// Products of 16-bit values are exact in f32. A step of one or two stretches is summed in lanes of at most 32 terms, then
+// as a tree, and the steps are added in fp64, so every prefix sum here is within 37 u S of the true one. LongDot::total
+// gives
 //
 //     typical >= u (0.8 area + 54 S)    and    plausible >= u (n R + 128 S),    both within the proven radius,
 //
-// and 0.8 area <= n R. The area and n R as found here are at most 72 n u S too large, which is under 3 S for
-// n <= 2^19. So the ball of radius 0.8 u area around our sum lies inside the typical one, and that of u n R inside the
-// plausible one, whatever S is. Underflow is within their floor, and inherited radii only widen them.
+// and 0.8 area <= n R. Leaving out prefix sums only lowers the area and R. Their errors make these at most 74 n u S too
+// large, which is under 3 S for n <= 2^19. So the ball of radius 0.8 u area around our sum lies inside the typical one,
+// and that of u n R inside the plausible one, whatever S is. Underflow is within their floor, and inherited radii only
+// widen them.
 #include "radiance/reference/screen.hpp"
 
+#include <numeric>
+
 #include "load.hpp"
-#include "lookahead.hpp"
 #include "loops.hpp"
 
 namespace radiance {
@@ -20,11 +23,11 @@ namespace {
 using namespace numerics;
 
 constexpr Index stretch = LongDot::stretch;
-constexpr Index longest_run = std::min(stretch, 32 * width<float>);
-constexpr double own_error = 36 * u;
-// A block reads a few kilobytes of each row in one go, and a group's stretch stays in the first-level cache.
-constexpr Index stretches_per_block = 4;
-constexpr Index group_rows = 16;
+constexpr Index lanes = width<float>;
+constexpr double own_error = 37 * u;
+// A block reads a few kilobytes of each row in one go, and a group's step stays in the first-level cache.
+constexpr Index steps_per_block = 4;
+constexpr Index group_rows = 8;
 
 Tile part(const Tile& tile, Span rows, Span columns) {
   return {tile.format,       tile.address(rows.begin, columns.begin), rows.count, columns.count, tile.row_stride,
@@ -35,34 +38,30 @@ Span cut_at(Index first, Index size, Index total) { return {first, std::min(size
 // One factor, decoded a piece at a time.
 class Factor {
  public:
-  explicit Factor(const Tile& tile) : tile_(tile), squares_(Dense<float>::zeros(tile.rows, width<float>)) {}
+  explicit Factor(const Tile& tile) : tile_(tile), squares_(Dense<float>::zeros(tile.rows, lanes)) {}
 
-  Dense<float> take(Span rows, Span columns) const {
-    const Dense<float> values = Dense<float>::allocate(rows.count, round_up(columns.count, 2 * width<float>));
+  Dense<float> take(Span rows, Span columns) {
+    constexpr Index parts = 4;
+    Dense<float> values = Dense<float>::allocate(rows.count, round_up(columns.count, parts * lanes));
     load_f32(part(tile_, rows, columns), values);
     for (Index row = 0; row < rows.count; ++row) {
-      Lanes<float> sums[2] = {load_lanes<float>(squares_[rows.begin + row])};
-      for (Index i = 0; i < values.columns; i += 2 * width<float>) {
-        for (const Index half : {0, 1}) {
-          const Lanes<float> lanes = load_lanes<float>(values[row] + i + half * width<float>);
-          sums[half] += lanes * lanes;
-        }
+      Lanes<float> sums[parts] = {load_lanes<float>(squares_[rows.begin + row])};
+      for (const float *from = values[row], *const end = from + values.columns; from != end;) {
+#pragma GCC unroll 4
+        for (Index i = 0; i < parts; ++i, from += lanes) sums[i] += load_lanes<float>(from) * load_lanes<float>(from);
       }
-      store_lanes(squares_[rows.begin + row], sums[0] + sums[1]);
+      store_lanes(squares_[rows.begin + row], (sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
     return values;
   }
 
   // The 2-norm that all values together have if each is the smallest normal one.
   double floor() const { return std::sqrt(static_cast<double>(tile_.columns)) * smallest_normal(tile_.format); }
-  // Upper bounds on the rows' 2-norms, once all is taken. The sums of squares lost at most n u / 4, and what
-  // underflowed.
+  // Upper bounds on the rows' 2-norms, once all is taken. The sums of squares lost far less than 1%, and what underflowed.
   std::vector<double> norms() const {
     std::vector<double> result(tile_.rows, static_cast<double>(tile_.columns) * flushed);
-    for (Index row = 0; row < tile_.rows; ++row) {
-      for (Index lane = 0; lane < width<float>; ++lane) result[row] += squares_[row][lane];
-      result[row] = 1.01 * std::sqrt(result[row]);
-    }
+    for (Index row = 0; row < tile_.rows; ++row)
+      result[row] = 1.01 * std::sqrt(std::accumulate(squares_[row], squares_[row] + lanes, result[row]));
     return result;
   }
 
@@ -79,64 +78,49 @@ struct Prefixes {
         lowest(Balls::filled(rows, columns, 0)),
         highest(Balls::filled(rows, columns, 0)) {}
 
-  // `sums` has a row of cells for each stretch of a block.
-  void add(const Dense<float>& sums, Index block_terms) const {
-    double half_terms[stretches_per_block];
-    for (Index s = 0; s < stretches_per_block; ++s)
-      half_terms[s] = static_cast<double>(std::clamp<Index>(block_terms - s * stretch, 0, stretch)) / 2;
+  // The sum before a step stands for half of its first stretch in the area, and the one after it for half of its last.
+  void add(const float* sums, Index terms) const {
+    const auto first_half = static_cast<double>(std::min(terms, stretch)) / 2;
+    const auto last_half = static_cast<double>((terms - 1) % stretch + 1) / 2;
 #pragma GCC ivdep
-    for (Index i = 0; i < sums.columns; ++i) {
-      double running = sum.mid[i];
-      double covered = area.mid[i];
-      double low = lowest.mid[i];
-      double high = highest.mid[i];
-#pragma GCC unroll 4
-      for (Index s = 0; s < stretches_per_block; ++s) {
-        const double next = running + sums[s][i];
-        covered += half_terms[s] * (std::abs(running) + std::abs(next));
-        low = smaller(low, next);
-        high = larger(high, next);
-        running = next;
-      }
-      sum.mid[i] = running;
-      area.mid[i] = covered;
-      lowest.mid[i] = low;
-      highest.mid[i] = high;
+    for (Index i = 0; i < sum.size(); ++i) {
+      const double next = sum.mid[i] + sums[i];
+      area.mid[i] += first_half * std::abs(sum.mid[i]) + last_half * std::abs(next);
+      lowest.mid[i] = smaller(lowest.mid[i], next);
+      highest.mid[i] = larger(highest.mid[i], next);
+      sum.mid[i] = next;
     }
   }
 
   Balls sum, area, lowest, highest;
 };
 
-Prefixes sum_stretches(const Tile& left, const Tile& right, const Factor& left_factor, const Factor& right_factor) {
-  Lookahead& lookahead = Lookahead::of_this_thread();
+Prefixes sum_steps(const Tile& left, const Tile& right, Factor& left_factor, Factor& right_factor) {
   const Index length = left.columns;
-  constexpr Index block_length = stretches_per_block * stretch;
+  // A short sum has few prefix sums to spare.
+  const Index step = length < 8 * stretch ? stretch : 2 * stretch;
+  const Index run = std::min(step, 32 * lanes);
+  const Index block_length = steps_per_block * step;
+  const Dense<float> sums = Dense<float>::allocate(steps_per_block, left.rows * right.rows);
   Prefixes prefixes(left.rows, right.rows);
   for (Index first = 0; first < length; first += block_length) {
     const Span block = cut_at(first, block_length, length);
-    const Dense<float> sums = Dense<float>::zeros(stretches_per_block, left.rows * right.rows);
+    const Span next_block = block.end() < length ? cut_at(block.end(), block_length, length) : Span{0, 0};
     std::vector<Dense<float>> tokens;
-    for (Index k = first; k < block.end(); k += longest_run)
-      tokens.push_back(left_factor.take({0, left.rows}, cut_at(k, longest_run, length)));
+    for (Index k = first; k < block.end(); k += run) tokens.push_back(left_factor.take({0, left.rows}, cut_at(k, run, length)));
     for (Index row = 0; row < right.rows; row += group_rows) {
       const Span group = cut_at(row, group_rows, right.rows);
-      if (group.end() < right.rows) {
-        lookahead.add(part(right, cut_at(group.end(), group_rows, right.rows), block));
-      } else if (block.end() < length) {
-        lookahead.add(part(right, cut_at(0, group_rows, right.rows), cut_at(block.end(), block_length, length)));
-      }
-      if (const Index first_token = row * left.rows / right.rows; block.end() < length) {
-        lookahead.add(part(left, {first_token, group.end() * left.rows / right.rows - first_token},
-                           cut_at(block.end(), block_length, length)));
-      }
-      for (Index k = 0; k < block.count; k += longest_run) {
-        multiply_rows({sums[k / stretch] + row, left.rows, group.count, right.rows}, tokens[k / longest_run],
-                      right_factor.take(group, cut_at(first + k, longest_run, length)),
-                      k % stretch == 0 ? Write::replace : Write::add);
+      const Index later = row + 2 * group_rows;
+      const Index wrapped = later % round_up(right.rows, group_rows);
+      load_soon(part(right, cut_at(wrapped, group_rows, right.rows), wrapped == later ? block : next_block));
+      const Index first_token = row * left.rows / right.rows;
+      load_soon(part(left, {first_token, group.end() * left.rows / right.rows - first_token}, next_block));
+      for (Index k = 0; k < block.count; k += run) {
+        multiply_rows({sums[k / step] + row, left.rows, group.count, right.rows}, tokens[k / run],
+                      right_factor.take(group, cut_at(first + k, run, length)), k % step == 0 ? Write::replace : Write::add);
       }
     }
-    prefixes.add(sums, block.count);
+    for (Index k = 0; k < block.count; k += step) prefixes.add(sums[k / step], std::min(step, block.count - k));
   }
   return prefixes;
 }
@@ -151,9 +135,9 @@ std::optional<Screen> screen_rough_dots(const Tile& left, const Tile& right, con
   // With a grain the true radii may be zero.
   if (load(part(left, {0, left.rows}, {0, stretch})).grain != 0) return std::nullopt;
 
-  const Factor left_factor(left);
-  const Factor right_factor(right);
-  const Prefixes prefixes = sum_stretches(left, right, left_factor, right_factor);
+  Factor left_factor(left);
+  Factor right_factor(right);
+  const Prefixes prefixes = sum_steps(left, right, left_factor, right_factor);
   const std::vector<double> left_norms = left_factor.norms();
   const std::vector<double> right_norms = right_factor.norms();
   const double floor = std::max(left_factor.floor(), right_factor.floor());

@@ -48,7 +48,7 @@ TEST(FirstPass, EnclosuresHoldTheirBalls) {
     const Balls scales = rsqrt(row_sums_of_squares(draw(4, 128)));
     const auto formulas = [&](const auto& x, const auto& w, const auto& bias, const auto& scale) {
       const auto sums = convolve(x, w, bias, products);
-      return std::vector{sums, silu(x), sigmoid(sums), narrow(silu(sums), to), narrow(w * scale, to) * w * silu(w)};
+      return std::vector{sums, silu(x), sigmoid(sums), narrow(silu(sums), to), narrow(w * scale, to) * w * silu(w), w * scale * w * silu(w), sigmoid(w) * scale};
     };
     const auto balls = formulas(window, weights, offsets, scales);
     const auto enclosures = formulas(enclose(window), enclose(weights), enclose(offsets), enclose(scales));
@@ -57,9 +57,11 @@ TEST(FirstPass, EnclosuresHoldTheirBalls) {
       const Enclosures& around = enclosures[formula];
       for (Index i = 0; i < ball.size(); ++i) {
         const Index place = i / ball.columns * around.pitch + i % ball.columns;
-        if (!std::isfinite(around.mid[place] + around.radius[place])) continue;
+        const double radius = around.radius != nullptr ? around.radius[place]
+                                                       : around.relative * std::abs(around.mid[place]) + around.absolute;
+        if (!std::isfinite(around.mid[place] + radius)) continue;
         ++finite;
-        ASSERT_LE(std::abs(ball.mid[i] - around.mid[place]) + ball.radius[i], around.radius[place])
+        ASSERT_LE(std::abs(ball.mid[i] - around.mid[place]) + ball.radius[i], radius)
             << "seed " << seed << ", formula " << formula << ", midpoint " << ball.mid[i];
       }
     }
@@ -107,10 +109,42 @@ TEST(FirstPass, RoughDotsAcceptOnlyTypicalOutputs) {
   EXPECT_GT(refused, 600);
 }
 
+TEST(FirstPass, RoughReadOutsAcceptOnlyWhatTheirBallsDo) {
+  Index accepted = 0;
+  for (std::uint64_t seed = 0; seed < 1000; ++seed) {
+    Random random(seed);
+    const Format format = random.chance(0.5) ? Format::bf16 : Format::f16;
+    const Index tokens = random.pick<Index>({1, 2, 16});
+    const Index keys = random.pick<Index>({1, 3, 64});
+    const Tensor queries = hostile_values(random, format, tokens, keys);
+    const Tensor state = hostile_values(random, format, 5, keys);
+    const Tensor values = hostile_values(random, format, tokens, 5);
+    const Balls sums = -load(tile_of(hostile_values(random, format, tokens, 1)));
+    const Balls products = lower_products(load(tile_of(queries)), load(tile_of(queries)));
+    const auto rounding = random.chance(0.5) ? std::optional(Narrow{format}) : std::nullopt;
+    const ReadOut terms{tile_of(queries), tile_of(state), tile_of(values), exp(sums),
+                        decayed_triangle(products, sums, 0, rounding), Balls::scalar(0.3)};
+    const Balls recalled = matrix_product(load(terms.queries), load(terms.state), Transpose::right) * terms.gates;
+    const Balls truth = matrix_product(terms.scores, load(terms.values), Transpose::neither, &recalled) * terms.scale;
+    for (const double share : {0.0, 0.1, 0.9, 1.02, -1.02}) {
+      std::vector<double> outputs(truth.mid, truth.mid + truth.size());
+      const Index moved = random.between(0, truth.size() - 1);
+      outputs[moved] += share * truth.radius[moved];
+      const Tensor observed = Tensor::from_values(Format::f32, {tokens, 5}, outputs);
+      if (!screen_rough_read_out(terms, tile_of(observed), {Format::f32})) continue;
+      ++accepted;
+      const Screen exact = screen(load(tile_of(observed)), truth, {Format::f32}, true);
+      ASSERT_EQ(exact.outside + exact.unbounded, 0) << seed;
+    }
+  }
+  EXPECT_GT(accepted, 200);
+}
+
 struct Family {
   const char* op;
   Narrowing narrowing;
   bool has_exact_figures;
+  double legal_share = 1;  ///< Of the proven radius, that a right kernel may use everywhere.
 };
 
 class FirstPassOf : public ::testing::TestWithParam<Family> {
@@ -131,7 +165,7 @@ class FirstPassOf : public ::testing::TestWithParam<Family> {
       if (!std::isfinite(mid[i])) continue;
       // A noise envelope has no radius.
       const double reach = std::isfinite(radius[i]) ? radius[i] : 4 * std::abs(mid[i]);
-      if (way == 1) values[i] = mid[i] + random.sign() * reach * (GetParam().has_exact_figures ? 1 : 1e-3);
+      if (way == 1) values[i] = mid[i] + random.sign() * reach * GetParam().legal_share;
       if (way == 2 && random.chance(2.0 / static_cast<double>(values.size())))
         values[i] = mid[i] + random.sign() * (reach + ulp(out.format, mid[i]));
       if (way == 3) values[i] = mid[i] + random.normal() * ulp(out.format, mid[i]) / 2;
@@ -186,8 +220,11 @@ INSTANTIATE_TEST_SUITE_P(
         Family{"gated_rmsnorm", {{"channels", {"128", "200"}}, {"rows", {"40", "150"}}}, true},
         Family{"l2norm", {{"channels", {"128", "200"}}, {"rows", {"40", "150"}}}, true},
         Family{"gdn_conv_prep", {{"key_size", {"16"}}, {"value_size", {"128"}}, {"lengths", {"70"}}}, true},
-        Family{"skinny_gemm", {{"m", {"1", "5"}}, {"n", {"130"}}, {"k", {"2048", "2100"}}}, false},
-        Family{"gdn_prefill", {{"key_size", {"32"}}, {"value_size", {"24"}}, {"lengths", {"130"}}}, false}),
+        Family{"skinny_gemm", {{"m", {"1", "5"}}, {"n", {"130"}}, {"k", {"2048", "2100"}}}, false, 1e-3},
+        Family{"gdn_chunk_o",
+               {{"key_size", {"32", "50"}}, {"value_size", {"128"}}, {"key_heads", {"2"}}, {"ratio", {"2"}}, {"lengths", {"135"}}, {"out_dtype", {"dtype"}}},
+               false},
+        Family{"gdn_prefill", {{"key_size", {"32"}}, {"value_size", {"24"}}, {"lengths", {"130"}}}, false, 1e-3}),
     [](const auto& test) { return test.param.op; });
 
 }  // namespace

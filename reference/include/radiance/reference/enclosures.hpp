@@ -11,8 +11,14 @@ struct Enclosures {
   Index columns = 0;
   Index pitch = 0;  ///< Rows are padded to whole vectors. A single column is repeated across its vector.
   float* mid = nullptr;
-  float* radius = nullptr;  ///< Null if all are zero.
+  /// If null, each radius is `relative` times the midpoint's magnitude plus `absolute`, and no ball passes `largest`.
+  float* radius = nullptr;
   std::shared_ptr<double> storage;
+  double relative = 0;
+  double absolute = 0;
+  double largest = 0;
+
+  bool is_exact() const { return radius == nullptr && relative == 0 && absolute == 0; }
 };
 
 /// Balls without radii must be f32 values, as loaded ones are.
