@@ -304,7 +304,8 @@ Container read_hdf5(const Bytes& file, const std::filesystem::path& path, const 
   std::uint64_t mapped = 0;
   const auto map_more = [&] {
     for (const std::uint64_t end = std::min(file.size, mapped + (1 << 20)); mapped < end; mapped += 64 << 10)
-      [[maybe_unused]] const std::byte touched = *static_cast<const volatile std::byte*>(file.data + mapped);
+        [[maybe_unused]]
+      const std::byte touched = *static_cast<const volatile std::byte*>(file.data + mapped);
     return mapped < file.size;
   };
   return deserialised(run_in_child(survey, map_more), file);

@@ -98,7 +98,8 @@ Balls decayed_triangle(const Balls& square, const Balls& sums, Index diagonal, s
     };
     store(result, row * size, reach(row), decayed);
     const Index kept = std::clamp<Index>(row + diagonal + 1, 0, size);
-    for (double* array : {result.mid, result.radius}) std::fill(array + row * size + kept, array + (row + 1) * size, 0.0);
+    for (double* array : {result.mid, result.radius})
+      std::fill(array + row * size + kept, array + (row + 1) * size, 0.0);
   }
   if (!to) return result;
   const Rounder round(*to);

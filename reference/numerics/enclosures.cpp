@@ -58,9 +58,9 @@ Floats exp_of_minus(Floats x) {
 
 Floats logistic(Floats x) { return 1 / (1 + exp_of_minus(x)); }
 
-// The sigmoid's ball shifts its argument by (6 + 2.5 |x|) u and adds 8 u; `logistic` shifts it by (8 + 1.25 |x|) u more,
-// and adds and divides. The slope of ln(sigmoid) is below one, so a shift moves it by no more than that share of itself.
-// A product with x adds 3 u. The slack covers the higher orders while all this stays small.
+// The sigmoid's ball shifts its argument by (6 + 2.5 |x|) u and adds 8 u; `logistic` shifts it by (8 + 1.25 |x|) u
+// more, and adds and divides. The slope of ln(sigmoid) is below one, so a shift moves it by no more than that share of
+// itself. A product with x adds 3 u. The slack covers the higher orders while all this stays small.
 template <class Value>
 Value sigmoid_error(Value size) {
   return size * (3.75F * unit) + 27 * unit;
@@ -232,7 +232,8 @@ Enclosures enclose(const Balls& balls) {
   };
   result.largest = fill(result.mid, [=](Index i) { return static_cast<float>(x.mid[i]); });
   if (is_uniform) return balls.radius == nullptr ? result : with_errors(result, relative, 0, result.largest);
-  fill(result.radius, [=](Index i) { return static_cast<float>((x.radius[i] + u * std::abs(x.mid[i])) * slack + least); });
+  fill(result.radius,
+       [=](Index i) { return static_cast<float>((x.radius[i] + u * std::abs(x.mid[i])) * slack + least); });
   return result;
 }
 
@@ -323,7 +324,8 @@ void Doubts::add(const Tile& observed, const Enclosures& expected, Index first_r
     for (Index first = 0; first < observed.columns; first += 64) {
       std::uint64_t doubtful = ~gather_flags(flags[row] + first);
       if (observed.columns - first < 64) doubtful &= (std::uint64_t{1} << (observed.columns - first)) - 1;
-      for (; doubtful != 0; doubtful &= doubtful - 1) places.push_back({first_row + row, first + std::countr_zero(doubtful)});
+      for (; doubtful != 0; doubtful &= doubtful - 1)
+        places.push_back({first_row + row, first + std::countr_zero(doubtful)});
     }
   }
 }

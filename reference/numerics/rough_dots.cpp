@@ -1,8 +1,8 @@
 // A first pass over a long dot product, in f32 and without the sums of magnitudes S.
 //
-// Products of 16-bit values are exact in f32. A step of one or two stretches is summed in lanes of at most 32 terms, then
-// as a tree, and the steps are added in fp64, so every prefix sum here is within 37 u S of the true one. LongDot::total
-// gives
+// Products of 16-bit values are exact in f32. A step of one or two stretches is summed in lanes of at most 32 terms,
+// then as a tree, and the steps are added in fp64, so every prefix sum here is within 37 u S of the true one.
+// LongDot::total gives
 //
 //     typical >= u (0.8 area + 54 S)    and    plausible >= u (n R + 128 S),    both within the proven radius,
 //
@@ -57,7 +57,8 @@ class Factor {
 
   // The 2-norm that all values together have if each is the smallest normal one.
   double floor() const { return std::sqrt(static_cast<double>(tile_.columns)) * smallest_normal(tile_.format); }
-  // Upper bounds on the rows' 2-norms, once all is taken. The sums of squares lost far less than 1%, and what underflowed.
+  // Upper bounds on the rows' 2-norms, once all is taken. The sums of squares lost far less than 1%, and what
+  // underflowed.
   std::vector<double> norms() const {
     std::vector<double> result(tile_.rows, static_cast<double>(tile_.columns) * flushed);
     for (Index row = 0; row < tile_.rows; ++row)
@@ -107,7 +108,8 @@ Prefixes sum_steps(const Tile& left, const Tile& right, Factor& left_factor, Fac
     const Span block = cut_at(first, block_length, length);
     const Span next_block = block.end() < length ? cut_at(block.end(), block_length, length) : Span{0, 0};
     std::vector<Dense<float>> tokens;
-    for (Index k = first; k < block.end(); k += run) tokens.push_back(left_factor.take({0, left.rows}, cut_at(k, run, length)));
+    for (Index k = first; k < block.end(); k += run)
+      tokens.push_back(left_factor.take({0, left.rows}, cut_at(k, run, length)));
     for (Index row = 0; row < right.rows; row += group_rows) {
       const Span group = cut_at(row, group_rows, right.rows);
       const Index later = row + 2 * group_rows;
@@ -117,7 +119,8 @@ Prefixes sum_steps(const Tile& left, const Tile& right, Factor& left_factor, Fac
       load_soon(part(left, {first_token, group.end() * left.rows / right.rows - first_token}, next_block));
       for (Index k = 0; k < block.count; k += run) {
         multiply_rows({sums[k / step] + row, left.rows, group.count, right.rows}, tokens[k / run],
-                      right_factor.take(group, cut_at(first + k, run, length)), k % step == 0 ? Write::replace : Write::add);
+                      right_factor.take(group, cut_at(first + k, run, length)),
+                      k % step == 0 ? Write::replace : Write::add);
       }
     }
     for (Index k = 0; k < block.count; k += step) prefixes.add(sums[k / step], std::min(step, block.count - k));

@@ -1,10 +1,10 @@
 // A first pass over scale * (gates * queries * transpose(state) + scores * values), in f32.
 //
-// For a sum of n terms whose magnitudes sum to S, the true ball has a radius of at least 3 n u S, plus the scores' radii
-// times the values' magnitudes, and later operations only widen it. The second sum has the first as one more term, which
-// here pays for rounding the scores to f32. So this pass is off by at most 1.01 n u S, and by no more than the ball's
-// floor where it underflows. A radius of the scores' part plus 1.5 n u S', for any S' <= S, then keeps its ball inside
-// the true one. A quarter of the keys give such an S' for the first sum.
+// For a sum of n terms whose magnitudes sum to S, the true ball has a radius of at least 3 n u S, plus the scores'
+// radii times the values' magnitudes, and later operations only widen it. The second sum has the first as one more
+// term, which here pays for rounding the scores to f32. So this pass is off by at most 1.01 n u S, and by no more than
+// the ball's floor where it underflows. A radius of the scores' part plus 1.5 n u S', for any S' <= S, then keeps its
+// ball inside the true one. A quarter of the keys give such an S' for the first sum.
 #include "load.hpp"
 #include "loops.hpp"
 #include "radiance/reference/screen.hpp"

@@ -76,6 +76,8 @@ struct InHeader {
 }  // namespace
 
 const double* numerics::zeros(Index count) {
+  alignas(64) static double few[1 << 14];
+  if (count <= std::ssize(few)) return few;
   // Earlier runs stay alive, since a caller may still hold one.
   thread_local std::list<std::vector<double>> runs;
   if (runs.empty() || std::ssize(runs.back()) < count) runs.emplace_back(std::bit_ceil<std::size_t>(count));

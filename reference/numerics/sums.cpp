@@ -24,6 +24,37 @@ void accumulate(Index columns, double* sum, double* inherited, double* magnitude
   }
 }
 
+// Each row's sum of term(midpoint, radius).
+template <class Term>
+void sum_rows(const Balls& balls, double* totals, Term term) {
+  constexpr Index lanes = width<double>;
+  const Index columns = balls.columns;
+  for (Index row = 0; row < balls.rows; ++row) {
+    const Row x = row_of(balls, row);
+    const auto terms_at = [&](Index i) {
+      return term(load_lanes<double>(x.mid + i), load_lanes<double>(x.radius + i));
+    };
+    Lanes<double> parts[4] = {};
+    Index i = 0;
+    for (; i + 4 * lanes <= columns; i += 4 * lanes) {
+      for (Index part = 0; part < 4; ++part) parts[part] += terms_at(i + part * lanes);
+    }
+    for (; i + lanes <= columns; i += lanes) parts[0] += terms_at(i);
+    Lanes<double> sum[1] = {(parts[0] + parts[1]) + (parts[2] + parts[3])};
+    sum_each(sum);
+    totals[row] = sum[0][0];
+    for (; i < columns; ++i) totals[row] += term(x.mid[i], x.radius[i]);
+  }
+}
+
+// Of midpoints that are not negative. Those are ordered as their bits are, and a NaN comes last.
+double largest_of(const Balls& balls) {
+  std::int64_t largest = 0;
+  for (Index i = 0; i < balls.size(); ++i)
+    largest = std::max(largest, std::bit_cast<std::int64_t>(std::abs(balls.mid[i])));
+  return std::bit_cast<double>(largest);
+}
+
 // With |a| and |b| upper bounds, ra and rb radii, and e the summation error, the radius is
 // (e |a| + ra) |b| + |a| rb. Where only one factor has radii that is a single product of matrices.
 Balls bounded_product(const Balls& left, const Balls& right, Transpose which, const Balls* addend, Write write) {
@@ -105,29 +136,11 @@ Balls convolve(const Balls& window, const Balls& weights, const Balls& addend, s
 }
 
 Balls row_sums_of_squares(const Balls& balls) {
-  constexpr Index lanes = width<double>;
-  const Index whole = balls.columns / lanes * lanes;
   Balls result = Balls::allocate(balls.rows, 1);
-  const auto sum_rows = [&](double* totals, auto term) {
-    for (Index row = 0; row < balls.rows; ++row) {
-      const Row x = row_of(balls, row);
-      const auto terms_at = [&](Index i) { return term(load_lanes<double>(x.mid + i), load_lanes<double>(x.radius + i)); };
-      Lanes<double> parts[4] = {};
-      Index i = 0;
-      for (; i + 4 * lanes <= whole; i += 4 * lanes) {
-        for (Index part = 0; part < 4; ++part) parts[part] += terms_at(i + part * lanes);
-      }
-      for (; i < whole; i += lanes) parts[0] += terms_at(i);
-      Lanes<double> sum[1] = {(parts[0] + parts[1]) + (parts[2] + parts[3])};
-      sum_each(sum);
-      totals[row] = sum[0][0];
-      for (; i < balls.columns; ++i) totals[row] += term(x.mid[i], x.radius[i]);
-    }
-  };
-  sum_rows(result.mid, [](auto mid, auto) { return mid * mid; });
+  sum_rows(balls, result.mid, [](auto mid, auto) { return mid * mid; });
   std::fill_n(result.radius, balls.rows, 0.0);
   if (balls.radius != nullptr)
-    sum_rows(result.radius, [](auto mid, auto radius) { return radius * (2 * magnitude(mid) + radius); });
+    sum_rows(balls, result.radius, [](auto mid, auto radius) { return radius * (2 * magnitude(mid) + radius); });
   store(result, 0, balls.rows, [&, sums = cells_of(result), error = sum_error(balls.columns)](Index row) {
     const auto [sum, inherited] = sums[row];
     const double radius = inherited + error * (sum + inherited) + flush_error(balls.columns);
@@ -155,18 +168,13 @@ Balls running_sums(const Balls& balls) {
 }
 
 Balls row_norms(const Balls& balls, bool of_mid) {
+  const Balls squares = Balls::filled(2, balls.rows, 0);
+  double* const of_radii = squares.mid + balls.rows;
+  if (of_mid) sum_rows(balls, squares.mid, [](auto mid, auto) { return mid * mid; });
+  if (balls.radius != nullptr) sum_rows(balls, of_radii, [](auto, auto radius) { return radius * radius; });
   Balls result = Balls::allocate(balls.rows, 1, 1);
-  for (Index row = 0; row < balls.rows; ++row) {
-    const Row x = row_of(balls, row);
-    double mids = 0;
-    double radii = 0;
-#pragma omp simd reduction(+ : mids, radii)
-    for (Index i = 0; i < balls.columns; ++i) {
-      mids += x.mid[i] * x.mid[i];
-      radii += x.radius[i] * x.radius[i];
-    }
-    result.mid[row] = ((of_mid ? std::sqrt(mids) : 0) + std::sqrt(radii)) * (1 + u);
-  }
+  for (Index row = 0; row < balls.rows; ++row)
+    result.mid[row] = (std::sqrt(squares.mid[row]) + std::sqrt(of_radii[row])) * (1 + u);
   return result;
 }
 
@@ -194,17 +202,12 @@ Balls unit_lower_inverse(const Balls& strictly_lower) {
   const Balls right = BoundProduct({perturbation}, {sizes}).balls();
   const Balls first_order = BoundProduct({left}, {sizes}).balls();
 
-  double feedback = 0;  // The larger of the row sums of `left` and the column sums of `right`.
-  for (Index i = 0; i < size; ++i) {
-    double row = 0;
-    double column = 0;
-    for (Index j = 0; j < size; ++j) {
-      row += left.mid[i * size + j];
-      column += right.mid[j * size + i];
-    }
-    feedback = std::max({feedback, row, column});
-  }
-  const double largest = *std::max_element(first_order.mid, first_order.mid + first_order.size());
+  // The larger of the row sums of `left` and the column sums of `right`.
+  const Balls sums = Balls::allocate(2, size, 1);
+  sum_rows(left, sums.mid, [](auto mid, auto) { return mid; });
+  sum_rows(transpose(right), sums.mid + size, [](auto mid, auto) { return mid; });
+  const double feedback = largest_of(sums);
+  const double largest = largest_of(first_order);
   const double second_order = feedback < 0.5 ? largest * feedback / (1 - feedback) : infinity;
   Balls result = zip(inverse, first_order,
                      [=](Ball y, Ball bound) { return Ball{y.mid, bound.mid + second_order + flush_error(size)}; });

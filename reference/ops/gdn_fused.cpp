@@ -87,14 +87,15 @@ Op gdn_conv_prep() {
   declare_preset(op, {});
   return op.reference([=](Frame& frame) {
     const std::vector<Stretch> chunks = stretches(frame, chunk_tokens);
-    frame.parallel(std::ssize(chunks), [&](Frame& f, Index task) {
-      const Index n = chunks[task].sequence;
-      const Span tokens = chunks[task].tokens;
-      for (Index head = 0; head < f[heads.key_heads]; ++head) {
-        f.expect(q(tokens, head, all), l2_normalized(projection.q(f, n, tokens, head), fused_eps));
-        f.expect(k(tokens, head, all), l2_normalized(projection.k(f, n, tokens, head), fused_eps));
-      }
-      for (Index head = 0; head < f[heads.value_heads]; ++head) projection.expect_v(f, v, n, tokens, head);
+    const Index key_heads = frame[heads.key_heads];
+    frame.parallel(std::ssize(chunks) * key_heads, [&](Frame& f, Index task) {
+      const Index n = chunks[task / key_heads].sequence;
+      const Span tokens = chunks[task / key_heads].tokens;
+      const Index head = task % key_heads;
+      f.expect(q(tokens, head, all), l2_normalized(projection.q(f, n, tokens, head), fused_eps));
+      f.expect(k(tokens, head, all), l2_normalized(projection.k(f, n, tokens, head), fused_eps));
+      for (Index i = 0; i < f[heads.ratio]; ++i) projection.expect_v(f, v, n, tokens, head * f[heads.ratio] + i);
+      if (head > 0) return;
       f.expect(g(tokens, all), running_sums(gates.g(f, tokens, all)));
       f.expect(beta(tokens, all), gates.beta(f, tokens, all));
     });

@@ -139,6 +139,7 @@ Op gdn_wu() {
   op->recipes = {"narrow-operands", "narrow-operands+narrow-keys", "plain"};
   return op.reference([=](Frame& frame) {
     for_chunks(frame, heads.value_heads, [&](Frame& f, const Stretch& chunk, Index head) {
+      f.need_soon({w(chunk.tokens, head, all), v(chunk.tokens, head, all), u(chunk.tokens, head, all)});
       const Balls strengths = column(f, beta, chunk.tokens, head);
       const Balls square = lower_triangle(f.load(inverse(chunk.tokens, head, Span{0, chunk.tokens.count})), 0);
       const auto mixed = [&](const Balls& rows, Operand source) {
@@ -182,6 +183,11 @@ Op gdn_chunk_h() {
       for (Index c = 0; c * chunk_tokens < sequence.tokens.count; ++c) {
         const Span tokens = piece_of(sequence.tokens, c, chunk_tokens);
         const Region snapshot = h(sequence.first_chunk + c, head, all, all);
+        f.need_soon({v_new(tokens, head, all), k(tokens, head / f[heads.ratio], all)});
+        if (tokens.end() < sequence.tokens.end()) {
+          const Span next = piece_of(sequence.tokens, c + 1, chunk_tokens);
+          f.need_soon({h(sequence.first_chunk + c + 1, head, all, all), u(next, head, all), w(next, head, all)});
+        }
         f.expect(snapshot, state);
         // The chunk restarts from the kernel's own snapshot, so no radius feeds back and none can grow without bound.
         const Balls seen = f.observed(snapshot);
@@ -227,7 +233,8 @@ Op gdn_chunk_o() {
                                     ? std::optional(frame.narrowing(frame.format(v)))
                                     : std::nullopt;
     // A small call gains little from a first pass, and keeps its exact figures. So does an f32 output.
-    const bool screens = frame.effort() == Effort::screen && frame.input(v).size() >= 1 << 16 && frame.format(out) != Format::f32;
+    const bool screens =
+        frame.effort() == Effort::screen && frame.input(v).size() >= 1 << 16 && frame.format(out) != Format::f32;
     for_chunks(frame, heads.key_heads, [&](Frame& f, const Stretch& chunk, Index key_head) {
       const Balls queries = f.load(q(chunk.tokens, key_head, all));
       const Index snapshot = f.sequences()[chunk.sequence].first_chunk + chunk.index;
@@ -255,8 +262,10 @@ Op gdn_chunk_o() {
             continue;
           }
         }
-        const Balls recalled = matrix_product(queries, f.load(h(snapshot, head, all, all)), Transpose::right) * terms.gates;
-        const Balls result = matrix_product(terms.scores, f.load(v(chunk.tokens, head, all)), Transpose::neither, &recalled);
+        const Balls recalled =
+            matrix_product(queries, f.load(h(snapshot, head, all, all)), Transpose::right) * terms.gates;
+        const Balls result =
+            matrix_product(terms.scores, f.load(v(chunk.tokens, head, all)), Transpose::neither, &recalled);
         f.expect(target, scales_first ? result : result * factor);
       }
     });

@@ -48,7 +48,13 @@ TEST(FirstPass, EnclosuresHoldTheirBalls) {
     const Balls scales = rsqrt(row_sums_of_squares(draw(4, 128)));
     const auto formulas = [&](const auto& x, const auto& w, const auto& bias, const auto& scale) {
       const auto sums = convolve(x, w, bias, products);
-      return std::vector{sums, silu(x), sigmoid(sums), narrow(silu(sums), to), narrow(w * scale, to) * w * silu(w), w * scale * w * silu(w), sigmoid(w) * scale};
+      return std::vector{sums,
+                         silu(x),
+                         sigmoid(sums),
+                         narrow(silu(sums), to),
+                         narrow(w * scale, to) * w * silu(w),
+                         w * scale * w * silu(w),
+                         sigmoid(w) * scale};
     };
     const auto balls = formulas(window, weights, offsets, scales);
     const auto enclosures = formulas(enclose(window), enclose(weights), enclose(offsets), enclose(scales));
@@ -57,8 +63,9 @@ TEST(FirstPass, EnclosuresHoldTheirBalls) {
       const Enclosures& around = enclosures[formula];
       for (Index i = 0; i < ball.size(); ++i) {
         const Index place = i / ball.columns * around.pitch + i % ball.columns;
-        const double radius = around.radius != nullptr ? around.radius[place]
-                                                       : around.relative * std::abs(around.mid[place]) + around.absolute;
+        const double radius = around.radius != nullptr
+                                  ? around.radius[place]
+                                  : around.relative * std::abs(around.mid[place]) + around.absolute;
         if (!std::isfinite(around.mid[place] + radius)) continue;
         ++finite;
         ASSERT_LE(std::abs(ball.mid[i] - around.mid[place]) + ball.radius[i], radius)
@@ -122,8 +129,9 @@ TEST(FirstPass, RoughReadOutsAcceptOnlyWhatTheirBallsDo) {
     const Balls sums = -load(tile_of(hostile_values(random, format, tokens, 1)));
     const Balls products = lower_products(load(tile_of(queries)), load(tile_of(queries)));
     const auto rounding = random.chance(0.5) ? std::optional(Narrow{format}) : std::nullopt;
-    const ReadOut terms{tile_of(queries), tile_of(state), tile_of(values), exp(sums),
-                        decayed_triangle(products, sums, 0, rounding), Balls::scalar(0.3)};
+    const ReadOut terms{
+        tile_of(queries),  tile_of(state), tile_of(values), exp(sums), decayed_triangle(products, sums, 0, rounding),
+        Balls::scalar(0.3)};
     const Balls recalled = matrix_product(load(terms.queries), load(terms.state), Transpose::right) * terms.gates;
     const Balls truth = matrix_product(terms.scores, load(terms.values), Transpose::neither, &recalled) * terms.scale;
     for (const double share : {0.0, 0.1, 0.9, 1.02, -1.02}) {
@@ -222,7 +230,12 @@ INSTANTIATE_TEST_SUITE_P(
         Family{"gdn_conv_prep", {{"key_size", {"16"}}, {"value_size", {"128"}}, {"lengths", {"70"}}}, true},
         Family{"skinny_gemm", {{"m", {"1", "5"}}, {"n", {"130"}}, {"k", {"2048", "2100"}}}, false, 1e-3},
         Family{"gdn_chunk_o",
-               {{"key_size", {"32", "50"}}, {"value_size", {"128"}}, {"key_heads", {"2"}}, {"ratio", {"2"}}, {"lengths", {"135"}}, {"out_dtype", {"dtype"}}},
+               {{"key_size", {"32", "50"}},
+                {"value_size", {"128"}},
+                {"key_heads", {"2"}},
+                {"ratio", {"2"}},
+                {"lengths", {"135"}},
+                {"out_dtype", {"dtype"}}},
                false},
         Family{"gdn_prefill", {{"key_size", {"32"}}, {"value_size", {"24"}}, {"lengths", {"130"}}}, false, 1e-3}),
     [](const auto& test) { return test.param.op; });

@@ -59,7 +59,8 @@ Balls operator-(const Balls& left, const Balls& right);
 Balls operator*(const Balls& left, const Balls& right);
 Balls operator-(const Balls& balls);
 Balls exp(const Balls& balls);
-/// square[i, j] * exp(sums[i] - sums[j]), narrowed if asked, for j <= i + diagonal and else zero. `diagonal` is 0 or -1.
+/// square[i, j] * exp(sums[i] - sums[j]), narrowed if asked, for j <= i + diagonal and else zero. `diagonal` is 0 or
+/// -1.
 Balls decayed_triangle(const Balls& square, const Balls& sums, Index diagonal, std::optional<Narrow> to = {});
 Balls sigmoid(const Balls& balls);
 Balls silu(const Balls& balls);
