@@ -24,6 +24,12 @@ inline double larger(double left, double right) { return left > right ? left : r
 inline double smaller(double left, double right) { return left < right ? left : right; }
 inline Lanes<double> larger(Lanes<double> left, Lanes<double> right) { return left > right ? left : right; }
 inline Lanes<double> smaller(Lanes<double> left, Lanes<double> right) { return left < right ? left : right; }
+/// The largest lane. None may be NaN.
+inline double highest(Lanes<double> values) {
+  for (Index left = width<double>; left > 1; left /= 2)
+    values = larger(alternate<0>(values, values), alternate<1>(values, values));
+  return values[0];
+}
 
 /// No order of additions rounds if all terms are multiples of `grain` and every partial sum fits in 24 bits.
 inline bool sums_exactly(double magnitude, double grain) { return (magnitude < 0x1p24 * grain) & (grain >= flushed); }

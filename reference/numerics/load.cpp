@@ -88,27 +88,6 @@ void decode_bytes(const Tile& tile, double* destination) {
   }
 }
 
-// The largest power of two that divides every value. Ordinary data gives 0 after a glance, since values that span
-// more than 14 bits leave no room for an exact sum of products.
-double common_grain(const Balls& balls) {
-  constexpr Index glance = 64;
-  double grain = f32_max;
-  double peak = 0;
-  for (Index begin = 0; begin < balls.size(); begin += glance) {
-    const Index end = std::min(begin + glance, balls.size());
-#pragma omp simd reduction(min : grain) reduction(max : peak)
-    for (Index i = begin; i < end; ++i) {
-      const double magnitude = std::abs(balls.mid[i]);
-      const auto bits = std::bit_cast<std::uint64_t>(magnitude);
-      const double lowest_bit = bits << 12 == 0 ? magnitude : magnitude - std::bit_cast<double>(bits & (bits - 1));
-      grain = std::min(grain, magnitude == 0 ? f32_max : lowest_bit);
-      peak = std::max(peak, magnitude);
-    }
-    if (peak > 0x1p14 * grain) return 0;
-  }
-  return grain;
-}
-
 }  // namespace
 
 void numerics::load_f32(const Tile& tile, const Dense<float>& destination) {
@@ -130,6 +109,35 @@ void numerics::load_f32(const Tile& tile, const Dense<float>& destination) {
     decode_rows(codec, tile.column_stride);
   };
   tile.format == Format::bf16 ? decode_as(Bf16()) : decode_as(F16());
+}
+
+// Ordinary data gives 0 after a glance, since values that span more than 14 bits leave no room for an exact sum of
+// products.
+double common_grain(const Balls& balls) {
+  constexpr Index lanes = width<double>;
+  constexpr Index glance = 64;
+  using Doubles = Lanes<double>;
+  using Bits = Lanes<std::uint64_t>;
+  Doubles grains = Doubles{} + f32_max;
+  Doubles peaks{};
+  double grain = f32_max;
+  for (Index begin = 0; begin < balls.size(); begin += glance) {
+    for (Index i = begin, end = std::min(begin + glance, balls.size()); i < end; i += lanes) {
+      Doubles sizes{};
+      if (i + lanes <= end) {
+        sizes = magnitude(load_lanes<double>(balls.mid + i));
+      } else {
+        for (Index lane = 0; i + lane < end; ++lane) sizes[lane] = std::abs(balls.mid[i + lane]);
+      }
+      const auto bits = std::bit_cast<Bits>(sizes);
+      const Doubles lowest_bits = bits << 12 == 0 ? sizes : sizes - std::bit_cast<Doubles>(bits & (bits - 1));
+      grains = smaller(sizes == 0 ? grains : lowest_bits, grains);
+      peaks = larger(sizes, peaks);
+    }
+    grain = -highest(-grains);
+    if (highest(peaks) > 0x1p14 * grain) return 0;
+  }
+  return grain;
 }
 
 Balls load(const Tile& tile, bool flush_f16) {

@@ -13,15 +13,10 @@ using Doubles = Lanes<double>;
 constexpr Index lanes = width<double>;
 constexpr Doubles zero{};
 
-template <class Combine>
-double fold(Doubles values, Combine combine) {
-  double result = values[0];
-  for (Index lane = 1; lane < lanes; ++lane) result = combine(result, values[lane]);
-  return result;
-}
-double sum(Doubles values) { return fold(values, std::plus()); }
-double highest(Doubles values) {
-  return fold(values, [](double a, double b) { return larger(a, b); });
+double sum(Doubles values) {
+  Doubles vectors[1] = {values};
+  sum_each(vectors);
+  return vectors[0][0];
 }
 
 // Most outputs are the rounded midpoint, which every ball allows. This pass shows that cheaply.

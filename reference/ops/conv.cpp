@@ -48,7 +48,8 @@ Op conv_op(OpBuilder& op, const StatefulBatch& batch) {
         if (activates) y = silu(y);
         return input_format(f, conv) != f.format(out) ? f.narrow(y, input_format(f, conv)) : y;
       };
-      constexpr Index tile_tokens = elementwise_region / tile_channels;
+      // With a grain some sums may be exact, and short tiles find more of those.
+      const Index tile_tokens = filter.weights.grain != 0 ? 16 : elementwise_region / tile_channels;
       for (Index i = 0; i * tile_tokens < part.tokens.count && !f.satisfied(); ++i) {
         const Span tokens = piece_of(part.tokens, i, tile_tokens);
         f.need_soon({out(tokens, columns)});

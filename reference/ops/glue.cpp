@@ -35,13 +35,27 @@ Param declare_eps(OpBuilder& op) {
   return op.param({"eps", "Added inside the root", ParamType::real, {"1e-06", "1e-06", "1e-05", "0.0123"}});
 }
 
-// Runs `tile` on groups of rows with about so many elements. It is also told the group that is likely to come next.
-void for_row_tiles(Frame& frame, Index rows, Index columns, Index elements,
-                   const std::function<void(Frame&, Span rows, Span next)>& tile) {
-  const Index height = std::max<Index>(1, elements / columns);
-  const Index tiles = ceil_div(rows, height);
-  frame.parallel(tiles, [&](Frame& f, Index task) {
-    tile(f, piece(task, height, rows), task + 1 < tiles ? piece(task + 1, height, rows) : Span{0, 0});
+// Rows that fit the first-level cache. Their sums count as exact if they have a grain in common.
+Index tile_height(Index columns) { return std::max<Index>(1, 1024 / columns); }
+
+// Gives `expect` some rows of `x` and their values: many tiles at once, unless that would lose one's grain.
+void for_rows_of(Frame& frame, Operand x, std::vector<Operand> others,
+                 const std::function<void(Frame&, Span rows, const Balls& values)>& expect) {
+  const Shape& shape = frame.input(x).shape;
+  const Index height = tile_height(shape[1]);
+  const Index many = round_up(std::max<Index>(1, elementwise_region / shape[1]), height);
+  others.push_back(x);
+  frame.parallel(ceil_div(shape[0], many), [&](Frame& f, Index task) {
+    const Span rows = piece(task, many, shape[0]);
+    for (std::size_t i = 0; rows.end() < shape[0] && i < others.size(); ++i)
+      f.need_soon({others[i](piece(task + 1, many, shape[0]), all)});
+    const Balls values = f.load(x(rows, all));
+    bool has_grain = false;
+    for (Index i = 0; rows.count > height && i * height < rows.count; ++i)
+      has_grain = has_grain || common_grain(values.slice(piece(i, height, rows.count))) != 0;
+    if (!has_grain) return expect(f, rows, values);
+    for (Index i = 0; i * height < rows.count; ++i)
+      expect(f, piece_of(rows, i, height), f.load(x(piece_of(rows, i, height), all)));
   });
 }
 
@@ -63,7 +77,9 @@ Op gdn_gating() {
     return pinned({{"tokens", length}, {"value_heads", model.value_heads}}, Gates::preset(model));
   };
   return op.reference([=](Frame& frame) {
-    for_row_tiles(frame, frame[tokens], frame[heads], 1024, [&](Frame& f, Span rows, Span) {
+    const Index height = tile_height(frame[heads]);
+    frame.parallel(ceil_div(frame[tokens], height), [&](Frame& f, Index task) {
+      const Span rows = piece(task, height, f[tokens]);
       f.expect(g(rows, all), gates.g(f, rows, all));
       f.expect(beta(rows, all), gates.beta(f, rows, all));
     });
@@ -77,12 +93,9 @@ Op l2norm() {
   const Operand out = op.output("out", "The scaled rows", {axes.rows, axes.channels}, "dtype");
   const Param eps = declare_eps(op);
   return op.reference([=](Frame& frame) {
-    const auto expect = [&, epsilon = frame.real(eps)](Frame& f, Span rows, Span next) {
-      f.need_soon({out(rows, all), x(next, all)});
-      const Balls values = f.load(x(rows, all));
+    for_rows_of(frame, x, {out}, [&, epsilon = frame.real(eps)](Frame& f, Span rows, const Balls& values) {
       expect_elementwise(f, out(rows, all), std::multiplies(), values, reciprocal_norms(values, epsilon));
-    };
-    for_row_tiles(frame, frame[axes.rows], frame[axes.channels], elementwise_region, expect);
+    });
   });
 }
 
@@ -107,13 +120,10 @@ Op gated_rmsnorm() {
     const auto formula = [&](const auto& values, const auto& scales, const auto& factors, const auto& gates) {
       return narrow(narrow(values * scales) * factors) * (is_silu ? silu(gates) : sigmoid(gates));
     };
-    const auto expect = [&](Frame& f, Span rows, Span next) {
-      f.need_soon({out(rows, all), x(next, all), z(next, all)});
-      const Balls values = f.load(x(rows, all));
+    for_rows_of(frame, x, {out, z}, [&](Frame& f, Span rows, const Balls& values) {
       expect_elementwise(f, out(rows, all), formula, values, rsqrt(row_sums_of_squares(values) * share + epsilon),
                          shared(weights), f.load(z(rows, all)));
-    };
-    for_row_tiles(frame, frame[axes.rows], frame[axes.channels], elementwise_region, expect);
+    });
   });
 }
 

@@ -42,6 +42,8 @@ struct Narrow {
 
 /// Subnormal bf16 and f32 values may be read as zero, and subnormal f16 values if `flush_f16`.
 Balls load(const Tile& tile, bool flush_f16 = false);
+/// The largest power of two that divides every midpoint, or zero if they span more than 14 bits.
+double common_grain(const Balls& balls);
 /// A hint that this thread will load the tile after its next few matrix products.
 void load_soon(const Tile& tile);
 
