@@ -30,6 +30,7 @@ std::string text_of(const Verdict& verdict) {
 class EveryOp : public ::testing::TestWithParam<const Op*> {};
 
 TEST_P(EveryOp, PassesItsOwnRoundedReferenceAndFailsZeros) {
+  ASSERT_EQ(&find_op(GetParam()->name), GetParam());
   int conclusive = 0;
   for (Index index = 0; index < 6; ++index) {
     const std::string line = generate_case(*GetParam(), 1, index, {.budget = 1 << 14}).text();
@@ -131,6 +132,16 @@ TEST(Judge, WantsANanToGoThrough) {
   EXPECT_EQ(judge(call_of(capture)).status, Status::pass);
 }
 
+// A kernel multiplies the masked scores by later values too, so skipping those zeros would fail it.
+TEST(Judge, LetsANanReachEarlierTokensOfItsChunk) {
+  const Capture capture = right_capture("gdn_chunk_o key_size=16 value_size=16 lengths=64");
+  capture.inputs.at("v").set({63, 0, 5}, NAN);
+  for (Index token = 0; token < 64; ++token) capture.outputs.at("out").set({token, 0, 5}, NAN);
+  const Verdict verdict = judge(call_of(capture));
+  EXPECT_EQ(verdict.status, Status::pass);
+  EXPECT_EQ(verdict.outputs.at(0).unbounded, 64);
+}
+
 TEST(Judge, AddsAPlainUlpLimitOnRequest) {
   const Capture capture = right_capture("l2norm rows=2 channels=128 dtype=f32");
   nudge(capture.outputs.at("out"), {1, 1}, 3);
@@ -175,7 +186,7 @@ TEST(Judge, FindsAFinalStateThatPassedThroughBf16) {
 
 TEST(Judge, DoesNotDependOnTheThreadCount) {
   for (const char* line : {"causal_conv1d_prefill channels=600 taps=4 lengths=300",
-                           "gdn_prefill key_size=128 value_size=128 ratio=3 lengths=200"}) {
+                           "gdn_prefill key_size=128 value_size=128 ratio=3 lengths=600"}) {
     const Capture capture = right_capture(line);
     const Tensor& out = capture.outputs.at("out");
     for (Index row = 0; row < 200; row += 7) out.set(out.rank() == 2 ? Shape{row, 1} : Shape{row, 1, 1}, 99);
