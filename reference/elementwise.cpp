@@ -23,10 +23,10 @@ class Elementwise {
     for (Index first = 0; first < observed_.rows; first += height_) {
       const Span rows{first, std::min(height_, observed_.rows - first)};
       for (std::size_t i = 0; i < tiles.size(); ++i) tiles[i] = rows_of(arguments_[i], rows);
-      Region part = region_;
-      part.origin = region_.position(first, 0);
-      part.rows = rows.count;
-      frame_.expect(part, formula_.on_balls(tiles));
+      Region some = region_;
+      some.origin = region_.position(first, 0);
+      some.rows = rows.count;
+      frame_.expect(some, formula_.on_balls(tiles));
     }
   }
 
@@ -69,10 +69,7 @@ class Elementwise {
       for (std::size_t i = 0; i < tiles.size(); ++i) {
         if (first == 0 || !arguments_[i].is_shared) tiles[i] = enclose(rows_of(arguments_[i], rows));
       }
-      Tile part = observed_;
-      part.data = observed_.address(first, 0);
-      part.rows = rows.count;
-      doubts.add(part, formula_.on_enclosures(tiles), first);
+      doubts.add(part(observed_, rows, {0, observed_.columns}), formula_.on_enclosures(tiles), first);
       if (std::ssize(doubts.places) > rows.end() * observed_.columns / 4) return std::nullopt;
     }
     return doubts;

@@ -97,7 +97,7 @@ void multiply_blocks(const Dense<T>& destination, const Dense<T>& left, const De
       const auto block = breadth == 3   ? multiply_block<T, 3>
                          : breadth == 2 ? multiply_block<T, 2>
                                         : multiply_block<T, 1>;
-      lookahead.fetch(breadth * rows.count / 24);
+      lookahead.fetch(breadth * rows.count / 10);
       block(destination.part(down, across), rows, right.data + j, right.pitch, write == Write::add);
       j = across.end();
     }

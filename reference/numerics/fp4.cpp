@@ -146,7 +146,7 @@ std::pair<double, double> sum_stretch(const std::byte* codes, const double* scal
     totals[1] += magnitude(scale) * size;
   }
   sum_each(totals);
-  return {totals[0][0], totals[0][1]};
+  return {double{totals[0][0]}, double{totals[0][1]}};
 }
 
 }  // namespace

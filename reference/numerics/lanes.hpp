@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -52,8 +53,10 @@ using BitsOf = decltype(Vector{} < Vector{});
 
 template <class Bits>
 bool all_set(Bits comparison) {
-  const Bits ones = ~Bits{};
-  return std::memcmp(&comparison, &ones, sizeof ones) == 0;
+  std::uint64_t common = ~std::uint64_t{0};
+  for (const std::uint64_t word : std::bit_cast<std::array<std::uint64_t, sizeof comparison / 8>>(comparison))
+    common &= word;
+  return ~common == 0;
 }
 
 template <class Vector>

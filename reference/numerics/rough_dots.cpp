@@ -29,10 +29,6 @@ constexpr double own_error = 37 * u;
 constexpr Index steps_per_block = 4;
 constexpr Index group_rows = 8;
 
-Tile part(const Tile& tile, Span rows, Span columns) {
-  return {tile.format,       tile.address(rows.begin, columns.begin), rows.count, columns.count, tile.row_stride,
-          tile.column_stride};
-}
 Span cut_at(Index first, Index size, Index total) { return {first, std::min(size, total - first)}; }
 
 // One factor, decoded a piece at a time.

@@ -81,17 +81,22 @@ std::optional<Screen> screen_rough_read_out(const ReadOut& terms, const Tile& ob
   const Dense<float> attended = product(scores, values);
   const Dense<float> attended_play = product(play, magnitudes(values));
 
-  const Balls inner = Balls::allocate(tokens, values.columns);
+  // A few rows at a time stay in the first-level cache.
+  const Index height = std::max<Index>(1, 1024 / values.columns);
   const double scale = terms.scale.mid[0];
-  for (Index row = 0; row < tokens; ++row) {
-    const double gate = terms.gates.mid[row];
-    const double per_key = std::abs(gate) * 1.5 * u * static_cast<double>(queries.columns);
-    store(inner, row * inner.columns, inner.columns, [&](Index i) {
-      return Ball{scale * (gate * recalled[row][i] + attended[row][i]),
-                  std::abs(scale) * shrink * (per_key * recalled_sizes[row][i] + attended_play[row][i])};
-    });
+  Screen found;
+  for (Index first = 0; first < tokens && found.outside == 0; first += height) {
+    const Balls inner = Balls::allocate(std::min(height, tokens - first), values.columns);
+    for (Index row = first; row < first + inner.rows; ++row) {
+      const double gate = terms.gates.mid[row];
+      const double per_key = std::abs(gate) * 1.5 * u * static_cast<double>(queries.columns);
+      store(inner, (row - first) * inner.columns, inner.columns, [&](Index i) {
+        return Ball{scale * (gate * recalled[row][i] + attended[row][i]),
+                    std::abs(scale) * shrink * (per_key * recalled_sizes[row][i] + attended_play[row][i])};
+      });
+    }
+    found += screen(load(part(observed, {first, inner.rows}, {0, inner.columns})), inner, to, true);
   }
-  Screen found = screen(load(observed), inner, to, true);
   found.telling = 0;
   return found.outside == 0 ? std::optional(found) : std::nullopt;
 }

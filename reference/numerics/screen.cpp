@@ -137,9 +137,9 @@ Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool prop
   const Rounder round(to);
   Screen total;
   const auto add = [&](const double* values, Row balls, Index count) {
-    Screen part = glance(values, balls, count, round, nearest.data());
-    if (part.misrounded > 0) look_closer(values, nearest.data(), balls, count, round, propagates_nan, part);
-    total += part;
+    Screen found = glance(values, balls, count, round, nearest.data());
+    if (found.misrounded > 0) look_closer(values, nearest.data(), balls, count, round, propagates_nan, found);
+    total += found;
   };
   const double* const radius = expected.plausible != nullptr ? expected.plausible : expected.radius;
   const Index whole = expected.size() / lanes * lanes;

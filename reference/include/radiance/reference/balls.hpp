@@ -40,6 +40,11 @@ struct Narrow {
   Rounding rounding = Rounding::nearest_even;
 };
 
+inline Tile part(const Tile& tile, Span rows, Span columns) {
+  return {tile.format,       tile.address(rows.begin, columns.begin), rows.count, columns.count, tile.row_stride,
+          tile.column_stride};
+}
+
 /// Subnormal bf16 and f32 values may be read as zero, and subnormal f16 values if `flush_f16`.
 Balls load(const Tile& tile, bool flush_f16 = false);
 /// The largest power of two that divides every midpoint, or zero if they span more than 14 bits.
