@@ -10,6 +10,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <mutex>
+#include <thread>
 
 #include "radiance/core/error.hpp"
 
@@ -114,8 +115,11 @@ Reply run_in_child(const std::function<std::string(int)>& work, const std::funct
   if (child < 0) throw_system_error(doing);
   if (child == 0) be_the_child(work, message, scratch);
   int status = 0;
-  for (pid_t ended = 0; ended == 0 || (ended < 0 && errno == EINTR);)
+  for (pid_t ended = 0; ended == 0 || (ended < 0 && errno == EINTR);) {
+    // The child may have been put on this very core, and must not wait for it.
+    std::this_thread::yield();
     ended = waitpid(child, &status, meanwhile && meanwhile() ? WNOHANG : 0);
+  }
   const int ended_by = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
   Bytes reply = map_whole(message);
   if (ended_by == SIGPROF || ended_by == SIGALRM) {

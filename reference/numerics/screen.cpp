@@ -66,8 +66,8 @@ double count_outside(const double* observed, Row expected, Index count, const Ro
   return outside;
 }
 
-// An output is the rounding of every value within half a ULP of it, taking the ULP on its side toward zero, which is
-// the smaller. So it is inside if it needs less than the whole radius; only the others have their intervals worked out.
+// An output is the rounding of every value within half a ULP of it, taking the ULP on its side toward the midpoint. So
+// it is inside if it needs less than the whole radius; only the others have their intervals worked out.
 void look_closer(const double* observed, const double* nearest, Row expected, Index count, const Rounder round,
                  bool propagates_nan, Screen& result) {
   const double free_reach = round.reach() == 0.5 ? 0.5 : 0;
@@ -83,7 +83,8 @@ void look_closer(const double* observed, const double* nearest, Row expected, In
     const Doubles radius = load_lanes<double>(expected.radius + i);
     const Doubles rounded = load_lanes<double>(nearest + i);
     const Doubles error = magnitude(value - mid);
-    const Doubles used = smaller((error - free_reach * round.ulp(value * 0x1.FFFFFFFFp-1)) / radius, zero + 1);
+    const Doubles side = (mid - value) * value > 0 ? value : value * 0x1.FFFFFFFFp-1;
+    const Doubles used = smaller((error - free_reach * round.ulp(side)) / radius, zero + 1);
     const auto differs = value != rounded;
     const auto is_off = (differs ? error + radius : endless) < infinity;
     const Doubles steps = magnitude(rounded) < infinity ? round.distance(value, rounded) : zero;

@@ -149,6 +149,17 @@ TEST(Judge, AddsAPlainUlpLimitOnRequest) {
   EXPECT_EQ(judge(call_of(capture), {.max_ulp = 2}).status, Status::fail);
 }
 
+// The sum is 1 + 2^-8 + 2^-23, just past a tie. Above one, a bf16's reach is twice what it is below.
+TEST(Judge, KeepsItsMarginAtAPowerOfTwo) {
+  Capture capture = right_capture("skinny_gemm m=1 n=1 k=3");
+  capture.inputs["x"] = Tensor::from_values(Format::bf16, {1, 3}, std::vector{1.0, 0x1p-8, 0x1p-23});
+  capture.inputs["weight"] = Tensor::from_values(Format::bf16, {1, 3}, std::vector{1.0, 1.0, 1.0});
+  capture.outputs.at("out").set({0, 0}, 1);
+  const Verdict verdict = judge(call_of(capture));
+  EXPECT_EQ(verdict.status, Status::pass);
+  EXPECT_GT(verdict.margin, 0.5);
+}
+
 TEST(Judge, NamesAWidenedOutput) {
   Capture capture = right_capture("l2norm rows=2 channels=64");
   capture.inputs.erase("out");
