@@ -7,13 +7,15 @@ from itertools import accumulate
 
 import torch
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-from harness import Comparison, Launch, Peer, integers, random
-from streaming import DENSE, HEAD_SIZE, MIXTURE, Layer
 from vllm.third_party.flash_linear_attention.ops.chunk_o import chunk_fwd_o
 
+from .harness import Comparison, Goal, Launch, Peer, integers, random
+from .streaming import DENSE, HEAD_SIZE, MIXTURE, Layer
+
 CHUNK_TOKENS = 64
-TUNED_GEMMS = [(m, n, k) for n, k in [(48, 5120), (96, 5120), (256, 2048), (1280, 5120)] for m in (6, 16)]
-TUNED_GEMMS += [(32, 1280, 5120), (64, 1280, 5120), (12, 512, 4096), (12, 4096, 4096), (64, 4096, 4096)]
+SPEED_UPS = {(48, 5120): 2, (96, 5120): 2, (256, 2048): 2, (1280, 5120): 1.5}
+GEMM_GOALS = {(m, *weights): Goal(speed_up=speed_up) for weights, speed_up in SPEED_UPS.items() for m in (6, 16)}
+TUNED_GEMMS = [*GEMM_GOALS, (32, 1280, 5120), (64, 1280, 5120), (12, 512, 4096), (12, 4096, 4096), (64, 4096, 4096)]
 OTHER_GEMMS = [(12, 32, 1024), (12, 64, 2048), (64, 256, 2048), (8, 3584, 3584), (24, 7168, 2048), (48, 1024, 3072)]
 
 
@@ -26,12 +28,12 @@ class Prefill:
     layer: Layer
     lengths: tuple[int, ...]
 
-    def comparison(self, kernel: str, peer: Peer, tuned: list["Prefill"], settings: str = "") -> Comparison:
+    def comparison(self, kernel: str, peer: Peer, tuned: list["Prefill"], goal: Goal, settings: str = "") -> Comparison:
         layer, lengths = self.layer, ",".join(map(str, self.lengths))
         sizes = f"key_size={HEAD_SIZE} value_size={HEAD_SIZE} key_heads={layer.key_heads}"
         case = f"{kernel} {sizes} ratio={layer.value_heads // layer.key_heads} lengths={lengths} {settings}"
         shape = f"{layer.name}, {len(self.lengths)} x {self.lengths[0]} tokens"
-        return Comparison(kernel, shape, case, (peer,), tuned=self in tuned)
+        return Comparison(kernel, shape, case, (peer,), self in tuned, goal if self == tuned[0] else None)
 
     def operands(self) -> dict[str, torch.Tensor]:
         tokens, heads = sum(self.lengths), self.layer.value_heads
@@ -73,9 +75,11 @@ def comparisons() -> Iterator[Comparison]:
     for m, n, k in TUNED_GEMMS + OTHER_GEMMS:
         peers = (Peer("cuBLAS", partial(linear, m, n, k)),)
         case = f"skinny_gemm m={m} n={n} k={k} bias=no"
-        yield Comparison("skinny_gemm", f"M {m}, ({n}, {k})", case, peers, tuned=(m, n, k) in TUNED_GEMMS)
+        yield Comparison(
+            "skinny_gemm", f"M {m}, ({n}, {k})", case, peers, (m, n, k) in TUNED_GEMMS, GEMM_GOALS.get((m, n, k))
+        )
     for prefill in [*PREFILLS, Prefill(MIXTURE, (333,) * 5)]:
-        yield prefill.comparison("gdn_chunk_o", Peer("vLLM", prefill.chunk_o), PREFILLS)
+        yield prefill.comparison("gdn_chunk_o", Peer("vLLM", prefill.chunk_o), PREFILLS, Goal(microseconds=36))
     for prefill in PREFILLS:
         peer = Peer("flash-linear-attention", prefill.whole)
-        yield prefill.comparison("gdn_prefill", peer, PREFILLS[:1], "initial_state=yes")
+        yield prefill.comparison("gdn_prefill", peer, PREFILLS[:1], Goal(speed_up=2), "initial_state=yes")

@@ -7,10 +7,11 @@ from itertools import accumulate
 from types import SimpleNamespace
 
 import torch
-from harness import Comparison, Launch, Peer, integers, random
 from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
 from vllm.third_party.flash_linear_attention import ops as fla
 from vllm.third_party.flash_linear_attention.ops.layernorm_guard import layer_norm_fwd
+
+from .harness import Comparison, Goal, Launch, Peer, integers, random
 
 HEAD_SIZE = 128
 TAPS = 4
@@ -39,6 +40,15 @@ class Layer:
 DENSE = Layer("27B TP2", 8, 24, 8192)
 PADDED = Layer("27B TP2, pitch 8320", 8, 24, 8320)
 MIXTURE = Layer("35B-A3B TP1", 16, 32, 12288)
+
+# By kernel, layer and number of sequences.
+GOALS = {
+    ("causal_conv1d_prefill", DENSE, 1): Goal(microseconds=26),
+    ("causal_conv1d_prefill", PADDED, 1): Goal(microseconds=26),
+    ("causal_conv1d_update", DENSE, 8): Goal(speed_up=1),
+    ("gdn_fused_update", DENSE, 1): Goal(speed_up=2),
+    ("gdn_fused_update", DENSE, 8): Goal(speed_up=1.3),
+}
 
 
 class Operands:
@@ -94,7 +104,7 @@ def beside_vllm(
 
     shape = f"{layer.name}, {len(lengths)} x {lengths[0]} tokens"
     case = f"{kernel} {settings} lengths={','.join(map(str, lengths))}"
-    return Comparison(kernel, shape, case, tuple(map(peer, launches)), tuned)
+    return Comparison(kernel, shape, case, tuple(map(peer, launches)), tuned, GOALS.get((kernel, layer, len(lengths))))
 
 
 def with_and_without_overlap(launch: Callable[..., Launch]) -> list[Callable[[Operands], Launch]]:
@@ -132,7 +142,9 @@ def comparisons() -> Iterator[Comparison]:
     for rows, channels, tuned in [(3296 * 24, 128, True), (8 * 24, 128, False), (20000, 256, False)]:
         case = f"gated_rmsnorm rows={rows} channels={channels}"
         peer = Peer("vLLM", partial(gated_norm, rows, channels))
-        yield Comparison("gated_rmsnorm", f"{rows} x {channels}", case, (peer,), tuned)
+        yield Comparison(
+            "gated_rmsnorm", f"{rows} x {channels}", case, (peer,), tuned, Goal(speed_up=1) if tuned else None
+        )
 
     for m, k, batches, tuned in [
         (7168, 16384, 1, True),
@@ -141,4 +153,6 @@ def comparisons() -> Iterator[Comparison]:
         (5000, 5120, 3, False),
     ]:
         case = f"nvfp4_gemv m={m} k={k} batches={batches}"
-        yield Comparison("nvfp4_gemv", f"M {m}, K {k}, L {batches}", case, tuned=tuned)
+        yield Comparison(
+            "nvfp4_gemv", f"M {m}, K {k}, L {batches}", case, (), tuned, Goal(share=0.8) if tuned else None
+        )

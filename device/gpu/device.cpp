@@ -104,7 +104,8 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
   // Each has a context of its own, and with its buffers takes about 1 GiB. Contexts take turns on the GPU, so more
   // than 8 only wait for each other.
   Index most_workers() const override {
-    return runtime_has_started(vendor) ? 0 : std::clamp<Index>(static_cast<Index>(properties_.totalGlobalMem >> 32), 1, 8);
+    return runtime_has_started(vendor) ? 0
+                                       : std::clamp<Index>(static_cast<Index>(properties_.totalGlobalMem >> 32), 1, 8);
   }
 
   Index page_bytes() override { return pages().page_bytes(); }

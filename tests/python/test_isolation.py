@@ -1,6 +1,7 @@
 """Faults that values alone do not show, in Python kernels on the CPU."""
 
 import ctypes
+import itertools
 import os
 import subprocess
 import sys
@@ -134,7 +135,7 @@ def test_metadata_cached_by_address_is_caught():
 
     def remembers(call):
         bounds = cached.setdefault((call.case, call.cu_seqlens.data_ptr()), call.cu_seqlens.tolist())
-        for begin, end in zip(bounds, bounds[1:], strict=False):
+        for begin, end in itertools.pairwise(bounds):
             for first in range(begin, end, 64):
                 rows = slice(first, min(first + 64, end))
                 call.out[rows] = call.g[rows].cumsum(0)

@@ -116,8 +116,9 @@ void bind_session(nb::module_& module) {
   nb::class_<RunOptions>(module, "RunOptions")
       .def(
           "__init__",
-          [](RunOptions* options, Index cases, Index seed, Narrowing narrowing, bool reaches_far, std::optional<Index> max_ulp,
-             Index failure_limit, bool shrink, Index shard_index, Index shard_count, std::string rerun_command) {
+          [](RunOptions* options, Index cases, Index seed, Narrowing narrowing, bool reaches_far,
+             std::optional<Index> max_ulp, Index failure_limit, bool shrink, Index shard_index, Index shard_count,
+             std::string rerun_command) {
             new (options) RunOptions{.cases = cases,
                                      .seed = static_cast<std::uint64_t>(seed),
                                      .shard = {shard_index, shard_count},
@@ -127,8 +128,8 @@ void bind_session(nb::module_& module) {
                                      .shrink = shrink,
                                      .rerun_command = std::move(rerun_command)};
           },
-          "cases"_a, "seed"_a, "narrowing"_a, "reaches_far"_a, "max_ulp"_a.none(), "failure_limit"_a, "shrink"_a, "shard_index"_a,
-          "shard_count"_a, "rerun_command"_a);
+          "cases"_a, "seed"_a, "narrowing"_a, "reaches_far"_a, "max_ulp"_a.none(), "failure_limit"_a, "shrink"_a,
+          "shard_index"_a, "shard_count"_a, "rerun_command"_a);
   const nb::call_guard<nb::gil_scoped_release> without_gil;
   nb::class_<Session>(module, "Session")
       .def(nb::init<nb::object, bool, Session::Rehearse>(), "memory"_a, "has_pages"_a, "rehearse"_a)

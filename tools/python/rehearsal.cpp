@@ -68,13 +68,15 @@ void* Rehearsal::ForkingDevice::stream() {
 
 Rehearsal::Rehearsal(nb::object memory, nb::object prepare, Index workers, std::optional<double> timeout)
     : device_(std::move(memory), std::move(prepare)),
-      workers_(std::in_place, device_, [this](const std::string& subject) { return serve(subject); },
-               Isolation{workers, timeout, stop_on_ctrl_c}) {}
+      workers_(
+          std::in_place, device_, [this](const std::string& subject) { return serve(subject); },
+          Isolation{workers, timeout, stop_on_ctrl_c}) {}
 
 std::string Rehearsal::attempt(const std::vector<std::string>& subjects, double patience) {
   const std::string& first = subjects.at(0);
   for (const std::string& subject : subjects) {
-    if (!started_.contains(subject)) started_[subject] = workers_.value().submit(subject, subject == first ? patience : 1);
+    if (!started_.contains(subject))
+      started_[subject] = workers_.value().submit(subject, subject == first ? patience : 1);
   }
   Verdict verdict = workers_.value().wait(started_.extract(first).mapped());
   if (verdict.is_wrong() && !is_hang(verdict) && touches_gaps(first))
@@ -84,7 +86,9 @@ std::string Rehearsal::attempt(const std::vector<std::string>& subjects, double 
 
 // A right torch function may copy a whole pool, which says nothing about its offsets.
 bool Rehearsal::touches_gaps(const std::string& subject) {
-  const auto crashes = [&](std::string_view mark) { return workers_.value().run(std::string(mark) + subject).is_wrong(); };
+  const auto crashes = [&](std::string_view mark) {
+    return workers_.value().run(std::string(mark) + subject).is_wrong();
+  };
   return !subject.starts_with(capture_mark) && has_gaps(case_of(subject)) && crashes(narrow_gaps_mark) &&
          !crashes(no_gaps_mark);
 }

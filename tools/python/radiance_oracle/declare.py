@@ -54,7 +54,13 @@ class Kernel:
 
 
 def kernel(
-    op: str, *, name: str | None = None, recipe: str = "", laws: Sequence[str] = (), far_offsets: bool = True, **serves: Values
+    op: str,
+    *,
+    name: str | None = None,
+    recipe: str = "",
+    laws: Sequence[str] = (),
+    far_offsets: bool = True,
+    **serves: Values,
 ) -> Callable[[Function], Kernel]:
     """Declares a kernel of `op`.
 

@@ -38,7 +38,7 @@ class Harness:
                 return job(_native.Session(self._memory, not self.isolation.is_exposed, rehearse))
 
     def notes(self) -> list[str]:
-        return [note for part in (*self.bindings, self.isolation) for note in part.notes()]
+        return [note for binding in self.bindings for note in binding.notes()] + self.isolation.notes()
 
 
 @contextlib.contextmanager

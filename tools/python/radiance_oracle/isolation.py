@@ -28,7 +28,13 @@ class Isolation:
     """With `learns`, a kernel that touches unmapped gaps meets no more of them. Otherwise such a case is declined."""
 
     def __init__(
-        self, kernels: Sequence[Kernel], memory: TorchMemory, workers: int | None, timeout: float | None, *, learns: bool
+        self,
+        kernels: Sequence[Kernel],
+        memory: TorchMemory,
+        workers: int | None,
+        timeout: float | None,
+        *,
+        learns: bool,
     ) -> None:
         if worker.is_worker:
             raise InputError("the kernel's module starts a run when it is imported")

@@ -38,6 +38,12 @@ def _library(kind: type[ctypes.CDLL], path: str, signatures: dict[str, tuple[Any
     return library
 
 
+def _parts_of_jitted(jitted: Any) -> tuple[Any, ...]:
+    path = jitted.fn.__code__.co_filename
+    kept = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+    return type(jitted), jitted.fn, (path, linecache.getlines(path)), {name: getattr(jitted, name) for name in kept}
+
+
 def _jitted(kind: Any, function: types.FunctionType, source: _Source, options: dict[str, Any]) -> Any:
     # Triton reads the source. Cloudpickle drops the file's name, and a notebook's cell is in no file.
     path, lines = source
@@ -61,10 +67,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if path.endswith(".so"):
                 return _extension, (value.__name__, path)
         if isinstance(value, getattr(sys.modules.get("triton"), "JITFunction", ())):
-            path = value.fn.__code__.co_filename
-            kept = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
-            options = {name: getattr(value, name) for name in kept}
-            return _jitted, (type(value), value.fn, (path, linecache.getlines(path)), options)
+            return _jitted, _parts_of_jitted(value)
         return super().reducer_override(value)
 
 

@@ -29,7 +29,20 @@ from .runner import run
 _WORKERS = multiprocessing.get_context("forkserver")
 _WORKERS.set_forkserver_preload(["torch", __name__])
 
-_RUN_OPTIONS = ("device", "cases", "seed", "case", "model", "tp", "tokens", "recipe", "max_ulp", "failure_limit", "workers", "timeout")
+_RUN_OPTIONS = (
+    "device",
+    "cases",
+    "seed",
+    "case",
+    "model",
+    "tp",
+    "tokens",
+    "recipe",
+    "max_ulp",
+    "failure_limit",
+    "workers",
+    "timeout",
+)
 
 
 def _shard(text: str) -> tuple[int, int]:

@@ -68,7 +68,11 @@ def _save_failures(report: Report, harness: Harness, folder: Location) -> None:
             path = Path(folder, f"{result.op}-{digest}{suffix}.h5").absolute()
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                harness.perform(functools.partial(_native.Session.record, kernel=binding.native(), case=line, path=str(path), meta={}))
+                harness.perform(
+                    functools.partial(
+                        _native.Session.record, kernel=binding.native(), case=line, path=str(path), meta={}
+                    )
+                )
                 report.notes.append(f"case={line!r} is saved as {path}")
             except (OSError, InputError, Decline) as error:
                 report.notes.append(f"case={line!r} could not be saved: {error}")
@@ -138,7 +142,7 @@ def run(
     is_prefill = model is not None and "tokens" not in _native.find_op(op).settings
     tokens = int(str(settings.pop("tokens", _PREFILL_TOKENS))) if is_prefill else _PREFILL_TOKENS
     preset = _preset(op, model, tp, tokens, settings)
-    declare = kernel(op, recipe=recipe, laws=laws, far_offsets=far_offsets, **settings)
+    declare = kernel(op, name=None, recipe=recipe, laws=laws, far_offsets=far_offsets, **settings)
     kernels = [declare(function), *([] if same_bits_as is None else [declare(same_bits_as)])]
     with (
         _harness(kernels, device, workers, timeout, learns=case is None) as harness,
@@ -147,7 +151,9 @@ def run(
 
         def job(session: _native.Session) -> str:
             isolation = harness.isolation
-            is_near = not isolation.far_slots and "slot_reach" in _native.find_op(op).settings.keys() - kernels[0].serves
+            is_near = (
+                not isolation.far_slots and "slot_reach" in _native.find_op(op).settings.keys() - kernels[0].serves
+            )
             narrowed = preset | ({"slot_reach": ["0"]} if is_near else {})
             options = _native.RunOptions(
                 cases, seed, narrowed, isolation.far_rows, max_ulp, failure_limit, shrink, index, count, rerun_command

@@ -42,7 +42,8 @@ class Workers {
 
   /// `patience` scales the timeout.
   Ticket submit(std::string request, double patience = 1);
-  /// Work is handed out only during this call. If `serve` threw, so does this: an InputError and a NoDevice keep their type.
+  /// Work is handed out only during this call. If `serve` threw, so does this: an InputError and a NoDevice keep their
+  /// type.
   Verdict wait(Ticket ticket);
   void cancel(Ticket ticket);
   Verdict run(std::string request, double patience = 1) { return wait(submit(std::move(request), patience)); }

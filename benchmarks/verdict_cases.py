@@ -1,4 +1,4 @@
-"""Serving-size calls for benchmarks/oracle.py, each with the PyTorch check that a user would write for it."""
+"""Calls to judge, each with the PyTorch check that a user would write for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ CHUNK = 64
 
 @dataclass
 class Workload:
-    name: str
+    shape: str
     op: str
     inputs: Callable[[], Tensors]
     # With narrow=True it rounds where real kernels do, which gives the recorded outputs.
@@ -57,12 +57,12 @@ def conv(tokens: int, channels: int) -> Workload:
         state[1] = t["x"][-3:].T
         return {"out": F.silu(total).bfloat16(), "conv_state": state}
 
-    return Workload(f"conv1d prefill, {tokens} x {channels}", "causal_conv1d_prefill", inputs, reference)
+    return Workload(f"{tokens} x {channels}", "causal_conv1d_prefill", inputs, reference)
 
 
 def gemm(m: int, n: int, k: int) -> Workload:
     return Workload(
-        f"GEMM, {m} x {n} x {k}",
+        f"{m} x {n} x {k}",
         "skinny_gemm",
         lambda: {"x": normal(m, k), "weight": normal(n, k, scale=0.02)},
         lambda t, _: {"out": F.linear(t["x"].float(), t["weight"].float()).bfloat16()},
@@ -76,7 +76,7 @@ def gated_norm(rows: int, channels: int) -> Workload:
         return {"out": (scaled * F.silu(t["z"].float())).bfloat16()}
 
     return Workload(
-        f"gated norm, {rows} x {channels}",
+        f"{rows} x {channels}",
         "gated_rmsnorm",
         lambda: {"x": normal(rows, channels), "z": normal(rows, channels), "weight": normal(channels)},
         reference,
@@ -124,7 +124,7 @@ def chunk_o(tokens: int, key_heads: int, value_heads: int) -> Workload:
         q, k, v, summed = (chunked(x, value_heads) for x in (t["q"], t["k"], t["v"], t["g"][..., None]))
         return {"out": unchunked(read_out(q, k, v, t["h"].float(), summed, narrow), tokens).bfloat16()}
 
-    return Workload(f"chunk_o, {tokens} tokens, {value_heads} heads", "gdn_chunk_o", inputs, reference)
+    return Workload(f"{tokens} tokens, {value_heads} heads", "gdn_chunk_o", inputs, reference)
 
 
 def prefill(tokens: int, key_heads: int, value_heads: int) -> Workload:
@@ -152,7 +152,7 @@ def prefill(tokens: int, key_heads: int, value_heads: int) -> Workload:
             state = state * last.exp() + rounded(writes * (last - summed[c]).exp(), narrow).mT @ k[c]
         return {"out": unchunked(out, tokens).bfloat16(), "final_state": state[None]}
 
-    return Workload(f"whole prefill, {tokens} tokens, {value_heads} heads", "gdn_prefill", inputs, reference)
+    return Workload(f"{tokens} tokens, {value_heads} heads", "gdn_prefill", inputs, reference)
 
 
 def nvfp4(m: int, k: int) -> Workload:
@@ -179,7 +179,7 @@ def nvfp4(m: int, k: int) -> Workload:
         return {"out": (decoded(t["a"][0], t["sfa"]) @ decoded(t["b"], t["sfb"])[0]).half()[None]}
 
     dtypes = {"a": "e2m1x2", "b": "e2m1x2", "sfa": "e4m3fn", "sfb": "e4m3fn"}
-    return Workload(f"NVFP4 GEMV, {m} x {k}", "nvfp4_gemv", inputs, reference, dtypes)
+    return Workload(f"{m} x {k}", "nvfp4_gemv", inputs, reference, dtypes)
 
 
 # Qwen3.5-27B at TP2, and the largest GEMV of the GPU MODE task.
@@ -191,12 +191,20 @@ SERVING = [
     prefill(3000, 8, 24),
     nvfp4(7168, 16384),
 ]
-# Shapes that nothing was tuned to.
-OTHERS = [
+SMALLER = [
     conv(777, 8192),
     gemm(40, 3000, 7168),
     gated_norm(9000, 1000),
     chunk_o(1500, 16, 32),
     prefill(1100, 16, 16),
     nvfp4(4096, 7168),
+]
+# Nothing was tuned to these.
+UNTUNED = [
+    conv(6000, 3072),
+    gemm(3, 9216, 2560),
+    gated_norm(30000, 256),
+    chunk_o(5200, 4, 16),
+    prefill(700, 16, 48),
+    nvfp4(14336, 4096),
 ]

@@ -1,0 +1,73 @@
+"""The whole `radiance-diff check` process, beside a PyTorch check of the same file on the same cores."""
+
+import os
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+
+import h5py
+import torch
+from table import NOT_TUNED, Row, duration, goal, heading, median_seconds
+from verdict_cases import SERVING, SMALLER, UNTUNED, Tensors, Workload
+
+ROUNDS = 7
+
+
+def write_capture(path: Path, workload: Workload) -> None:
+    torch.manual_seed(0)
+    inputs = workload.inputs()
+    with h5py.File(path, "w") as file:
+        file.attrs["op"] = workload.op
+        for group, tensors in (("inputs", inputs), ("outputs", workload.reference(inputs, True))):
+            for name, tensor in tensors.items():
+                is_bf16 = tensor.dtype == torch.bfloat16
+                bits = tensor.contiguous().view(torch.uint16) if is_bf16 else tensor
+                dataset = file.create_dataset(f"{group}/{name}", data=bits.numpy())
+                if is_bf16 or name in workload.dtypes:
+                    dataset.attrs["dtype"] = workload.dtypes.get(name, "bf16")
+
+
+def read_group(group: h5py.Group) -> Tensors:
+    tensors = {name: torch.from_numpy(dataset[...]) for name, dataset in group.items()}
+    return {name: t.view(torch.bfloat16) if t.dtype == torch.uint16 else t for name, t in tensors.items()}
+
+
+def check_with_pytorch(path: Path, workload: Workload) -> None:
+    with h5py.File(path) as file:
+        inputs, outputs = read_group(file["inputs"]), read_group(file["outputs"])
+    for name, expected in workload.reference(inputs, False).items():
+        torch.testing.assert_close(outputs[name], expected, rtol=5e-2, atol=1e-1)
+
+
+def measure(program: Path, workload: Workload) -> tuple[float, float, float]:
+    """The seconds of the oracle, of the oracle on one core, and of PyTorch."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "call.h5"
+        write_capture(path, workload)
+        check = partial(subprocess.run, [program, "check", path], check=True, capture_output=True)
+        return (
+            median_seconds(check, ROUNDS),
+            median_seconds(partial(check, env=os.environ | {"OMP_NUM_THREADS": "1"}), ROUNDS),
+            median_seconds(partial(check_with_pytorch, path, workload), ROUNDS),
+        )
+
+
+def rows(program: Path, only: str) -> Iterator[Row]:
+    yield heading("`check`", f"{torch.get_num_threads()} cores (1 core)")
+    for kind, workloads in {"serving sizes": SERVING, "smaller calls": SMALLER, f"others{NOT_TUNED}": UNTUNED}.items():
+        gains = []
+        for workload in (workload for workload in workloads if fnmatch(workload.op, only)):
+            ours, serial, theirs = measure(program, workload)
+            gains.append(theirs / ours)
+            shape = workload.shape + (NOT_TUNED if workloads is UNTUNED else "")
+            times = f"{duration(ours)} ({duration(serial)})", "PyTorch", duration(theirs)
+            target = goal("2x", gains[-1] >= 2) if workloads is SERVING else ""
+            yield Row(f"`{workload.op}`", shape, *times, f"{gains[-1]:.1f}x", target)
+        if len(gains) == len(workloads):
+            mean = statistics.geometric_mean(gains)
+            target = goal("4x", mean >= 4) if workloads is SERVING else ""
+            yield Row("*Geometric mean*", f"*{kind}*", result=f"*{mean:.1f}x*", goal=target)
