@@ -65,9 +65,9 @@ class Binding:
             and len(set(self._op.settings[param.name])) > 1
         }
 
-    def native(self) -> _native.Kernel:
+    def native(self, unless_declared: Narrowing | None = None) -> _native.Kernel:
         kernel = self._kernel
-        serves = self._conventions | self._unread | self._output_formats | kernel.serves
+        serves = (unless_declared or {}) | self._conventions | self._unread | self._output_formats | kernel.serves
         return _native.Kernel(kernel.name, kernel.op, self._launch, kernel.recipe, serves, list(kernel.laws))
 
     def notes(self) -> list[str]:

@@ -15,7 +15,7 @@ from typing import Protocol
 from . import _native, worker
 from ._native import InputError, NoDevice
 from .binding import Relearned
-from .declare import Kernel
+from .declare import Kernel, Narrowing
 from .memory import TorchMemory
 
 
@@ -45,7 +45,8 @@ class Isolation:
         self._stuck = ""
         self._ways = iter(()) if workers == 0 else self._find_ways(workers, timeout)
         self._rehearsal = next(self._ways, None)
-        self.far_rows = self.far_slots = all(kernel.far_offsets for kernel in kernels)
+        self.reaches_far = all(kernel.far_offsets for kernel in kernels)
+        self.narrowing: Narrowing = {}
         self._gap_notes: list[str] = []
 
     def _find_ways(self, workers: int | None, timeout: float | None) -> Iterator[_Rehearsal]:
@@ -111,15 +112,15 @@ class Isolation:
 
     def _avoid_gaps(self, line: str) -> Relearned:
         name = self._kernels[0].name
-        if "slot_reach=" in line and self.far_slots:
+        if "slot_reach=" in line and not self.narrowing:
+            self.narrowing = {"slot_reach": ["0"]}
             self._gap_notes.append(f"{name} touches slots that no sequence owns, so far slots were not tested")
-        elif self.far_rows:
+        elif self.reaches_far:
             self._gap_notes.append(f"{name} touches the gaps between rows, so far offsets were not tested")
-            self.far_rows = False
+            self.reaches_far = False
         else:
             # The caller has pinned the gaps.
             self._learns = False
-        self.far_slots = False
         return Relearned()
 
     def close(self) -> None:

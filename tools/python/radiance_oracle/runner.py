@@ -150,15 +150,11 @@ def run(
     ):
 
         def job(session: _native.Session) -> str:
-            isolation = harness.isolation
-            is_near = (
-                not isolation.far_slots and "slot_reach" in _native.find_op(op).settings.keys() - kernels[0].serves
-            )
-            narrowed = preset | ({"slot_reach": ["0"]} if is_near else {})
+            reaches_far = harness.isolation.reaches_far
             options = _native.RunOptions(
-                cases, seed, narrowed, isolation.far_rows, max_ulp, failure_limit, shrink, index, count, rerun_command
+                cases, seed, preset, reaches_far, max_ulp, failure_limit, shrink, index, count, rerun_command
             )
-            candidate, *baseline = (binding.native() for binding in harness.bindings)
+            candidate, *baseline = (binding.native(harness.isolation.narrowing) for binding in harness.bindings)
             return session.run(candidate, next(iter(baseline), None), options, case, shown)
 
         report = Report(harness.perform(job, on_case), harness.notes())
