@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <list>
+#include <utility>
 
 #include "radiance/core/error.hpp"
 #include "worker_process.hpp"
@@ -110,7 +111,7 @@ class Workers::Pool {
     }
     // GPU contexts are slow to open and hold each other up, so the pool at most doubles at a time.
     const Index ready = std::ranges::count(workers_, true, &Worker::is_ready);
-    const Index wanted = std::min({width_, ready + std::ssize(queue_), std::max<Index>(2 * ready, 1)});
+    const Index wanted = std::min({width_, ready + std::ssize(queue_), std::max<Index>(2 * opened_, 1)});
     while (std::ssize(workers_) < wanted) workers_.emplace_back(device_, serve_);
   }
 
@@ -120,9 +121,16 @@ class Workers::Pool {
     poll(sockets.data(), sockets.size(), 20);
     auto socket = sockets.begin();
     for (auto worker = workers_.begin(); worker != workers_.end(); ++socket) {
-      const bool stays = socket->revents != 0 ? hear(*worker) : is_in_time(*worker);
-      worker = stays ? std::next(worker) : workers_.erase(worker);
+      const auto current = worker++;
+      if (!(socket->revents != 0 ? hear(*current) : is_in_time(*current))) dismiss(current);
     }
+  }
+
+  // A GPU context takes a while to go, so a process is waited for only once others have followed it.
+  void dismiss(std::list<Worker>::iterator worker) {
+    worker->process.kill();
+    leaving_.splice(leaving_.end(), workers_, worker);
+    if (std::ssize(leaving_) >= width()) leaving_.pop_front();
   }
 
   // Returns whether the worker goes on.
@@ -139,8 +147,8 @@ class Workers::Pool {
       if (width_ == 0) throw NoDevice("a worker process cannot open the device: " + reply.message);
       return false;
     }
-    worker.is_ready = true;
-    const bool stays = !reply.is_last;
+    const bool stays = !reply.is_last && !(worker.is_ready && isolation_.is_single_use);
+    opened_ += std::exchange(worker.is_ready, true) ? 0 : 1;
     finish(worker, std::move(reply));
     return stays;
   }
@@ -171,6 +179,8 @@ class Workers::Pool {
   std::map<Ticket, Job> queue_;
   std::map<Ticket, wire::Reply> replies_;
   std::list<Worker> workers_;
+  std::list<Worker> leaving_;
+  Index opened_ = 0;  ///< How many workers have ever been ready.
 };
 
 Workers::Workers(Device& device, Serve serve, Isolation isolation)

@@ -1,12 +1,11 @@
-// Plays each schedule in a worker of its own, and shrinks those that fail.
+// Runs schedules, and shrinks those that fail.
 #include <fmt/core.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <chrono>
 
 #include "lineup.hpp"
-#include "play.hpp"
+#include "player.hpp"
 #include "shrink.hpp"
 
 namespace radiance {
@@ -17,33 +16,20 @@ using namespace scenario;
 // Each attempt costs a GPU a new context, and a hang its timeout.
 constexpr std::chrono::seconds longest_shrinking{45};
 
-struct Outcome {
-  Verdict verdict;
-  std::string kernel;  ///< The one that went wrong, if any did.
-  std::size_t step = 0;
-
-  bool fails_like(const Outcome& original) const {
-    const Finding& wanted = original.verdict.findings.front();
-    return kernel == original.kernel && std::ranges::any_of(verdict.findings, [&](const Finding& found) {
-             return found.kind == wanted.kind && found.operand == wanted.operand;
-           });
-  }
-};
-
-// In memory that is shared with the worker, so that it outlasts a crash.
-std::shared_ptr<Progress> shared_progress() {
-  void* const memory = mmap(nullptr, sizeof(Progress), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) throw std::bad_alloc();
-  return {new (memory) Progress, [](Progress* progress) { munmap(progress, sizeof(Progress)); }};
-}
-
 class Runner {
  public:
   Runner(const std::vector<Kernel>& kernels, Device& device, const RunOptions& options)
       : kernels_(kernels), device_(device), options_(options) {}
 
-  Result run(const Schedule& schedule, bool shrinks) const {
-    const Outcome outcome = attempt(schedule, options_.judge);
+  Player player(const JudgeOptions& judging) const { return {kernels_, device_, judging, options_.isolation}; }
+
+  Outcome attempt(const Schedule& schedule, const JudgeOptions& judging) const {
+    Player alone = player(judging);
+    alone.start(schedule);
+    return alone.finish().second;
+  }
+
+  Result result_of(const Schedule& schedule, const Outcome& outcome, bool shrinks) const {
     std::vector<std::string> names;
     std::ranges::transform(schedule.members, std::back_inserter(names), &Member::kernel);
     Result result{schedule.members.front().settings.op->name, join(names, " + "), schedule.text(), false,
@@ -61,19 +47,6 @@ class Runner {
   }
 
  private:
-  Outcome attempt(const Schedule& schedule, const JudgeOptions& judging) const {
-    const Lineup lineup = checked_lineup(schedule, kernels_);
-    const std::shared_ptr<Progress> progress = shared_progress();
-    Verdict verdict =
-        isolate(device_, [&] { return play(schedule, lineup, device_, judging, *progress); }, options_.isolation);
-    if (!verdict.is_wrong()) return {std::move(verdict)};
-    const auto [step, member] = *progress;
-    verdict.notes.insert(verdict.notes.begin(),
-                         fmt::format("{} went wrong in step {} of {}: {}", lineup.at(member)->name, step + 1,
-                                     schedule.steps.size(), schedule.steps.at(step).text()));
-    return {std::move(verdict), lineup[member]->name, step};
-  }
-
   Shrunk shrink(const Schedule& failing, const Outcome& failure) const {
     JudgeOptions quick = options_.judge;
     quick.explain = quick.detail = false;
@@ -115,7 +88,8 @@ std::string identity_of(const std::vector<Kernel>& kernels, const Device& device
 
 Result run_schedule(const Schedule& schedule, const std::vector<Kernel>& kernels, Device& device,
                     const ScenarioOptions& options) {
-  return Runner(kernels, device, options.run).run(schedule, options.run.shrink);
+  const Runner runner(kernels, device, options.run);
+  return runner.result_of(schedule, runner.attempt(schedule, options.run.judge), options.run.shrink);
 }
 
 Report run_scenarios(const std::vector<Kernel>& kernels, Device& device, const ScenarioOptions& options) {
@@ -124,10 +98,14 @@ Report run_scenarios(const std::vector<Kernel>& kernels, Device& device, const S
   Report report{.device = device.description(), .shard = run.shard};
   report.shard.run = identity_of(kernels, device, options);
   for (const Lineup& lineup : lineups(kernels)) {
-    for (Index index = run.shard.index - 1, failures = 0; index < run.cases && failures < run.failure_limit;
-         index += run.shard.count) {
-      report.results.push_back(runner.run(generate_schedule(lineup, index, options), run.shrink && failures == 0));
-      if (report.results.back().verdict.is_wrong()) ++failures;
+    Player player = runner.player(run.judge);
+    for (Index next = run.shard.index - 1, failures = 0; failures < run.failure_limit;) {
+      for (; next < run.cases && player.has_room(); next += run.shard.count)
+        player.start(generate_schedule(lineup, next, options));
+      if (player.is_idle()) break;
+      const auto [schedule, outcome] = player.finish();
+      report.results.push_back(runner.result_of(schedule, outcome, run.shrink && failures == 0));
+      if (outcome.verdict.is_wrong()) ++failures;
     }
   }
   return report;

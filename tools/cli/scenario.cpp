@@ -122,7 +122,8 @@ void add_scenario(const Command& root) {
   command.option("--model", cases.model, "Use this model's shapes and pitches, as `run` does");
   command.option("--tp", cases.tensor_parallel, "The model's tensor-parallel size (default 1)", 1);
   command.option("--shard", cases.shard, "K/N: run every Nth schedule, from the Kth");
-  command.option("--workers", cases.workers, "0 runs kernels in this process, for a debugger");
+  command.option("--workers", cases.workers,
+                 "Schedules at once (default one per core). 0 runs kernels in this process, for a debugger");
   command.option("--timeout", cases.timeout, "Seconds after which a small launch counts as hung");
   command.option("--save", scenario->save, "Write the shortest failing schedule to this file");
   scenario->judge.declare(command);

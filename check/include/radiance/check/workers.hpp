@@ -18,6 +18,8 @@ struct Isolation {
   /// For kernels that run in this process. It is asked first, with the request and those that come after it. A verdict
   /// that it gives stands, and the kernel is not run here.
   std::function<std::optional<Verdict>(const std::vector<std::string>& requests, double patience)> rehearse;
+  /// Whether each request gets a fresh process.
+  bool is_single_use = false;
 };
 
 struct Interrupted {};

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <algorithm>
+#include <deque>
+
+#include "play.hpp"
+
+namespace radiance::scenario {
+
+struct Outcome {
+  Verdict verdict;
+  std::string kernel;  ///< The one that went wrong, if any did.
+  std::size_t step = 0;
+
+  bool fails_like(const Outcome& original) const {
+    const Finding& wanted = original.verdict.findings.front();
+    return kernel == original.kernel && std::ranges::any_of(verdict.findings, [&](const Finding& found) {
+             return found.kind == wanted.kind && found.operand == wanted.operand;
+           });
+  }
+};
+
+/// Plays schedules side by side, each in a fresh worker.
+class Player {
+ public:
+  Player(const std::vector<Kernel>& kernels, Device& device, const JudgeOptions& judging, Isolation isolation);
+
+  bool has_room() const;
+  bool is_idle() const { return started_.empty(); }
+  void start(const Schedule& schedule);
+  /// The earliest of those that were started.
+  std::pair<Schedule, Outcome> finish();
+
+ private:
+  struct Started {
+    Schedule schedule;
+    Index place;  ///< In `progress_`.
+    Workers::Ticket ticket;
+  };
+
+  const std::vector<Kernel>& kernels_;
+  std::shared_ptr<Progress[]> progress_;  ///< Shared with the workers, so that it outlasts a crash.
+  Index next_place_ = 0;
+  std::deque<Started> started_;
+  Workers workers_;
+};
+
+}  // namespace radiance::scenario
