@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "radiance/check/execute.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/fixtures/plan.hpp"
 
@@ -32,10 +33,12 @@ class Diagnosis {
   std::vector<std::string> notes;
 
   // Shrinking has removed whatever plays no part, so each setting that is left is a suspect.
-  void try_settings(const Case& smallest) {
+  void try_settings(const Case& smallest, const Verdict& verdict) {
     for (const SettingSpec& spec : setting_specs(*smallest.op)) {
       const std::string& value = smallest.settings.at(spec.name);
       if (value == spec.simplest || spec.name == "seed" || spec.name == "law") continue;
+      // The first launch follows nothing and replays nothing. It only has other values.
+      if (spec.name == "launch" && contains(verdict.notes, in_the_first_call)) continue;
       if (spec.name == "lengths") {
         try_lengths(smallest);
       } else if (const auto axis = smallest.op->find_axis(spec.name)) {
@@ -58,8 +61,9 @@ class Diagnosis {
         };
         if (tile > axis.max / 2 || tile % axis.multiple != 0 || size % tile == 0 || !passes_at(0) || !passes_at(1))
           continue;
-        notes.push_back(
-            fmt::format("passes when {} is a multiple of {}, so look at the last partial tile", axis.name, tile));
+        notes.push_back(fmt::format(
+            "passes when {} is a multiple of {}, so look at the last partial tile, or at the alignment of rows",
+            axis.name, tile));
         break;
       }
     }
@@ -88,8 +92,9 @@ class Diagnosis {
     if (found == meanings.end())
       return fmt::format("passes with {}={}, rather than {}", spec.name, spec.simplest, value);
     if (spec.name != "launch") return found->second;
-    return found->second + (value == "graph" ? ", so a value is baked in at capture, or some work is not captured"
-                                             : ", so it depends on the call before it");
+    return found->second +
+           (value == "graph" ? ", so a value is baked in at capture or cached by address, or some work is not captured"
+                             : ", so it depends on the call before it");
   }
 
   // As far as the map of bad cells can tell: each bad row of cells reaches into a partial chunk.
@@ -143,11 +148,16 @@ class Diagnosis {
 }  // namespace
 
 std::vector<std::string> diagnose(const Case& failing, const Finding& finding, const Case& smallest,
-                                  const Narrowing& serves, const std::function<bool(const Case&)>& passes) {
+                                  const Verdict& verdict, const Narrowing& serves,
+                                  const std::function<bool(const Case&)>& passes) {
   Diagnosis diagnosis(serves, passes);
-  diagnosis.try_settings(smallest);
+  diagnosis.try_settings(smallest, verdict);
   diagnosis.try_whole_chunks(failing, finding);
-  diagnosis.try_whole_tiles(failing);
+  // Other sizes give other strides, which would pass for whole tiles.
+  const auto is_strided = [](const auto& setting) {
+    return setting.first.ends_with(".layout") && setting.second != "dense";
+  };
+  if (std::ranges::none_of(smallest.settings, is_strided)) diagnosis.try_whole_tiles(failing);
   return diagnosis.notes;
 }
 

@@ -8,6 +8,7 @@ namespace radiance {
 /// Names plain causes of a failure, by changing one thing at a time and asking whether the case then `passes`.
 /// `smallest` is what `failing` shrank to, and `finding` what was wrong with `failing`.
 std::vector<std::string> diagnose(const Case& failing, const Finding& finding, const Case& smallest,
-                                  const Narrowing& serves, const std::function<bool(const Case&)>& passes);
+                                  const Verdict& verdict, const Narrowing& serves,
+                                  const std::function<bool(const Case&)>& passes);
 
 }  // namespace radiance

@@ -127,7 +127,9 @@ class Examination {
       };
       const std::vector<Execution> executions = perform(device_, {&first, &second}, scratch, both, false);
       review(executions[1], own_, run_name(round));
-      review(executions[0], other_, "the call on other values that comes first");
+      if (wrong_) return;
+      review(executions[0], other_, "the call that comes first");
+      if (wrong_ && round == 0) notes_.emplace_back(in_the_first_call);
     }
   }
 
@@ -151,7 +153,7 @@ class Examination {
       notes_.push_back(fmt::format("{}: the warm-up was declined: {}", not_capturable, decline.what()));
       return launch_directly();
     }
-    if (wrong_) return;
+    if (wrong_) return notes_.push_back(std::string(in_the_first_call));
     stage.load(other);
     const std::function<void()> graph = capture(stage, scratch, direct);
     scratch.soil(fixture_);

@@ -195,8 +195,9 @@ class Campaign {
       const Verdict& outcome = verdict_on(changed);
       return outcome.status == Status::pass && !has_note(outcome, law_not_tested);
     };
-    std::ranges::move(diagnose(failing, result.verdict.findings.front(), smallest, serves_, passes),
-                      std::back_inserter(result.verdict.notes));
+    std::ranges::move(
+        diagnose(failing, result.verdict.findings.front(), smallest, result.shrunk->verdict, serves_, passes),
+        std::back_inserter(result.verdict.notes));
   }
 
   const KernelRun& run_;

@@ -43,7 +43,9 @@ std::string Board::describe_fault() const {
   };
   const auto known = std::span(areas).first(std::min(area_count, areas.size()));
   const auto nearest = std::ranges::min_element(known, {}, distance);
-  if (nearest == known.end() || distance(*nearest) > std::intptr_t{1} << 34) return "far from every operand";
+  // Only with far rows or slots can an offset wrap, and so land far away.
+  const auto reach = [](const Area& area) { return std::intptr_t{1} << (area.end - area.begin > 1 << 28 ? 34 : 24); };
+  if (nearest == known.end() || distance(*nearest) > reach(*nearest)) return "far from every operand";
   const std::string_view name = nearest->name.data();
   if (address < nearest->begin) return fmt::format("{} bytes before the start of {}", nearest->begin - address, name);
   if (address == nearest->end) return fmt::format("just past the end of {}", name);

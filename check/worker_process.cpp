@@ -22,6 +22,8 @@
 namespace radiance {
 namespace {
 
+constexpr double building_allowance = 30;
+
 void require(bool succeeded) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), "cannot start a worker process");
 }
@@ -63,8 +65,9 @@ void serve_requests(int socket, Board& board, Device& device, const Workers::Ser
 [[noreturn]] void become_worker(pid_t parent, int socket, Board& board, Device& device, const Workers::Serve& serve) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) _exit(0);
-  // Ctrl-C reaches the whole process group, and is the parent's to handle.
-  std::signal(SIGINT, SIG_IGN);
+  // In a group of its own, it ends together with what it starts, and Ctrl-C is left to the parent.
+  setpgid(0, 0);
+  std::signal(SIGTTOU, SIG_IGN);
   // What a kernel prints must not end up in a report on standard output.
   dup2(STDERR_FILENO, STDOUT_FILENO);
   const rlimit no_core{};
@@ -115,6 +118,7 @@ WorkerProcess::WorkerProcess(Device& device, const Workers::Serve& serve) : boar
   socket_ = ends[0];
   if (process_ < 0) close(socket_);
   require(process_ > 0);
+  setpgid(process_, process_);
 }
 
 WorkerProcess::~WorkerProcess() {
@@ -124,7 +128,7 @@ WorkerProcess::~WorkerProcess() {
 }
 
 void WorkerProcess::kill() const {
-  if (process_ > 0) ::kill(process_, SIGKILL);
+  if (process_ > 0) killpg(process_, SIGKILL);
 }
 
 std::string WorkerProcess::cause_of_death() {
@@ -142,7 +146,7 @@ std::string WorkerProcess::cause_of_death() {
 double WorkerProcess::kernel_seconds() {
   const Index watch = board_->watches;
   const auto now = std::chrono::steady_clock::now();
-  if (watch != std::exchange(timed_watch_, watch) || watch % 2 == 0 || board_->is_building) {
+  if (watch != std::exchange(timed_watch_, watch) || watch % 2 == 0) {
     last_look_ = now;
     last_delay_.reset();
     return seconds_ = 0;
@@ -151,7 +155,8 @@ double WorkerProcess::kernel_seconds() {
   if (passed < 0.01) return seconds_;
   const double delay = scheduling_delay(process_, board_->thread);
   // A long silence means that this process was stopped too, as by Ctrl-Z.
-  if (last_delay_) seconds_ += std::min(passed, 0.5) - (delay - *last_delay_);
+  if (last_delay_)
+    seconds_ += (std::min(passed, 0.5) - (delay - *last_delay_)) / (board_->is_building ? building_allowance : 1);
   last_look_ = now;
   last_delay_ = delay;
   return seconds_;

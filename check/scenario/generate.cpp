@@ -90,7 +90,7 @@ class Scheduler {
     for (Index room = most_requests_ - std::ssize(ledger_.requests()); room > 0 && random_.chance(0.7); --room)
       step.entries.push_back({new_name(), prompt_tokens()});
     random_.shuffle(step.entries);
-    if (random_.chance(0.2)) pad(step, 0);
+    if (random_.chance(0.3)) pad(step, random_.pick<Index>({0, 0, 2, 5}));
     return step;
   }
 

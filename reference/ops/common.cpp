@@ -25,12 +25,15 @@ StatefulBatch declare_decode_batch(OpBuilder& op, bool slot_table) {
              "plain: one token each; varlen: with cu_seqlens; speculative: with num_accepted too",
              {"plain", "varlen", "speculative"}});
   const Condition several{"mode", {"varlen", "speculative"}};
-  StatefulBatch batch{op.packed({.longest = 8, .edges = {1, 2, 4}}, several)};
+  StatefulBatch batch{op.packed({.longest = 8, .edges = {1, 2, 4}, .extreme = 18}, several)};
   batch.window = op.axis(
       {"window", "token", "the most tokens, new or accepted, of a speculative sequence; else 1", AxisKind::window});
   std::vector<Form> forms{{{batch.sequences}}};
   if (slot_table) {
-    const Axis drafts = op.axis({"drafts", "draft", "a slot for each token of a sequence", AxisKind::drafts});
+    const Axis drafts = op.axis(
+        {"drafts", "draft",
+         "a slot for each token of a sequence; where that is the null slot, the state after the token is not kept",
+         AxisKind::drafts});
     forms = {{{batch.sequences}, {"mode", {"plain"}}}, {{batch.sequences, drafts}, several}};
   }
   batch.slot = op.slot_index("slot", forms);

@@ -38,7 +38,7 @@ Narrowing head_preset(const Op& op, const Model& model, const Settings& more) {
 }
 
 PackedBatch declare_chunked_batch(OpBuilder& op) {
-  return op.packed({.longest = 330, .edges = {16, 64, 64, 128, 128, 192}, .chunk = chunk_tokens});
+  return op.packed({.longest = 330, .edges = {16, 64, 64, 128, 128, 192}, .chunk = chunk_tokens, .extreme = 4200});
 }
 
 void declare_prefill_preset(OpBuilder& op) {

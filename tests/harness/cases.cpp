@@ -21,6 +21,31 @@ std::vector<Case> default_series(const std::string& op, std::uint64_t seed) {
   return series;
 }
 
+TEST(Cases, EveryDefaultSeriesReachesLongSequencesAndLargeBatches) {
+  for (const Op* op : all_ops()) {
+    for (std::uint64_t seed = 0; op->batch && seed < 10; ++seed) {
+      Index longest = 0;
+      Index most = 0;
+      for (const Case& drawn : default_series(op->name, seed)) {
+        const std::vector<SequencePlan> sequences = parse_lengths(drawn.settings.at("lengths"));
+        longest = std::max(longest, std::ranges::max(sequences, {}, &SequencePlan::length).length);
+        most = std::max(most, std::ssize(sequences));
+      }
+      EXPECT_GT(longest, op->find_operand(Role::num_accepted) ? 16 : 4096) << op->name << " " << seed;
+      EXPECT_GT(most, op->batch->chunk > 0 ? 256 : 1024) << op->name << " " << seed;
+    }
+  }
+}
+
+TEST(Cases, ACrowdIsWrittenShortAndShrinksToItsLimit) {
+  const Case crowd = case_of("causal_conv1d_prefill lengths=2fx400,0,1px300,1,1,1,1,1,1,1,1,2x340");
+  EXPECT_EQ(crowd.settings.at("lengths"), "2fx400,0,1px300,1x8,2x340");
+  const auto has_over_64 = [](const Case& drawn) { return parse_lengths(drawn.settings.at("lengths")).size() > 64; };
+  EXPECT_EQ(shrink(crowd, has_over_64, {}, 100).text(), "causal_conv1d_prefill lengths=1x65");
+  for (const char* lengths : {"1x0", "1x", "1x1000000,1x1000000"})
+    EXPECT_THROW(case_of(std::string("gdn_cumsum lengths=") + lengths), InputError);
+}
+
 RC_GTEST_PROP(Cases, ALineGivesItsCaseBack, ()) {
   const Case drawn = any_case();
   RC_ASSERT(case_of(drawn.text()).settings == drawn.settings);
@@ -113,7 +138,7 @@ TEST(Cases, ABadLineNamesItsFault) {
                                                                {"skinny_gemm x.layout=pitch", "a layout is made of"},
                                                                {"skinny_gemm x.layout=pitch:-1", "out of range"},
                                                                {"skinny_gemm n=1000000 k=1000000", "GiB"},
-                                                               {"causal_conv1d_prefill lengths=3x", "5, 5p, 5f or 5a2"},
+                                                               {"causal_conv1d_prefill lengths=3x", "5, 5p, 5f, 5a2 or 5x100"},
                                                                {"causal_conv1d_update lengths=3", "cu_seqlens"}};
   for (const auto& [line, cause] : lines) {
     try {

@@ -85,6 +85,16 @@ def test_waiting_for_a_compiler_is_no_hang():
     assert not run(sleeps, case="l2norm", timeout=0.5, shrink=False).ok
 
 
+def test_a_compiler_that_never_ends_is_stopped_with_its_worker():
+    def stuck(call):
+        subprocess.run(["sh", "-c", "echo $$ > child; exec sleep 1000"], check=True)
+
+    assert "the kernel hangs" in str(run(stuck, case="l2norm", timeout=0.05, shrink=False))
+    status = Path(f"/proc/{int(Path('child').read_text())}/stat")
+    time.sleep(0.5)
+    assert not status.exists() or status.read_text().split()[2] == "Z"
+
+
 @either_way
 def test_a_dropped_read_past_the_end_faults():
     def reads_too_far(call):
@@ -179,10 +189,45 @@ def test_a_kernel_that_works_only_in_its_own_process_still_runs():
     assert "no licence here" in report.notes[0]
 
 
-@either_way
-def test_exiting_takes_effect_in_the_caller():
-    with pytest.raises(SystemExit):
-        run(lambda call: sys.exit(4))
+def test_exiting_is_a_crash_and_skipping_takes_effect_in_the_caller():
+    assert "SystemExit: 0" in str(run(lambda call: sys.exit(0)))
+    with pytest.raises(pytest.skip.Exception):
+        run(lambda call: pytest.skip())
+
+
+def test_a_pool_that_is_converted_whole_may_change_its_nans():
+    def through_f32(call):
+        plain.conv_prefill(call)
+        call.conv_state.copy_(call.conv_state.float())
+
+    def spoils_the_null_slot(call):
+        plain.conv_prefill(call)
+        call.conv_state[0] = torch.nan
+
+    assert run(through_f32, "causal_conv1d_prefill").counts["pass"] == 40
+    assert not run(spoils_the_null_slot, "causal_conv1d_prefill").ok
+
+
+def test_refusing_every_pitch_is_not_blamed_on_32_bits():
+    def wants_dense(call):
+        assert call.x.is_contiguous()
+        return plain.l2norm(call)
+
+    report = run(wants_dense, case="l2norm rows=4 x.layout=pitch:1610616832")
+    assert report.failures[0].shrunk == "l2norm rows=2 x.layout=pad:16"
+    assert "32" not in " ".join(report.failures[0].details["notes"] + report.notes)
+
+
+def test_torch_compile_never_falls_back_to_eager_mode():
+    def doubles(graph, _):
+        return lambda *operands: [2 * result for result in graph(*operands)]
+
+    @torch.compile(backend=doubles, dynamic=False)
+    def halved_norm(x, eps):
+        x = x.float()
+        return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + eps) / 2
+
+    assert run(lambda call: halved_norm(call.x, call.eps), cases=12, dtype="f32", values="ordinary", workers=0).ok
 
 
 SCRIPT = """
@@ -193,6 +238,8 @@ print("the script ran")
 threading.Thread(target=threading.Event().wait, daemon=True).start()
 libc = ctypes.CDLL("libc.so.6")
 libc.memchr.argtypes = [ctypes.POINTER(ctypes.c_char), ctypes.c_int, ctypes.c_size_t]
+absolute = libc.labs
+absolute.argtypes, absolute.restype = [ctypes.c_long], ctypes.c_long
 
 @triton.jit
 def twice(value):
@@ -204,6 +251,7 @@ def entry(x, BLOCK: tl.constexpr):
 
 def dies(call):
     assert "twice" in entry.src and entry.cache_key and entry.params[0].do_not_specialize
+    assert absolute(-1 << 40) == 1 << 40
     libc.memchr(ctypes.cast(8, libc.memchr.argtypes[0]), 0, 1)
 
 print(ro.run("l2norm", dies, device="cpu", cases=1))

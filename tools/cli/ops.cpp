@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 
 #include "kernel_options.hpp"
 #include "radiance/check/report.hpp"
@@ -21,7 +22,8 @@ std::string distinct(const std::vector<std::string>& values) {
 }
 
 void print_operands(const Op& op) {
-  fmt::print("| Operand | Kind | Shape | Format | Meaning |\n|---|---|---|---|---|\n");
+  constexpr std::array strides{"dense", "pitched", "transposable", "any"};
+  fmt::print("| Operand | Kind | Shape | Format | Strides | Meaning |\n|---|---|---|---|---|---|\n");
   for (const OperandSpec& operand : op.operands) {
     std::vector<std::string> shapes;
     shapes.reserve(operand.forms.size());
@@ -30,7 +32,8 @@ void print_operands(const Op& op) {
                              : operand.direction == Direction::state ? "state"
                              : operand.optional                      ? "optional input"
                                                                      : "input";
-    fmt::print("| `{}` | {} | {} | {} | {} |\n", operand.name, kind, join(shapes, " or "), operand.format, operand.doc);
+    fmt::print("| `{}` | {} | {} | {} | {} | {} |\n", operand.name, kind, join(shapes, " or "), operand.format,
+               strides.at(static_cast<std::size_t>(operand.strides)), operand.doc);
   }
 }
 
@@ -38,6 +41,10 @@ void print_settings(const Op& op) {
   fmt::print("\n| Setting | Generated values | Meaning |\n|---|---|---|\n");
   for (const AxisSpec& axis : op.axes) {
     if (axis.kind == AxisKind::free) fmt::print("| `{}` | {} to {} | {} |\n", axis.name, axis.min, axis.max, axis.doc);
+  }
+  if (op.batch) {
+    fmt::print("| `lengths` | Up to {} sequences, of up to {} tokens | The batch |\n", op.batch->most_sequences(),
+               op.batch->longest_ever());
   }
   for (const ChoiceSpec& choice : op.choices)
     fmt::print("| `{}` | {} | {} |\n", choice.name, distinct(choice.values), choice.doc);
@@ -75,6 +82,9 @@ void print_common(const Op& op) {
     if (is_own || spec.name.ends_with(".layout")) continue;
     fmt::print("| `{}` | {}{} |\n", spec.name, spec.doc, spec.values.empty() ? "" : ": " + distinct(spec.values));
   }
+  fmt::print(
+      "\nStrides are generated as servers have them. A pitched operand has free outer strides and a contiguous last "
+      "axis, a transposable one may also have its last two axes swapped, and any includes a step in the last axis.\n");
   fmt::print("\nRecipe steps:\n");
   print_steps(common_steps());
 }

@@ -115,7 +115,7 @@ Verdict Rehearsal::survive(const Fixture& fixture) {
       if (verdict.status == Status::crashed && !is_usable(device_)) return verdict;
       std::ranges::move(verdict.notes, std::back_inserter(survived.notes));
     } catch (const Interruption&) {
-      // As from sys.exit or pytest.skip. It takes effect in the caller's process.
+      // As from pytest.skip. It takes effect in the caller's process.
       break;
     }
   }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 
@@ -30,6 +32,14 @@ def _natural(param: _native.Param, text: str) -> str | int | float:
         return float(text)
     # A switch is a word parameter with the values 0 and 1, and "0" would be true.
     return int(text) if param.type == "integer" or text.isdigit() else text
+
+
+def _compiling_every_shape() -> contextlib.AbstractContextManager[object]:
+    """After 8 shapes torch.compile would fall back to eager mode, and so leave the compiled kernel untested."""
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo is None:
+        return contextlib.nullcontext()
+    return dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize)
 
 
 def _reaches_far(operand: torch.Tensor) -> bool:
@@ -87,7 +97,7 @@ class Binding:
         values |= {name: operand.detach() for name, operand in operands.items()}
         values |= {param.name: _natural(param, params[param.name]) for param in self._op.params}
         call = Call(self._op.name, case, values, self._memory.stream(), self._read)
-        with torch.no_grad():
+        with torch.no_grad(), _compiling_every_shape():
             result = self._call(call, operands.values())
             self._on_return()
             self._store(result, operands)
@@ -96,7 +106,7 @@ class Binding:
     def _call(self, call: Call, operands: Iterable[torch.Tensor]) -> object:
         try:
             return self._kernel.function(call)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             # A kernel that declines the default of a parameter may serve its other values.
             self._relearn_params()
             if isinstance(error, _native.Decline):

@@ -30,12 +30,22 @@ def _extension(name: str, path: str) -> types.ModuleType:
     return sys.modules[name]
 
 
+def _symbol(library: ctypes.CDLL, name: str, arguments: Any, result: Any) -> Any:
+    function = getattr(library, name)
+    function.argtypes, function.restype = arguments, result
+    return function
+
+
 def _library(kind: type[ctypes.CDLL], path: str, signatures: dict[str, tuple[Any, Any]]) -> ctypes.CDLL:
     library = kind(path)
-    for name, (arguments, result) in signatures.items():
-        function = getattr(library, name)
-        function.argtypes, function.restype = arguments, result
+    for name, signature in signatures.items():
+        _symbol(library, name, *signature)
     return library
+
+
+def _parts_of_symbol(symbol: Any) -> tuple[Any, ...]:
+    """A function that is in no library, such as a callback, has no name."""
+    return symbol._objects["0"], symbol.__name__, symbol.argtypes, symbol.restype
 
 
 def _parts_of_jitted(jitted: Any) -> tuple[Any, ...]:
@@ -60,6 +70,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             used = {name: symbol for name, symbol in vars(value).items() if isinstance(symbol, value._FuncPtr)}
             signatures = {name: (symbol.argtypes, symbol.restype) for name, symbol in used.items()}
             return _library, (type(value), value._name, signatures)
+        if isinstance(value, ctypes._CFuncPtr):  # type: ignore[attr-defined]
+            return _symbol, _parts_of_symbol(value)
         if isinstance(value, type) and issubclass(value, ctypes._Pointer):
             return ctypes.POINTER, (value._type_,)
         if isinstance(value, types.ModuleType) and "." not in value.__name__:

@@ -234,6 +234,8 @@ def main(argv: list[str]) -> int:
     if arguments.list:
         print(*(f"{kernel.name:<40}{kernel.op}" for kernel in kernels.values()), sep="\n")
         return 0
+    # So that the workers are ended too.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     pool = ThreadPoolExecutor(arguments.jobs)
     try:
         report = Report.joined(pool.map(lambda place: _run_isolated(arguments, place, kernels[place]), kernels))

@@ -23,7 +23,7 @@ from .memory import TorchMemory
 STUCK = "in a worker it raises "
 """Begins the note on a case, for as long as the kernel has never returned in that worker."""
 
-# Time in these is no sign of a hang: they compile or load a kernel, wait for a process that does, or interpret one.
+# Time in these is little sign of a hang: they compile or load a kernel, wait for a process that does, or interpret one.
 _BUILDERS = (
     "filelock",
     "importlib",
@@ -41,19 +41,23 @@ is_worker = False
 def _excuse_builds() -> None:
     kernel_thread = threading.get_ident()
 
+    last_opened = 0.0
+
     def watch() -> None:
         while True:
             frame = sys._current_frames().get(kernel_thread)
             modules = [str(caller.f_globals.get("__name__")) for caller, _ in traceback.walk_stack(frame)]
             # A frame that is held keeps its operands mapped.
             del frame
-            _native.set_building(any(module.startswith(_BUILDERS) for module in modules))
+            is_loading = time.monotonic() < last_opened + 0.5
+            _native.set_building(is_loading or any(module.startswith(_BUILDERS) for module in modules))
             time.sleep(0.1)
 
     def on_event(event: str, _: object) -> None:
+        nonlocal last_opened
         # An autotuner that loads one cached kernel after another is too quick for the samples.
         if event == "open":
-            _native.set_building(True)
+            last_opened = time.monotonic()
 
     sys.addaudithook(on_event)
     threading.Thread(target=watch, daemon=True).start()

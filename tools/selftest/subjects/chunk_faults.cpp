@@ -50,6 +50,10 @@ Matrix read_row_tiles_unmasked(Array array) {
   return values.block({0, rows});
 }
 
+void serve_64_chunks(Sequence& sequence, const Task&) {
+  sequence.tokens.count = std::min<Index>(sequence.tokens.count, Index{64} * 64);
+}
+
 void add_first_stages(Subjects& subjects) {
   const Table cumsum(subjects, "gdn_cumsum");
   cumsum.fault(tail, "chunks-follow-the-batch", {.chunks_follow_the_batch = true});
@@ -124,6 +128,7 @@ void add_prefill(const Table& table) {
   fault(abi, "scale-1-percent-off", {.launcher = [](Launch& l) { set_param(l, "scale", l.real("scale") * 1.01); }});
   fault(precision, "decay-1-percent-off", {.sums = [](Matrix& sums, const Task&) { sums = sums.scaled(1.01F); }});
   fault(precision, "output-truncated", {.operand = {.name = "out", .write = write_truncated}});
+  fault(tail, "only-64-chunks", {.sequence = serve_64_chunks});
   fault(tail, "one-cell-of-the-solve-lost", {.mixing = lose_one_cell});
   fault(tail, "one-mask-cell-lost", {.scores = narrowed_with<lose_one_cell>});
   fault(tail, "far-block-of-the-solve-lost", {.inverse = narrowed_with<lose_far_block>});

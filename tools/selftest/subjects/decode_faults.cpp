@@ -25,6 +25,14 @@ void run_on_into_pad_rows(Sequence& sequence, const Task& task) {
   if (task.block + 1 == task.size("slot", 0)) sequence.tokens.count = task.size("out", 0) - sequence.tokens.begin;
 }
 
+// As if the grid had a fixed size.
+void serve_256_sequences(Sequence& sequence, const Task& task) { sequence.skipped |= task.block >= 256; }
+
+void keep_accepted_in_4_bits(Sequence& sequence, const Task& task) {
+  if (!sequence.skipped && sequence.accepted > 16)
+    sequence.slot = task["slot"][task.block][(sequence.accepted - 1) % 16].integer();
+}
+
 // Older layers stored values fastest, which the shape of a square state does not betray.
 void transpose_square_states(Launch& launch) {
   Tensor& state = launch.operands["state"];
@@ -52,6 +60,8 @@ void add_decode(const Table& table) {
   table.fault(stride, "head-stride-from-shape", {.launcher = head_stride_from_shape});
   table.fault(slot, "resumes-from-the-first-draft", {.sequence = resume_from_first_draft});
   table.fault(slot, "unkept-draft-stored-to-the-null-slot", {.destination = store_to_null_slot_too});
+  table.fault(slot, "accepted-count-in-4-bits", {.sequence = keep_accepted_in_4_bits});
+  table.fault(tail, "only-256-sequences", {.sequence = serve_256_sequences});
   table.fault(short_sequence, "empty-sequence-takes-a-token", {.sequence = take_one_token_at_least});
   table.fault(padrow, "last-sequence-runs-into-pad-rows", {.sequence = run_on_into_pad_rows});
   table.fault(offset32, "slot-offset-in-i32", {.operand = {.name = "state", .address = elements_in_i32}});

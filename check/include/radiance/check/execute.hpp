@@ -37,4 +37,7 @@ Verdict try_same_bits(const Fixture& fixture, const Kernel& left, const Kernel& 
 inline constexpr std::string_view not_capturable = "not capturable";
 inline constexpr std::string_view law_not_tested = "the law was not tested";
 
+/// The note on a failure of the plain launch with which `alternate` and `graph` begin.
+inline constexpr std::string_view in_the_first_call = "that was the first launch, on other values than the case's";
+
 }  // namespace radiance

@@ -63,7 +63,7 @@ bool is_hang(const Verdict& verdict);
 /// Whether the device still answers after a kernel has faulted.
 bool is_usable(Device& device);
 
-/// In a worker, from any thread: the watchdog's clock stays at 0 for as long as the kernel is being compiled or loaded.
+/// In a worker, from any thread: the watchdog's clock runs 30 times slower while a kernel is compiled or loaded.
 void set_building(bool is_building);
 
 }  // namespace radiance

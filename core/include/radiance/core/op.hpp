@@ -143,7 +143,12 @@ struct StepSpec {
 struct BatchSpec {
   Index longest = 1;
   std::vector<Index> edges;
-  Index chunk = 0;  ///< Tokens per chunk, if the op works in chunks.
+  Index chunk = 0;    ///< Tokens per chunk, if the op works in chunks.
+  Index extreme = 0;  ///< A length past `longest` that a few cases reach, if there is one.
+
+  Index longest_ever() const { return std::max(longest, extreme); }
+  /// The most sequences in a generated batch. Servers decode far more of them at once than they prefill.
+  Index most_sequences() const { return chunk > 0 ? 270 : 1050; }
 };
 
 /// The per-rank shapes of a served model.
