@@ -77,7 +77,7 @@ class Campaign {
     std::deque<std::pair<Case, Workers::Ticket>> ahead;
     Index next = run_.only ? 0 : options_.shard.index - 1;
     for (Index failures = 0; failures < options_.failure_limit && !workers_.has_lost_device(); ahead.pop_front()) {
-      for (; next < end && std::ssize(ahead) < 16 * workers_.width(); next += options_.shard.count) {
+      for (; next < end && std::ssize(ahead) < 48 * workers_.width(); next += options_.shard.count) {
         const Case generated = run_.only ? *run_.only : generate_case(op_, options_.seed, next, generate);
         ahead.emplace_back(generated, workers_.submit(request_for(number_, true, generated)));
       }

@@ -1,6 +1,8 @@
 #include "radiance/reference/evaluate.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "radiance/reference/frame.hpp"
 
@@ -24,19 +26,30 @@ class Collector final : public Sink {
 
  private:
   void write(const Region& region, const Balls& values, double absent_radius) const {
-    const Tensor& mid = result_.mid.at(op_.operands[region.operand].name);
-    const Tensor& radius = result_.radius.at(op_.operands[region.operand].name);
-    for (Index i = 0; i < values.size(); ++i) {
-      const Position position = region.position(i / values.columns, i % values.columns);
-      store_bits(mid.address(position), 8, encode(Format::f64, values.mid[i]));
-      store_bits(radius.address(position), 8,
-                 encode(Format::f64, values.radius != nullptr ? values.radius[i] : absent_radius));
-    }
+    const std::string& name = op_.operands[region.operand].name;
+    const auto fill = [&](const Tensor& tensor, const double* from) {
+      const Tile tile = cut(tensor, region);
+      for (Index row = 0; row < values.rows; ++row) {
+        std::byte* const to = const_cast<std::byte*>(tile.data) + row * tile.row_stride;
+        for (Index column = 0; column < values.columns; ++column) {
+          std::memcpy(to + column * tile.column_stride,
+                      from != nullptr ? from + row * values.columns + column : &absent_radius, sizeof(double));
+        }
+      }
+    };
+    fill(result_.mid.at(name), values.mid);
+    fill(result_.radius.at(name), values.radius);
   }
 
   const Op& op_;
   const Evaluation& result_;
 };
+
+Tensor filled(const Shape& shape, double value) {
+  Tensor tensor = Tensor::allocate(Format::f64, shape);
+  std::fill_n(reinterpret_cast<double*>(tensor.data), tensor.size(), value);
+  return tensor;
+}
 
 }  // namespace
 
@@ -47,10 +60,10 @@ Evaluation evaluate(const Call& call, const Recipe& recipe) {
     const Tensor& output = call.capture().outputs.at(spec.name);
     // Slots that the reference does not mention keep their contents.
     const bool is_state = spec.direction == Direction::state;
-    const std::vector<double> blank(output.size(), is_state ? 0 : NAN);
     result.mid[spec.name] =
-        Tensor::from_values(Format::f64, output.shape, is_state ? call.capture().inputs.at(spec.name).values() : blank);
-    result.radius[spec.name] = Tensor::from_values(Format::f64, output.shape, blank);
+        is_state ? Tensor::from_values(Format::f64, output.shape, call.capture().inputs.at(spec.name).values())
+                 : filled(output.shape, NAN);
+    result.radius[spec.name] = filled(output.shape, is_state ? 0 : NAN);
   }
   Collector collector(call.op(), result);
   Frame frame(call, recipe, collector);

@@ -126,20 +126,21 @@ TEST(Cases, EverySeedTakesEachRowOperandPastTwoToThe32) {
 }
 
 TEST(Cases, ABadLineNamesItsFault) {
-  const std::vector<std::pair<const char*, const char*>> lines{{" ", "empty"},
-                                                               {"skinny_gemm m", "NAME=VALUE"},
-                                                               {"skinny_gemm q=1", "no setting 'q'"},
-                                                               {"skinny_gemm m=0", "m must be from 1"},
-                                                               {"skinny_gemm m=two", "whole number"},
-                                                               {"skinny_gemm m=2 m=3", "twice"},
-                                                               {"skinny_gemm dtype=i32", "one of bf16, f16"},
-                                                               {"skinny_gemm repeats=0", "repeats must be from 1"},
-                                                               {"skinny_gemm launch=later", "eager, alternate, graph"},
-                                                               {"skinny_gemm x.layout=pitch", "a layout is made of"},
-                                                               {"skinny_gemm x.layout=pitch:-1", "out of range"},
-                                                               {"skinny_gemm n=1000000 k=1000000", "GiB"},
-                                                               {"causal_conv1d_prefill lengths=3x", "5, 5p, 5f, 5a2 or 5x100"},
-                                                               {"causal_conv1d_update lengths=3", "cu_seqlens"}};
+  const std::vector<std::pair<const char*, const char*>> lines{
+      {" ", "empty"},
+      {"skinny_gemm m", "NAME=VALUE"},
+      {"skinny_gemm q=1", "no setting 'q'"},
+      {"skinny_gemm m=0", "m must be from 1"},
+      {"skinny_gemm m=two", "whole number"},
+      {"skinny_gemm m=2 m=3", "twice"},
+      {"skinny_gemm dtype=i32", "one of bf16, f16"},
+      {"skinny_gemm repeats=0", "repeats must be from 1"},
+      {"skinny_gemm launch=later", "eager, alternate, graph"},
+      {"skinny_gemm x.layout=pitch", "a layout is made of"},
+      {"skinny_gemm x.layout=pitch:-1", "out of range"},
+      {"skinny_gemm n=1000000 k=1000000", "GiB"},
+      {"causal_conv1d_prefill lengths=3x", "5, 5p, 5f, 5a2 or 5x100"},
+      {"causal_conv1d_update lengths=3", "cu_seqlens"}};
   for (const auto& [line, cause] : lines) {
     try {
       case_of(line);

@@ -36,6 +36,7 @@ std::array<Span, 2> halves(Index size) {
 
 // The slack is for a starting state that was rounded to f32.
 bool same_values(const Tensor& left, const Tensor& right) {
+  if (same_bits(left, right)) return true;
   const std::vector<double> first = left.values();
   double typical = 0;
   for (const double value : first)
