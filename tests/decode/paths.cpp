@@ -81,6 +81,7 @@ void expect_pass_with_late(const Backend& backend, const std::string& op, const 
     after_producer.launch = [&](const Launch& call) {
       const Launch producer = slow_copy(device, slots, call[operand]);
       device.upload(call[operand].data, stale.data, stale.bytes());
+      device.deliver_uploads();
       kernel_named(backend, "causal_conv1d_update").launch(producer);
       kernel.launch(call);
       device.synchronize();

@@ -47,6 +47,7 @@ class Device {
   virtual Index page_bytes() { return 0; }
   /// Address space of which only the `backed` ranges, in whole pages, need be memory. Touching the rest should fault.
   virtual std::shared_ptr<std::byte> map(Index bytes, const std::vector<Span>& /*backed*/) { return allocate(bytes); }
+  /// It may be held back until the next deliver_uploads(), download() or synchronize().
   virtual void upload(std::byte* destination, const std::byte* source, Index bytes) = 0;
   /// Makes the uploads so far come before whatever is enqueued next, on the device's stream or on the default one.
   virtual void deliver_uploads() { synchronize(); }
