@@ -189,6 +189,18 @@ def test_a_kernel_that_works_only_in_its_own_process_still_runs():
     assert "no licence here" in report.notes[0]
 
 
+def test_a_library_that_cannot_be_forked_is_no_fault(monkeypatch):
+    monkeypatch.setattr(sys, "pool_started_in", os.getpid(), raising=False)
+
+    def uses_the_pool(call):
+        if getattr(sys, "pool_started_in", os.getpid()) != os.getpid():
+            os.abort()
+        return plain.l2norm(call)
+
+    report = run(uses_the_pool)
+    assert (report.counts["pass"], report.notes) == (40, [])
+
+
 def test_exiting_is_a_crash_and_skipping_takes_effect_in_the_caller():
     assert "SystemExit: 0" in str(run(lambda call: sys.exit(0)))
     with pytest.raises(pytest.skip.Exception):

@@ -6,6 +6,7 @@ because only there does the function have its side effects and all of torch's se
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import threading
@@ -43,6 +44,7 @@ class Isolation:
         self._learns = learns
         self._obstacle = ""
         self._stuck = ""
+        self._doubts_fork = False
         self._ways = iter(()) if workers == 0 else self._find_ways(workers, timeout)
         self._rehearsal = next(self._ways, None)
         self.reaches_far = all(kernel.far_offsets for kernel in kernels)
@@ -53,7 +55,9 @@ class Isolation:
         workers = workers or min(max(len(os.sched_getaffinity(0)) - 1, 1), self._memory.room_for_workers())
         # Neither a GPU runtime nor a thread that the kernel may wait for survives a fork.
         if not self._memory.vendor and threading.active_count() == 1:
+            self._doubts_fork = True
             yield worker.rehearsal(self._memory, lambda: self._kernels, workers, timeout)
+        self._doubts_fork = False
         for with_globals in (True, False):
             try:
                 from . import nursery, parcel
@@ -85,17 +89,36 @@ class Isolation:
             text = self._rehearsal.attempt(subjects, patience)
         except NoDevice as error:
             raise self._try_another_way(str(error)) from None
+        if self._doubts_fork and json.loads(text)["status"] == "crashed":
+            text = self._second_opinion(subjects[0], patience) or text
+        self._doubts_fork = False
         result = json.loads(text)
         if result["status"] == "declined" and self._learns:
             raise self._avoid_gaps(subjects[0])
         if result["status"] != "pass":
             return text
-        for note in result.get("notes", ()):
+        for note in result["notes"]:
             if note.startswith(worker.STUCK):
                 self._stuck = note
             elif note.startswith(_native.not_capturable):
                 # A capture that breaks leaves torch's allocator in a bad way, so it is not repeated here.
                 self._memory.why_not_capturable = note.partition(": ")[2]
+        return None
+
+    def _second_opinion(self, subject: str, patience: float) -> str | None:
+        """Some thread pools, such as JAX's, end or hang in any forked child. Then workers are started another way."""
+        other = next(self._ways, None)
+        if other is None:
+            return None
+        with contextlib.ExitStack() as unless_kept, contextlib.suppress(NoDevice):
+            unless_kept.callback(other.close)
+            text = other.attempt([subject], patience)
+            result = json.loads(text)
+            if result["status"] == "pass" and not any(note.startswith(worker.STUCK) for note in result["notes"]):
+                unless_kept.pop_all()
+                self.close()
+                self._rehearsal = other
+                return text
         return None
 
     def saw_return(self) -> None:
