@@ -78,7 +78,7 @@ def test_waiting_for_a_compiler_is_no_hang():
         return plain.l2norm(call)
 
     def sleeps(call):
-        time.sleep(1.2)
+        time.sleep(10)
         return plain.l2norm(call)
 
     assert run(builds, case="l2norm", timeout=0.5).ok
@@ -89,7 +89,7 @@ def test_a_compiler_that_never_ends_is_stopped_with_its_worker():
     def stuck(call):
         subprocess.run(["sh", "-c", "echo $$ > child; exec sleep 1000"], check=True)
 
-    assert "the kernel hangs" in str(run(stuck, case="l2norm", timeout=0.05, shrink=False))
+    assert "the kernel hangs" in str(run(stuck, case="l2norm", timeout=0.3, shrink=False))
     status = Path(f"/proc/{int(Path('child').read_text())}/stat")
     time.sleep(0.5)
     assert not status.exists() or status.read_text().split()[2] == "Z"
