@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 #include <malloc.h>
 #include <omp.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -18,6 +17,7 @@
 #include <utility>
 
 #include "radiance/core/error.hpp"
+#include "radiance/core/shared_memory.hpp"
 
 namespace radiance {
 namespace {
@@ -26,12 +26,6 @@ constexpr double building_allowance = 30;
 
 void require(bool succeeded) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), "cannot start a worker process");
-}
-
-std::shared_ptr<Board> shared_board() {
-  void* const memory = mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  require(memory != MAP_FAILED);
-  return {new (memory) Board, [](Board* board) { munmap(board, sizeof(Board)); }};
 }
 
 wire::Reply reply_of(const std::function<Verdict()>& task) {
@@ -106,7 +100,7 @@ bool is_usable(Device& device) {
   }
 }
 
-WorkerProcess::WorkerProcess(Device& device, const Workers::Serve& serve) : board_(shared_board()) {
+WorkerProcess::WorkerProcess(Device& device, const Workers::Serve& serve) : board_(shared_with_children<Board>()) {
   std::array<int, 2> ends{};
   require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0);
   // Otherwise the child would write what is buffered a second time.

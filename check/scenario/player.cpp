@@ -1,21 +1,11 @@
 #include "player.hpp"
 
 #include <fmt/core.h>
-#include <sys/mman.h>
 
 #include "lineup.hpp"
 
 namespace radiance::scenario {
 namespace {
-
-constexpr Index places = 256;
-
-std::shared_ptr<Progress[]> shared_progress() {
-  constexpr std::size_t bytes = places * sizeof(Progress);
-  void* const memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) throw std::bad_alloc();
-  return {static_cast<Progress*>(memory), [](Progress* progress) { munmap(progress, bytes); }};
-}
 
 Isolation single_use(Isolation isolation) {
   isolation.is_single_use = true;
@@ -27,7 +17,6 @@ Isolation single_use(Isolation isolation) {
 // A request is "PLACE=SCHEDULE". It gives kernels by their number, since not every name is a word.
 Player::Player(const std::vector<Kernel>& kernels, Device& device, const JudgeOptions& judging, Isolation isolation)
     : kernels_(kernels),
-      progress_(shared_progress()),
       workers_(
           device,
           [this, &device, judging](const std::string& request) {
@@ -36,7 +25,7 @@ Player::Player(const std::vector<Kernel>& kernels, Device& device, const JudgeOp
             for (Member& member : schedule.members)
               member.kernel = kernels_[parse_integer(member.kernel, "the kernel")].name;
             return play(schedule, checked_lineup(schedule, kernels_), device, judging,
-                        progress_[parse_integer(place, "the place")]);
+                        (*progress_)[parse_integer(place, "the place")]);
           },
           single_use(std::move(isolation))) {}
 
@@ -48,7 +37,7 @@ void Player::start(const Schedule& schedule) {
   for (std::size_t i = 0; i < lineup.size(); ++i)
     numbered.members[i].kernel = std::to_string(lineup[i] - kernels_.data());
   const Index place = next_place_++ % places;
-  progress_[place] = {};
+  (*progress_)[place] = {};
   started_.push_back({schedule, place, workers_.submit(fmt::format("{}={}", place, numbered.text()))});
 }
 
@@ -57,7 +46,7 @@ std::pair<Schedule, Outcome> Player::finish() {
   started_.pop_front();
   Verdict verdict = workers_.wait(ticket);
   if (!verdict.is_wrong()) return {schedule, {std::move(verdict)}};
-  const auto [step, member] = progress_[place];
+  const auto [step, member] = (*progress_)[place];
   const std::string& kernel = schedule.members.at(member).kernel;
   verdict.notes.insert(verdict.notes.begin(), fmt::format("{} went wrong in step {} of {}: {}", kernel, step + 1,
                                                           schedule.steps.size(), schedule.steps.at(step).text()));

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <deque>
 
 #include "play.hpp"
+#include "radiance/core/shared_memory.hpp"
 
 namespace radiance::scenario {
 
@@ -32,6 +34,9 @@ class Player {
   std::pair<Schedule, Outcome> finish();
 
  private:
+  static constexpr Index places = 256;
+  using Places = std::array<Progress, places>;
+
   struct Started {
     Schedule schedule;
     Index place;  ///< In `progress_`.
@@ -39,7 +44,7 @@ class Player {
   };
 
   const std::vector<Kernel>& kernels_;
-  std::shared_ptr<Progress[]> progress_;  ///< Shared with the workers, so that it outlasts a crash.
+  std::shared_ptr<Places> progress_ = shared_with_children<Places>();
   Index next_place_ = 0;
   std::deque<Started> started_;
   Workers workers_;

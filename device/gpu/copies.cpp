@@ -18,7 +18,7 @@ constexpr auto free_pinned = hipHostFree;
 #endif
 
 constexpr Index pinned_bytes = Index{8} << 20;
-// Past this the copy engine is faster, and needs no turn.
+// Larger uploads are left to the driver.
 constexpr Index largest_gathered = Index{256} << 10;
 constexpr std::size_t most_gathered = 128;
 

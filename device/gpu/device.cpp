@@ -1,5 +1,4 @@
 // The CUDA and HIP runtimes, which differ here only in their prefix.
-#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -12,6 +11,7 @@
 #include "../kernels/kernels.hpp"
 #include "../pages/driver.hpp"
 #include "copies.hpp"
+#include "radiance/core/shared_memory.hpp"
 #include "radiance/device/backend.hpp"
 #include "radiance/device/portable.hpp"
 
@@ -67,9 +67,7 @@ struct Probe {
 
 // A process that has started the runtime cannot fork workers that use it, so a child looks for the device.
 Properties find_device() {
-  void* const memory = mmap(nullptr, sizeof(Probe), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) throw std::bad_alloc();
-  const std::shared_ptr<Probe> probe(new (memory) Probe, [](Probe* shared) { munmap(shared, sizeof(Probe)); });
+  const std::shared_ptr<Probe> probe = shared_with_children<Probe>();
   const pid_t child = runtime_has_started(vendor) ? -1 : fork();
   if (child <= 0) probe->take();
   if (child == 0) _exit(0);
