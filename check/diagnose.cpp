@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "radiance/check/execute.hpp"
 #include "radiance/core/error.hpp"
@@ -151,6 +152,11 @@ std::vector<std::string> diagnose(const Case& failing, const Finding& finding, c
                                   const Verdict& verdict, const Narrowing& serves,
                                   const std::function<bool(const Case&)>& passes) {
   Diagnosis diagnosis(serves, passes);
+  if (finding.worst && std::isnan(finding.worst->value()) && std::isnan(finding.worst->expected)) {
+    diagnosis.notes.emplace_back(
+        "one NaN became another, so it rewrites memory that must keep its bits, as a conversion or a scatter over a "
+        "whole pool does. Write only the slots in use");
+  }
   diagnosis.try_settings(smallest, verdict);
   diagnosis.try_whole_chunks(failing, finding);
   // Other sizes give other strides, which would pass for whole tiles.

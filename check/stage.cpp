@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <cstring>
 
 #include "radiance/core/error.hpp"
@@ -80,22 +79,6 @@ std::optional<Finding> find_damage(const std::string& name, const Buffer& before
                  Basis::exact, count};
 }
 
-// A pool that is converted and written back whole has its NaNs made quiet, and perhaps canonical. Those stand for the
-// NaNs that were there. Copied poison keeps its mark, and any write shows under the other poison.
-void restore_nans(const Tensor& before, const Tensor& after) {
-  const Tensor earlier = before.clone();
-  const Index width = after.element_bytes();
-  const std::uint64_t quiet = std::uint64_t{1} << (info(after.format).mantissa_bits - 1);
-  const std::uint64_t mantissa = 2 * quiet - 1;
-  for (Index at = 0; at < after.bytes(); at += width) {
-    const std::uint64_t was = load_bits(earlier.data + at, width);
-    const std::uint64_t is = load_bits(after.data + at, width);
-    const bool is_converted = is == (was | quiet) || (is & mantissa) == quiet || (is & mantissa) == mantissa;
-    if (is_converted && std::isnan(decode(after.format, is)) && std::isnan(decode(after.format, was)))
-      store_bits(after.data + at, width, was);
-  }
-}
-
 Placement placement_of(const Fixture& fixture, Device& device) {
   const std::string fence = device.page_bytes() > 0 ? fixture.setting("fence", "none") : "none";
   const std::string reach = fixture.setting("slot_reach", "0");
@@ -156,8 +139,7 @@ Execution Stage::result() {
     const OperandSpec& spec = op[buffer.operand];
     if (spec.direction != Direction::input) {
       const Tensor written = buffer.view_at(fetched_[i].data);
-      const Tensor& output = capture.outputs[spec.name] = written.clone();
-      if (spec.direction == Direction::state && !device_.keeps_nan_payloads()) restore_nans(buffer.view, output);
+      capture.outputs[spec.name] = written.clone();
       copy_elements(buffer.view, written);
     }
     if (std::optional<Finding> finding = find_damage(spec.name, buffer, fetched_[i]))

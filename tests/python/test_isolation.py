@@ -207,7 +207,7 @@ def test_exiting_is_a_crash_and_skipping_takes_effect_in_the_caller():
         run(lambda call: pytest.skip())
 
 
-def test_a_pool_that_is_converted_whole_may_change_its_nans():
+def test_changing_the_nans_of_an_unused_slot_fails_and_is_explained():
     def through_f32(call):
         plain.conv_prefill(call)
         call.conv_state.copy_(call.conv_state.float())
@@ -216,7 +216,7 @@ def test_a_pool_that_is_converted_whole_may_change_its_nans():
         plain.conv_prefill(call)
         call.conv_state[0] = torch.nan
 
-    assert run(through_f32, "causal_conv1d_prefill").counts["pass"] == 40
+    assert "one NaN became another" in str(run(through_f32, "causal_conv1d_prefill"))
     assert not run(spoils_the_null_slot, "causal_conv1d_prefill").ok
 
 

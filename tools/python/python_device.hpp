@@ -39,7 +39,6 @@ class PythonDevice : public Device {
   std::string backend() const override { return "torch"; }
   std::string description() const override { return description_; }
   std::string profile() const override { return profile_; }
-  bool keeps_nan_payloads() const override { return false; }
   /// A plain Python loop over the elements is a right kernel too.
   Patience patience() const override { return {20, vendor_ ? 1e-6 : 3e-5}; }
 

@@ -29,9 +29,6 @@ class Device {
   /// A recipe step that this hardware imposes on every kernel, or nothing.
   virtual std::string profile() const { return {}; }
 
-  /// False if its own copies and conversions may turn one NaN into another, as torch's do.
-  virtual bool keeps_nan_payloads() const { return true; }
-
   /// How many forked processes may use the device at once. With 0, kernels run in the caller's process.
   virtual Index most_workers() const { return 0; }
   /// Starts one of them. A binding's interpreter has to be told.
