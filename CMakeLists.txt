@@ -24,6 +24,7 @@ add_subdirectory(device)
 add_subdirectory(golden)
 add_subdirectory(check)
 add_subdirectory(tools)
+add_subdirectory(python)
 
 include(cmake/start_fast.cmake)
 radiance_prefer_static_hdf5(radiance-diff)

@@ -1,7 +1,7 @@
 find_package(nlohmann_json REQUIRED)
 find_package(Boost REQUIRED)
 
-radiance_library(check *.cpp report/*.cpp scenario/*.cpp)
+radiance_library(check */*.cpp)
 target_link_libraries(radiance_check PUBLIC radiance::core radiance::fixtures radiance::reference
                       PRIVATE OpenMP::OpenMP_CXX $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
                               $<BUILD_INTERFACE:Boost::headers>)

@@ -3,14 +3,14 @@ find_path(RADIANCE_BOOST_INCLUDE_DIR boost/context/fiber.hpp REQUIRED)
 find_library(RADIANCE_BOOST_CONTEXT NAMES libboost_context.a boost_context REQUIRED)
 
 # Each kernel is one source file, built here for the emulator and in cuda/ and hip/ for the GPUs.
-file(GLOB kernel_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/kernels/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/kernels/*/*.cpp)
 file(GLOB gpu_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/gpu/*.cpp)
 
 # Apart from the kernels, since the GPU modules and the Python package use it too.
 radiance_library(pages pages/*.cpp)
 target_link_libraries(radiance_pages PUBLIC radiance::core PRIVATE ${CMAKE_DL_LIBS})
 
-radiance_library(device *.cpp emulator/*.cpp kernels/*.cpp)
+radiance_library(device *.cpp emulator/*.cpp kernels/*/*.cpp)
 target_link_libraries(radiance_device PUBLIC radiance::pages PRIVATE ${RADIANCE_BOOST_CONTEXT} ${CMAKE_DL_LIBS})
 target_include_directories(radiance_device SYSTEM PRIVATE ${RADIANCE_BOOST_INCLUDE_DIR})
 # Kernels reinterpret memory as vectors, as GPU compilers allow.

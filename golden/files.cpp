@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <random>
 
-#include "container.hpp"
+#include "formats/container.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/golden/naming.hpp"
 

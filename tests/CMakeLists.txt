@@ -25,7 +25,7 @@ function(radiance_tests name)
 endfunction()
 
 # Each folder with a CMakeLists.txt tests one part of the product.
-file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
+file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt tools/*/CMakeLists.txt)
 foreach(suite IN LISTS suites)
   cmake_path(GET suite PARENT_PATH folder)
   add_subdirectory(${folder})

@@ -6,7 +6,7 @@ set -euo pipefail
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-for source in device/kernels/*.cpp; do
+for source in device/kernels/*/*.cpp; do
   name=$work/$(basename "$source" .cpp)
   object=$(find build/device/hip -name "$(basename "$source").o")
   llvm-objcopy-19 --dump-section ".hip_fatbin=$name.bundle" "${object:?build the HIP back end first}" /dev/null

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "digest.hpp"
-#include "radiance/check/moment.hpp"
+#include "radiance/check/call_order.hpp"
 
 namespace radiance {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "radiance/check/moment.hpp"
+#include "radiance/check/call_order.hpp"
 
 namespace radiance {
 namespace {

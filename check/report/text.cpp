@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "digest.hpp"
-#include "radiance/check/moment.hpp"
+#include "radiance/check/call_order.hpp"
 
 namespace radiance {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "../stage.hpp"
+#include "../run/device_buffers.hpp"
 
 namespace radiance::scenario {
 

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "lineup.hpp"
+#include "kernel_group.hpp"
 
 namespace radiance::scenario {
 namespace {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <chrono>
 
-#include "lineup.hpp"
+#include "kernel_group.hpp"
 #include "player.hpp"
 #include "shrink.hpp"
 

@@ -4,7 +4,7 @@
 #include <set>
 #include <utility>
 
-#include "lineup.hpp"
+#include "kernel_group.hpp"
 #include "radiance/core/error.hpp"
 #include "states.hpp"
 

@@ -3,7 +3,7 @@
 
 #include <cstdlib>
 
-#include "../../golden/container.hpp"
+#include "../../golden/formats/container.hpp"
 #include "radiance/core/error.hpp"
 
 namespace radiance::golden {

@@ -1,10 +1,10 @@
 find_package(nlohmann_json REQUIRED)
 
-radiance_library(selftest *.cpp kernels/*.cpp subjects/*.cpp blocks/*.cpp)
+radiance_library(selftest *.cpp kernels/*.cpp subjects/*.cpp families/*/*.cpp blocks/*.cpp)
 target_link_libraries(radiance_selftest PUBLIC radiance::check
                       PRIVATE radiance::device nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 # The tables and the reports are quick to run and slow to optimise.
-file(GLOB tables subjects/*.cpp)
+file(GLOB tables subjects/*.cpp families/*/*faults.cpp)
 set_source_files_properties(${tables} blocks/subjects.cpp PROPERTIES COMPILE_OPTIONS -O1)
 set_source_files_properties(report.cpp PROPERTIES COMPILE_OPTIONS -O0)
 set_source_files_properties(kernels/arithmetic.cpp kernels/matrix.cpp kernels/array.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "radiance/check/difference.hpp"
+#include "radiance/check/tensor_diff.hpp"
 #include "radiance/check/verdict.hpp"
 #include "radiance/core/settings.hpp"
 

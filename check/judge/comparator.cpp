@@ -1,0 +1,342 @@
+#include "comparator.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+namespace radiance {
+namespace {
+
+Index column_extent(const Shape& shape) { return element_count(Shape(shape.begin() + 1, shape.end())); }
+Index side(Index extent) { return std::min(extent, CellMap::largest_side); }
+
+// A fault on a firmer basis is the worse one, whatever its size.
+bool is_worse(Basis basis, double severity, const Faults& than) {
+  return than.severity < 0 || (basis != than.basis ? basis < than.basis : severity > than.severity);
+}
+
+void merge(Faults& into, const Faults& from) {
+  into.count += from.count;
+  into.cells.resize(std::max(into.cells.size(), from.cells.size()));
+  for (std::size_t i = 0; i < from.cells.size(); ++i) into.cells[i] += from.cells[i];
+  if (!is_worse(from.basis, from.severity, into)) return;
+  into.basis = from.basis;
+  into.severity = from.severity;
+  into.worst = from.worst;
+  into.detail = from.detail;
+}
+
+void merge(Stragglers& into, const Stragglers& from) {
+  into.expected += from.expected;
+  into.values.insert(into.values.end(), from.values.begin(), from.values.end());
+}
+
+void describe(Element& element, double expected, double low, double high) {
+  element.expected = expected;
+  element.low = low;
+  element.high = high;
+  element.ulps = ulp_distance(element.format, element.bits, encode(element.format, expected));
+}
+
+// Unrelated rows that land in one group only make the test more cautious.
+constexpr std::size_t gain_groups = 1024;
+
+// A row weighs the inverse of its relative variance, and less if the tile has fewer independent terms than rows.
+void add_gain(OutputTally& output, const NoisyTile& tile, Index row, const RowError& found) {
+  if (tile.row_keys.empty() || found.size == 0 || !std::isfinite(found.error)) return;
+  output.gains.resize(gain_groups);
+  output.gain_bias = tile.bias;
+  GainGroup& group = output.gains[Random(std::bit_cast<std::uint64_t>(tile.row_keys[row])).bits() % gain_groups];
+  const double weight =
+      std::min(1.0, tile.noise.terms / static_cast<double>(tile.values.rows)) * found.size / tile.row_variance[row];
+  group.weighted_sum += weight * found.along / found.size;
+  group.weight += weight;
+  ++group.rows;
+}
+
+}  // namespace
+
+std::vector<Operand> outputs_of(const Op& op) {
+  std::vector<Operand> outputs;
+  for (int id = 0; id < std::ssize(op.operands); ++id) {
+    if (op.operands[id].direction != Direction::input) outputs.push_back({id});
+  }
+  return outputs;
+}
+
+CellMap empty_map(const Call& call, Operand operand) {
+  const Shape& shape = call.output(operand)->shape;
+  std::vector<std::string> items;
+  for (const Axis axis : call.form(operand).axes) items.push_back(call.op()[axis].item);
+  if (call.capture().pool_rests.contains(call.op()[operand].name)) items.front() = "kept " + items.front();
+  return {items.front(),
+          join({items.begin() + 1, items.end()}, " x "),
+          shape[0],
+          column_extent(shape),
+          side(shape[0]),
+          side(column_extent(shape)),
+          {},
+          shape.size() > 2 ? element_count(Shape(shape.begin() + 2, shape.end())) : 1};
+}
+
+Index cell_of(const Tensor& tensor, const Position& position) {
+  Index across = 0;
+  Index extent = 1;
+  for (Index axis = 1; axis < tensor.rank(); ++axis) {
+    across = across * tensor.shape[axis] + position[axis];
+    extent *= tensor.shape[axis];
+  }
+  return position[0] * side(tensor.shape[0]) / tensor.shape[0] * side(extent) + across * side(extent) / extent;
+}
+
+Tally::Tally(const Call& call, Rounding rounding, Index patience, bool locates)
+    : call_(call),
+      rounding_(rounding),
+      patience_(patience),
+      locates_(locates),
+      wrong_(std::make_shared<std::atomic<Index>>(0)),
+      outputs_(call.op().operands.size()) {}
+
+std::unique_ptr<Sink> Tally::fork() {
+  auto forked = std::make_unique<Tally>(call_, rounding_, patience_, locates_);
+  forked->wrong_ = wrong_;
+  return forked;
+}
+
+void Tally::join(Sink& forked) {
+  for (std::size_t id = 0; id < outputs_.size(); ++id) {
+    OutputTally& into = outputs_[id];
+    OutputTally& from = dynamic_cast<Tally&>(forked).outputs_[id];
+    into.screen += from.screen;
+    merge(into.stragglers, from.stragglers);
+    into.fine_values += from.fine_values;
+    into.coarse_values += from.coarse_values;
+    into.gain_bias = std::max(into.gain_bias, from.gain_bias);
+    into.gains.resize(std::max(into.gains.size(), from.gains.size()));
+    for (std::size_t i = 0; i < from.gains.size(); ++i) {
+      into.gains[i].weighted_sum += from.gains[i].weighted_sum;
+      into.gains[i].weight += from.gains[i].weight;
+      into.gains[i].rows += from.gains[i].rows;
+    }
+    into.is_rough |= from.is_rough;
+    into.left_f32_range |= from.left_f32_range;
+    into.covered += from.covered;
+    into.basis = std::max(into.basis, from.basis);
+    into.noise_used = std::max(into.noise_used, from.noise_used);
+    into.claimed_slots.merge(from.claimed_slots);
+    for (const auto& [kind, faults] : from.faults) merge(into.faults[kind], faults);
+  }
+}
+
+Index Tally::covered() const {
+  Index total = 0;
+  for (const OutputTally& output : outputs_) total += output.covered;
+  return total;
+}
+
+bool Tally::has_noise() const {
+  return std::ranges::any_of(outputs_, [](const OutputTally& output) { return output.noise_used > 0; });
+}
+
+bool Tally::left_f32_range() const { return std::ranges::any_of(outputs_, &OutputTally::left_f32_range); }
+
+bool Tally::is_statistical_close_call() const {
+  return std::ranges::any_of(outputs_, [](const OutputTally& output) { return output.noise_used > 0.8; });
+}
+
+Tile Tally::open(const Region& region, Index rows, Index columns) {
+  const Tile tile = cut(*call_.output({region.operand}), region);
+  if (tile.rows != rows || tile.columns != columns)
+    throw std::logic_error("a reference's tile does not fit its region");
+  OutputTally& output = outputs_[region.operand];
+  output.covered += rows * columns;
+  if (call_.op().operands[region.operand].direction == Direction::state) output.claimed_slots.insert(region.origin[0]);
+  return tile;
+}
+
+Faults* Tally::mark(const std::string& kind, const Region& region, Index row, Index column, Basis basis,
+                    double severity) {
+  const Tensor& tensor = *call_.output({region.operand});
+  const Position position = region.position(row, column);
+  Faults& faults = outputs_[region.operand].faults[kind];
+  if (faults.cells.empty()) faults.cells.resize(side(tensor.shape[0]) * side(column_extent(tensor.shape)));
+  ++faults.cells[cell_of(tensor, position)];
+  ++faults.count;
+  if (std::isnan(severity)) severity = HUGE_VAL;
+  if (!is_worse(basis, severity, faults)) return nullptr;
+  faults.basis = basis;
+  faults.severity = severity;
+  faults.worst = {.index = Shape(position.begin(), position.begin() + tensor.rank()),
+                  .format = tensor.format,
+                  .bits = load_bits(tensor.address(position), tensor.element_bytes())};
+  return &faults;
+}
+
+void Tally::expect(const Region& region, const Balls& values) {
+  const Tile tile = open(region, values.rows, values.columns);
+  const Balls observed = load(tile);
+  const Screen found = screen(observed, values, {tile.format, rounding_}, call_.op().propagates_nan);
+  OutputTally& output = outputs_[region.operand];
+  output.screen += found;
+  if (found.inexact > 0)
+    output.basis = std::max(output.basis, values.plausible != nullptr ? Basis::statistical : Basis::proven);
+  if (values.typical != nullptr && found.outside == 0)
+    merge(output.stragglers, find_stragglers(observed, values, {tile.format, rounding_}));
+  if (found.outside == 0) return;
+  *wrong_ += static_cast<Index>(found.outside);
+  if (locates_) locate(region, tile, observed, values, found);
+}
+
+void Tally::settle(const Region& region, const Screen& found, Settled how) {
+  const Tile tile = cut(*call_.output({region.operand}), region);
+  open(region, tile.rows, tile.columns);
+  OutputTally& output = outputs_[region.operand];
+  output.screen += found;
+  output.is_rough |= how.is_rough;
+  output.basis = std::max(output.basis, how.is_statistical ? Basis::statistical : Basis::proven);
+}
+
+void Tally::locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values,
+                   const Screen& screened) {
+  const Index count = values.size();
+  const Narrow rounding{tile.format, rounding_};
+  const double* const radius = values.plausible != nullptr ? values.plausible : values.radius;
+  const Balls proven = accepted_values(values.mid, values.radius, count, rounding);
+  const Balls tightest = values.plausible != nullptr ? accepted_values(values.mid, radius, count, rounding) : proven;
+  const auto holds = [&](const Balls& range, Index i) {
+    return range.mid[i] <= observed.mid[i] && observed.mid[i] <= range.mid[2 * count + i];
+  };
+  const std::string kind = "value";
+  const Basis firmest = screened.inexact > 0 ? Basis::proven : Basis::exact;
+  for (Index i = 0; i < count; ++i) {
+    const double reach = radius != nullptr ? radius[i] : 0;
+    const bool swallows_nan =
+        call_.op().propagates_nan && !std::isfinite(values.mid[i]) && std::isfinite(observed.mid[i]);
+    if (std::isfinite(std::abs(values.mid[i]) + reach) ? holds(tightest, i) : !swallows_nan) continue;
+    const Basis basis = holds(proven, i) ? Basis::statistical : firmest;
+    const double severity = std::abs(observed.mid[i] - values.mid[i]) / (reach + ulp(tile.format, values.mid[i]));
+    if (Faults* worst = mark(kind, region, i / tile.columns, i % tile.columns, basis, severity)) {
+      const Balls& range = basis == Basis::statistical ? tightest : proven;
+      describe(worst->worst, values.mid[i], range.mid[i], range.mid[2 * count + i]);
+    }
+  }
+}
+
+void Tally::compare_bits(const std::string& kind, const Region& region, const Tile& source) {
+  const Tile tile = open(region, source.rows, source.columns);
+  const Index width = info(tile.format).bytes;
+  bool is_telling = false;
+  for (Index row = 0; row < tile.rows; ++row) {
+    for (Index column = 0; column < tile.columns; ++column) {
+      const std::uint64_t expected = load_bits(source.address(row, column), width);
+      is_telling |= expected != 0;
+      if (load_bits(tile.address(row, column), width) == expected) continue;
+      ++*wrong_;
+      if (!locates_) continue;
+      if (Faults* worst = mark(kind, region, row, column, Basis::exact, 0)) {
+        const double value = decode(tile.format, expected);
+        describe(worst->worst, value, value, value);
+      }
+    }
+  }
+  if (is_telling && kind == "bits") ++outputs_[region.operand].screen.telling;
+}
+
+void Tally::compare_leading(const std::string& kind, Operand operand, Span span, const Tensor& source) {
+  const Tensor& output = *call_.output(operand);
+  if (same_bits(output.slice(0, span.begin, span.count), source.slice(0, span.begin, span.count)))
+    return skip_leading(operand, span);
+  for_each_row(output.slice(0, span.begin, span.count).shape, [&](const Shape& index) {
+    Region region{.operand = operand.id, .column_axis = static_cast<int>(output.rank()) - 1, .columns = -1};
+    std::ranges::copy(index, region.origin.begin());
+    region.origin[0] += span.begin;
+    compare_bits(kind, region, cut(source, region));
+  });
+}
+
+void Tally::skip_leading(Operand operand, Span span) {
+  outputs_[operand.id].covered += span.count * column_extent(call_.output(operand)->shape);
+}
+
+double Tally::expect_noisy(const Region& region, const NoisyTile& tile) {
+  const Balls& values = tile.values;
+  const Tile memory = open(region, values.rows, values.columns);
+  const Balls observed = load(memory);
+  OutputTally& output = outputs_[region.operand];
+  output.basis = Basis::statistical;
+  const double largest = largest_finite(memory.format);
+  double squared_error = 0;
+  double squared_size = 0;
+  const std::vector<RowError> errors = row_errors(observed, values);
+  output.is_rough |= tile.is_rough;
+  for (Index row = 0; row < values.rows; ++row) {
+    const RowError& found = errors[row];
+    const auto [error, size, along] = found;
+    const Noise noise{tile.row_variance[row]};
+    // In f32 the squares behind such a variance may have underflowed or overflowed.
+    output.left_f32_range |= tile.is_rough && !(noise.variance > 0x1p-90 && std::isfinite(size + noise.variance));
+    // Nothing is known of a row that had non-finite inputs, or that may overflow its format.
+    if (!std::isfinite(size + noise.variance) ||
+        (!std::isfinite(error) && std::sqrt(size) + noise.limit() * std::sqrt(noise.variance) > largest)) {
+      output.screen.unbounded += static_cast<double>(values.columns);
+      continue;
+    }
+    add_gain(output, tile, row, found);
+    Region one_row = region;
+    one_row.origin = region.position(row, 0);
+    one_row.rows = 1;
+    const Balls expected = values.slice({row, 1});
+    judge_noise(one_row, "row", noise, error, &expected);
+    squared_error += std::isfinite(error) ? error : 0;
+    squared_size += size;
+  }
+  for (Index i = 0; tile.fills_f32 && memory.format == Format::f32 && i < observed.size(); ++i) {
+    if (observed.mid[i] == 0) continue;
+    ++output.fine_values;
+    if ((std::bit_cast<std::uint32_t>(static_cast<float>(observed.mid[i])) & 0xFFFF) == 0) ++output.coarse_values;
+  }
+  judge_noise(region, "tile", tile.noise, squared_error, &values);
+  output.screen.error_squares += squared_error;
+  output.screen.reference_squares += squared_size;
+  if (squared_size > tile.noise.limit() * tile.noise.limit() * tile.noise.variance) ++output.screen.telling;
+  return squared_error;
+}
+
+void Tally::expect_noisy_total(const Region& region, Noise noise, double squared_error) {
+  judge_noise(region, "group", noise, squared_error, nullptr);
+}
+
+void Tally::judge_noise(const Region& region, const char* what, Noise noise, double squared_error,
+                        const Balls* values) {
+  if (!std::isfinite(noise.variance)) return;
+  const double ratio = std::isnan(squared_error) ? HUGE_VAL : std::sqrt(squared_error / noise.variance);
+  const double used = ratio / noise.limit();
+  OutputTally& output = outputs_[region.operand];
+  output.noise_used = std::max(output.noise_used, used);
+  if (used <= 1) return;
+  ++*wrong_;
+  if (!locates_) return;
+
+  // The whole region is marked, and its largest error stands for it.
+  const Tile tile = cut(*call_.output({region.operand}), region);
+  const Balls observed = load(tile);
+  Index worst = 0;
+  const auto error = [&](Index i) {
+    return std::isnan(observed.mid[i]) ? HUGE_VAL : std::abs(observed.mid[i] - values->mid[i]);
+  };
+  for (Index i = 1; values != nullptr && i < observed.size(); ++i) worst = error(i) > error(worst) ? i : worst;
+  const std::string kind = std::string("noise-") + what;
+  for (Index i = 0; i < observed.size(); ++i) {
+    Faults* faults = mark(kind, region, i / tile.columns, i % tile.columns, Basis::statistical, i == worst ? used : 0);
+    if (faults == nullptr || i != worst) continue;
+    const double reach = noise.limit() * std::sqrt(noise.variance);
+    if (values != nullptr) describe(faults->worst, values->mid[i], values->mid[i] - reach, values->mid[i] + reach);
+    faults->detail =
+        fmt::format("{:.3g} times a right kernel's rounding noise, where the limit is {:.3g}", ratio, noise.limit());
+  }
+}
+
+}  // namespace radiance

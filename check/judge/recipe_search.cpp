@@ -1,0 +1,137 @@
+#include "recipe_search.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "tensor_tests.hpp"
+
+namespace radiance {
+namespace {
+
+constexpr Index endless = std::numeric_limits<Index>::max();
+
+// First passes settle clear passes. What they leave open is judged again in fp64, and noise near its limit with an
+// accurate estimate.
+std::unique_ptr<Tally> attempt(const Call& call, const JudgeOptions& options, const Recipe& recipe, Index patience,
+                               bool locates = false) {
+  const auto run = [&](Effort effort) {
+    auto tally = std::make_unique<Tally>(call, recipe.rounding(), patience, locates);
+    Frame frame(call, recipe, *tally, effort);
+    call.op().reference(frame);
+    return tally;
+  };
+  // A ULP limit is measured from the fp64 midpoints.
+  const bool screens = options.first_passes && !options.max_ulp;
+  auto tally = run(screens ? Effort::screen : Effort::exact);
+  if (tally->left_f32_range() || (tally->wrong() == 0 && needs_exact_figures(call, *tally))) tally = run(Effort::exact);
+  return tally->is_statistical_close_call() ? run(Effort::thorough) : std::move(tally);
+}
+
+std::vector<StepSpec> steps_that_matter(const Call& call) {
+  std::vector<StepSpec> steps = common_steps();
+  steps.insert(steps.end(), call.op().steps.begin(), call.op().steps.end());
+  std::erase_if(steps, [&](const StepSpec& step) { return step.matters && !step.matters(call); });
+  return steps;
+}
+
+// All with ties to even, then all with ties away from zero.
+std::vector<Recipe> known_recipes(const Call& call, std::string_view profile) {
+  const std::vector<StepSpec> steps = steps_that_matter(call);
+  std::vector<Recipe> recipes;
+  for (const std::string_view ties : {std::string_view(), step::ties_away}) {
+    for (const std::string& text : call.op().recipes) {
+      Recipe recipe = parse_recipe(call.op(), text).with(ties).with(profile);
+      std::erase_if(recipe.steps,
+                    [&](const std::string& name) { return std::ranges::count(steps, name, &StepSpec::name) == 0; });
+      if (std::ranges::count(recipes, recipe.steps, &Recipe::steps) == 0) recipes.push_back(recipe);
+    }
+  }
+  return recipes;
+}
+
+// Stops at the first wrong element.
+Fit try_recipe(const Call& call, const JudgeOptions& options, const Recipe& recipe) {
+  Fit fit{recipe, attempt(call, options, recipe, 0)};
+  const auto truncated = [&] { return attempt(call, options, recipe.with(step::truncate), endless); };
+  if (fit.tally->wrong() == 0) fit.overall = overall_findings(call, recipe, *fit.tally, truncated);
+  return fit;
+}
+
+}  // namespace
+
+Fit best_fit(const Call& call, const JudgeOptions& options) {
+  std::vector<Recipe> recipes = options.recipe.empty()
+                                    ? known_recipes(call, options.profile)
+                                    : std::vector{parse_recipe(call.op(), options.recipe).with(options.profile)};
+  std::vector<Index> reached;
+  std::optional<Fit> nearly;
+  bool is_noisy = false;
+  for (std::size_t i = 0; i < recipes.size(); ++i) {
+    Fit fit = try_recipe(call, options, recipes[i]);
+    // Outputs that match the truncated values are no other recipe's, however loosely it bounds them.
+    if (fit.holds() || (!fit.overall.empty() && fit.overall.front().kind == "truncation")) return fit;
+    reached.push_back(fit.tally->covered());
+    // The tie rule makes no difference to noise.
+    is_noisy = is_noisy || fit.tally->has_noise();
+    if (is_noisy && !recipes[i].has(step::ties_away)) {
+      std::erase_if(recipes, [](const Recipe& other) { return other.has(step::ties_away); });
+    }
+    if (!nearly && !fit.overall.empty()) nearly = std::move(fit);
+  }
+  if (nearly) return std::move(*nearly);
+  // Counts of noisy rows say little about which recipe is nearer.
+  if (is_noisy) return {recipes.front(), attempt(call, options, recipes.front(), endless, true)};
+  // The recipe that got furthest is likely the best, and its count lets the others give up early.
+  const auto likely = static_cast<std::size_t>(std::ranges::max_element(reached) - reached.begin());
+  auto located = attempt(call, options, recipes[likely], endless, true);
+  std::pair best{located->wrong(), likely};
+  for (std::size_t i = 0; i < recipes.size(); ++i) {
+    const Index patience = best.first - (i > best.second ? 1 : 0);
+    if (i != likely && patience > 0) best = std::min(best, {attempt(call, options, recipes[i], patience)->wrong(), i});
+  }
+  return {recipes[best.second],
+          best.second == likely ? std::move(located) : attempt(call, options, recipes[best.second], endless, true)};
+}
+
+void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOptions& options, Verdict& verdict) {
+  const Op& op = call.op();
+
+  if (!options.recipe.empty()) {
+    for (const Recipe& recipe : known_recipes(call, options.profile)) {
+      if (try_recipe(call, options, recipe).holds())
+        return verdict.notes.push_back(
+            fmt::format("it fits the recipe {}, but {} was asked for", recipe.text(), failed.text()));
+    }
+  }
+  for (const StepSpec& step : steps_that_matter(call)) {
+    const bool was_tried =
+        options.recipe.empty() && std::ranges::any_of(known_recipes(call, options.profile),
+                                                      [&](const Recipe& known) { return known.has(step.name); });
+    if (was_tried) continue;
+    // The best fit under the wrong rounding need not be the kernel's recipe, so truncation is tried on each.
+    std::vector<Recipe> bases{failed};
+    if (step.name == step::truncate && options.recipe.empty()) {
+      bases = known_recipes(call, options.profile);
+      bases.resize(bases.size() / 2);
+    }
+    for (const Recipe& base : bases) {
+      if (base.has(step.name)) continue;
+      const Recipe recipe = base.with(step.name);
+      const Fit fit = try_recipe(call, options, recipe);
+      if (!fit.holds()) continue;
+      const Tally& tally = *fit.tally;
+      // A step that only widens the bounds admits many faults, so it is no more than a hint.
+      const bool matches = std::ranges::all_of(outputs_of(op), [&](Operand operand) {
+        const Screen& screen = tally[operand].screen;
+        return call.output(operand)->format == Format::f32 ||
+               10 * screen.misrounded <= static_cast<double>(tally[operand].covered);
+      });
+      const char* const lead = matches ? "it matches if" : "one possible cause of errors this small is that";
+      return verdict.notes.push_back(
+          fmt::format("{} {}. That is a fault unless the recipe {} is asked for", lead, step.doc, recipe.text()));
+    }
+  }
+}
+
+}  // namespace radiance

@@ -1,0 +1,154 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "bad_input.hpp"
+#include "file_batch.hpp"
+#include "radiance/reference/catalog.hpp"
+
+namespace radiance {
+namespace {
+
+// Wrong outputs are followed from this many failures, each through the rest of its step and the next one.
+constexpr Index most_failures_followed = 8;
+constexpr Index most_calls_followed = 2048;
+
+class Checker {
+ public:
+  Checker(const Paths& files, const Recordings& recordings, const JudgeOptions& options)
+      : files_(files),
+        recordings_(recordings),
+        options_(options),
+        ledger_(std::ssize(files), recordings.lists_passes) {}
+
+  Report run() && {
+    for_each_file(
+        std::ssize(files_), [&](Index index) { return files_[index]; },
+        [&](Index index) { ledger_.enter(index, judge_file(index, first_pass())); }, recordings_.progress);
+    follow_failures();
+    if (ledger_.is_long()) restore_pictures();
+    return std::move(ledger_).close();
+  }
+
+ private:
+  struct Source {
+    Index index;
+    Trace trace;
+  };
+
+  JudgeOptions first_pass() const {
+    JudgeOptions options = options_;
+    options.detail = options.detail && !ledger_.is_long();
+    return options;
+  }
+
+  Call call_of(Capture capture) const {
+    const Op& op = find_op(capture.op);
+    return {op, std::move(capture)};
+  }
+
+  Result judge_file(Index index, const JudgeOptions& options) const {
+    try {
+      const Call call = call_of(recordings_.read(files_[index]));
+      Result result{.op = call.op().name,
+                    .subject = files_[index].string(),
+                    .recorded = true,
+                    .verdict = judge(call, options),
+                    .meta = call.capture().meta};
+      // A NaN that leaves every output bounded sits in padding, where it may.
+      if (std::ranges::any_of(result.verdict.outputs, &OutputSummary::unbounded))
+        result.bad_input = non_finite_input(call);
+      return result;
+    } catch (const std::exception& error) {
+      return unreadable(files_[index], error);
+    }
+  }
+
+  // Runs `task` on the calls of some files again. One that can no longer be read keeps the result that it has.
+  void revisit(const std::vector<Index>& indices, const std::function<void(Index, const Call&)>& task) const {
+    for_each_file(
+        std::ssize(indices), [&](Index i) { return files_[indices[i]]; },
+        [&](Index i) {
+          try {
+            task(indices[i], call_of(recordings_.read(files_[indices[i]])));
+          } catch (const std::exception&) {
+            return;
+          }
+        });
+  }
+
+  bool may_feed(Index source, Index later) const {
+    const Moment& from = ledger_.moment(source);
+    const Moment& to = ledger_.moment(later);
+    return from.rank == to.rank && to.step - from.step <= 1 && std::pair(from, source) < std::pair(to, later);
+  }
+
+  // A right kernel passes on wrong inputs, so the verdicts alone do not show how far a fault spread.
+  void follow_failures() {
+    std::vector<Source> sources;
+    if (files_.size() < 2) return;
+    for (const Index failed : ledger_.first_wrong(most_failures_followed)) {
+      revisit({failed}, [&](Index, const Call& call) {
+        for (Trace& trace : traces_of(call, ledger_.find(failed)->verdict)) {
+          // Files from no server may be one call on several kernels, and share the inputs that this one left in place.
+          if (ledger_.moment(failed).step >= 0 || !input_holding(call, trace))
+            sources.push_back({failed, std::move(trace)});
+        }
+      });
+    }
+    std::vector<Index> later = ledger_.order();
+    std::erase_if(later, [&](Index index) {
+      return std::ranges::none_of(sources, [&](const Source& source) { return may_feed(source.index, index); });
+    });
+    later.resize(std::min(std::ssize(later), most_calls_followed));
+    revisit(later, [&](Index index, const Call& call) {
+      for (const Source& source : sources) {
+        const auto input = may_feed(source.index, index) ? input_holding(call, source.trace) : std::nullopt;
+        if (input) return blame(index, *input, source);
+      }
+    });
+  }
+
+  void blame(Index index, const std::string& input, const Source& source) {
+    const Result& failed = *ledger_.find(source.index);
+    const std::string moment = describe_moment(failed.meta);
+    const std::string cause = fmt::format("inputs/{} holds the wrong {} of the failed {} ({})", input,
+                                          source.trace.operand, failed.op, moment.empty() ? failed.subject : moment);
+    if (Result* const result = ledger_.find(index)) {
+      result->bad_input += (result->bad_input.empty() ? "" : "; ") + cause;
+      return;
+    }
+    Result result = judge_file(index, first_pass());
+    if (result.verdict.status != Status::pass) return;
+    result.bad_input = cause;
+    ledger_.uncount(result.op);
+    ledger_.enter(index, std::move(result));
+  }
+
+  // The first failures, and each op's closest pass, are judged again for their maps.
+  void restore_pictures() {
+    std::vector<Index> drawn = ledger_.first_wrong(options_.detail ? most_failures_drawn : 3);
+    std::map<std::string, Index> closest;
+    for (Index index = 0; options_.detail && index < std::ssize(files_); ++index) {
+      const Result* const result = ledger_.find(index);
+      if (result == nullptr || result->verdict.status != Status::pass) continue;
+      Index& kept = closest.emplace(result->op, index).first->second;
+      if (result->verdict.margin < ledger_.find(kept)->verdict.margin) kept = index;
+    }
+    for (const auto& [op, index] : closest) drawn.push_back(index);
+    revisit(drawn, [&](Index index, const Call& call) { ledger_.find(index)->verdict = judge(call, options_); });
+  }
+
+  const Paths& files_;
+  const Recordings& recordings_;
+  const JudgeOptions& options_;
+  Ledger ledger_;
+};
+
+}  // namespace
+
+Report check_captures(const Paths& files, const Recordings& recordings, const JudgeOptions& options) {
+  return Checker(files, recordings, options).run();
+}
+
+}  // namespace radiance

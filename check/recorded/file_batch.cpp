@@ -1,0 +1,99 @@
+#include "file_batch.hpp"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <numeric>
+
+namespace radiance {
+namespace {
+
+// A call of this size has enough heads and tokens to keep every core busy.
+constexpr std::uintmax_t large_file_bytes = 16 << 20;
+
+}  // namespace
+
+void for_each_file(Index count, const std::function<std::filesystem::path(Index)>& file,
+                   const std::function<void(Index)>& task, const std::function<void(Index, Index)>& progress) {
+  std::vector<Index> indices(count);
+  std::iota(indices.begin(), indices.end(), 0);
+  const auto large = std::ranges::stable_partition(indices, [&](Index index) {
+    std::error_code error;
+    return std::filesystem::file_size(file(index), error) < large_file_bytes || error;
+  });
+  Index done = 0;
+  const auto run = [&](Index position) {
+    task(indices[position]);
+#pragma omp critical(radiance_progress)
+    if (progress) progress(++done, count);
+  };
+  const Index small = count - std::ssize(large);
+  const Index together = small > 1 && 2 * small > omp_get_max_threads() ? small : 0;
+#pragma omp parallel for schedule(dynamic) if (together > 0)
+  for (Index position = 0; position < together; ++position) run(position);
+  for (Index position = together; position < count; ++position) run(position);
+}
+
+Result unreadable(const std::filesystem::path& file, const std::exception& error) {
+  const bool is_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+  return {
+      .subject = file.string(),
+      .recorded = true,
+      .verdict = {.status = Status::unreadable, .notes = {is_memory ? "there is too little memory" : error.what()}}};
+}
+
+Ledger::Ledger(Index count, bool lists_passes) : lists_passes_(lists_passes), moments_(count), results_(count) {}
+
+void Ledger::enter(Index index, Result result) {
+  moments_[index] = Moment(result.meta);
+  Verdict& verdict = result.verdict;
+  if (is_long()) {
+    for (Finding& finding : verdict.findings) finding.map = {};
+  }
+  if (is_long() && !lists_passes_) {
+    if (verdict.status == Status::pass && result.bad_input.empty()) {
+#pragma omp critical(radiance_ledger)
+      {
+        Passes& passes = unlisted_[result.op];
+        passes = {passes.count + 1, std::min(passes.margin, verdict.margin), std::max(passes.basis, verdict.basis)};
+      }
+      return;
+    }
+    std::erase_if(result.meta, [](const auto& entry) { return !contains({"step", "layer", "rank"}, entry.first); });
+  }
+  results_[index] = std::make_unique<Result>(std::move(result));
+}
+
+Result* Ledger::find(Index index) { return results_[index].get(); }
+
+void Ledger::uncount(const std::string& op) {
+#pragma omp critical(radiance_ledger)
+  --unlisted_[op].count;
+}
+
+std::vector<Index> Ledger::order() const {
+  std::vector<Index> indices(moments_.size());
+  std::iota(indices.begin(), indices.end(), 0);
+  // Files that say nothing of when they were made, unreadable ones among them, come last.
+  std::ranges::stable_sort(indices, {},
+                           [&](Index index) { return std::pair(moments_[index] == Moment(), moments_[index]); });
+  return indices;
+}
+
+std::vector<Index> Ledger::first_wrong(Index most) {
+  std::vector<Index> indices = order();
+  std::erase_if(indices, [&](Index index) { return find(index) == nullptr || !find(index)->verdict.is_wrong(); });
+  indices.resize(std::min(std::ssize(indices), most));
+  return indices;
+}
+
+Report Ledger::close() && {
+  Report report{.unlisted = std::move(unlisted_)};
+  report.results.reserve(results_.size() - std::ranges::count(results_, true, std::logical_not()));
+  for (const Index index : order()) {
+    if (const std::unique_ptr<Result> result = std::move(results_[index])) report.results.push_back(std::move(*result));
+  }
+  return report;
+}
+
+}  // namespace radiance

@@ -1,0 +1,86 @@
+#include "bit_diff.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "radiance/check/judge.hpp"
+
+namespace radiance {
+namespace {
+
+Tensor dense(const Tensor& tensor) { return tensor.is_dense() ? tensor : tensor.clone(); }
+
+std::uint64_t bits_at(const Tensor& tensor, Index position) {
+  return load_bits(tensor.data + position * tensor.element_bytes(), tensor.element_bytes());
+}
+
+Shape index_of(const Shape& shape, Index position) {
+  Shape index(shape.size());
+  for (std::size_t axis = shape.size(); axis-- > 0; position /= shape[axis]) index[axis] = position % shape[axis];
+  return index;
+}
+
+std::vector<bool> free_rows(const Call& call, Operand operand) {
+  std::vector<bool> is_free(call.output(operand)->shape[0]);
+  if (call.op().leading_kind(call.op()[operand]) != AxisKind::tokens || call.param_or("pad_rows", "free") != "free")
+    return is_free;
+  for (const Span rows : call.batch().pad_rows(std::ssize(is_free)))
+    std::fill_n(is_free.begin() + rows.begin, rows.count, true);
+  return is_free;
+}
+
+}  // namespace
+
+double value_at(const Tensor& dense, Index position) { return decode(dense.format, bits_at(dense, position)); }
+
+void for_each_difference(const Call& left, const Call& right, Operand operand,
+                         const std::function<void(Index)>& visit) {
+  if (same_bits(*left.output(operand), *right.output(operand))) return;
+  const Tensor first = dense(*left.output(operand));
+  const Tensor second = dense(*right.output(operand));
+  const Tensor first_before = dense(*left.input(operand));
+  const Tensor second_before = dense(*right.input(operand));
+  const std::vector<bool> is_free = free_rows(left, operand);
+  const Index size = first.size();
+  const Index row_size = size / first.shape[0];
+  for (Index i = 0; i < size; ++i) {
+    if (bits_at(first, i) == bits_at(second, i) || is_free[i / row_size]) continue;
+    if (bits_at(first, i) == bits_at(first_before, i) && bits_at(second, i) == bits_at(second_before, i)) continue;
+    if (!std::isnan(value_at(first, i)) || !std::isnan(value_at(second, i))) visit(i);
+  }
+}
+
+std::vector<Finding> unequal_outputs(const Call& left, const Call& right, const std::string& kind,
+                                     std::string_view sides) {
+  std::vector<Finding> findings;
+  for (int id = 0; id < std::ssize(left.op().operands); ++id) {
+    if (left.output({id}) == nullptr) continue;
+    const Tensor first = dense(*left.output({id}));
+    const Tensor second = dense(*right.output({id}));
+    Index count = 0;
+    Index worst = 0;
+    std::uint64_t furthest = 0;
+    constexpr std::uint64_t incomparable = std::numeric_limits<std::uint64_t>::max();
+    for_each_difference(left, right, {id}, [&](Index i) {
+      const std::uint64_t ulps =
+          ulp_distance(first.format, bits_at(first, i), bits_at(second, i)).value_or(incomparable);
+      if (count++ > 0 && ulps <= furthest) return;
+      worst = i;
+      furthest = ulps;
+    });
+    if (count == 0) continue;
+    const std::string distance =
+        furthest == incomparable ? "" : fmt::format(", {} ULP{} apart", furthest, furthest == 1 ? "" : "s");
+    findings.push_back({kind, left.op().operands[id].name,
+                        fmt::format("{} of {} elements differ between {}\nworst: {}: {:.9g} against {:.9g}{}", count,
+                                    first.size(), sides, describe_place(left, {id}, index_of(first.shape, worst)),
+                                    value_at(first, worst), value_at(second, worst), distance),
+                        Basis::exact, count});
+  }
+  return findings;
+}
+
+}  // namespace radiance

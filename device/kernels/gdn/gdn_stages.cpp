@@ -1,0 +1,282 @@
+// The stages of the chunked delta rule, one launch each.
+#include <algorithm>
+#include <array>
+
+#include "../kernels.hpp"
+#include "gdn_stages_output.hpp"
+#include "gdn_stages_state.hpp"
+
+namespace radiance::kernels {
+namespace {
+
+using namespace chunked;
+
+struct Cumsum {
+  static constexpr int threads = team_lanes;
+
+  Batch batch;
+  View g, out;
+
+  RADIANCE_DEVICE void operator()() const {
+    const Chunk chunk = batch.find_chunk();
+    if (chunk.count <= 0) return;
+    const DecaySums decay(g, chunk);
+    RADIANCE_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      if (2 * lane() + i < chunk.count) out.store(decay.sums[i], chunk.first + 2 * lane() + i, chunk.head);
+    }
+  }
+};
+
+template <class T>
+struct Kkt {
+  static constexpr int threads = chunk_threads;
+  static constexpr int depth = 128;
+
+  struct Shared {
+    Panel<T, chunk_tokens, depth> keys;
+    float decay_sums[chunk_tokens];
+    float beta[chunk_tokens];
+  };
+
+  Batch batch;
+  Matrices<T> k;
+  View g, beta;
+  Matrices<float> out;
+
+  RADIANCE_DEVICE void operator()(Shared& shared) const {
+    const Chunk chunk = batch.find_chunk();
+    if (chunk.count <= 0) return;
+    if (const int place = thread_index(); place < chunk_tokens) {
+      shared.decay_sums[place] = chunk.gate(g, place);
+      shared.beta[place] = chunk.gate(beta, place);
+    }
+    const bool has_rows = side * team() < chunk.count;
+    TriangleRow products;
+    for (int key = 0; key < k.columns; key += depth) {
+      if (key > 0) sync_block();
+      shared.keys.template fetch<threads>(chunk.of_keys(k).from(0, key));
+      await_copies();
+      for (int j = 0; has_rows && side * j < smaller(k.columns - key, depth); ++j)
+        products.add(shared.keys.tile(as_left, team(), j), [&](int i) { return shared.keys.tile(as_right, i, j); });
+    }
+    if (!has_rows) return;
+    RADIANCE_UNROLL
+    for (int across = 0; across < chunk_tiles; ++across) {
+      const Accumulator tile = across <= team()
+                                   ? mixing(products.tiles[across], team(), across, shared.decay_sums, shared.beta)
+                                   : Accumulator{};
+      chunk.of_values(out).from(side * team(), side * across).write(tile);
+    }
+  }
+};
+
+// A thread solves for one column by forward substitution in f32, 16 rows at a time. The lanes of a team all read the
+// same elements of A.
+struct SolveTril {
+  static constexpr int threads = chunk_tokens;
+
+  struct alignas(16) Shared {
+    float mixing[chunk_tokens][chunk_tokens];
+    float inverse[chunk_tokens][chunk_tokens];
+  };
+
+  Batch batch;
+  Matrices<float> mixing;
+  View out;
+
+  RADIANCE_DEVICE void operator()(Shared& shared) const {
+    const Chunk chunk = batch.find_chunk();
+    if (chunk.count <= 0) return;
+    const int column = thread_index();
+    const Window<float> source = chunk.of_values(mixing);
+    for (int top = 0; top < chunk.count; top += side) {
+      float rows[side];
+      RADIANCE_UNROLL
+      for (int i = 0; i < side; ++i)
+        rows[i] = column < top + i && top + i < chunk.count ? *source.at(top + i, column) : 0;
+      RADIANCE_UNROLL
+      for (int i = 0; i < side; ++i) shared.mixing[top + i][column] = rows[i];
+    }
+    sync_block();
+
+    const int start = team() * team_lanes;
+    for (int top = start; top < chunk.count; top += side) {
+      float rows[side];
+      RADIANCE_UNROLL
+      for (int i = 0; i < side; ++i) rows[i] = top + i == column ? 1 : 0;
+      for (int j = start; j < top; j += 4) {
+        RADIANCE_UNROLL
+        for (int i = 0; i < side; ++i) {
+          const auto factors = *reinterpret_cast<const Floats<4>*>(&shared.mixing[top + i][j]);
+          RADIANCE_UNROLL
+          for (int m = 0; m < 4; ++m) rows[i] -= factors[m] * shared.inverse[j + m][column];
+        }
+      }
+      substitute(&shared.mixing[top][top], chunk_tokens, rows);
+      RADIANCE_UNROLL
+      for (int i = 0; i < side; ++i) shared.inverse[top + i][column] = rows[i];
+    }
+    for (int row = 0; row < chunk.count; ++row)
+      out.store(column <= row ? shared.inverse[row][column] : 0, chunk.first + row, chunk.head, column);
+  }
+};
+
+// A block takes one panel of columns, of the keys or of the values.
+template <class T>
+struct Wu {
+  static constexpr int threads = chunk_threads;
+  static constexpr int width = 128;
+
+  struct Shared {
+    Panel<T, chunk_tokens, chunk_tokens> inverse;
+    Panel<T, chunk_tokens, width> source;
+    float beta[chunk_tokens];
+    float decay[chunk_tokens];
+  };
+
+  Batch batch;
+  Matrices<T> k, v, inverse, w, u;
+  View g, beta;
+  int key_panels;
+
+  RADIANCE_DEVICE void operator()(Shared& shared) const {
+    const Chunk chunk = batch.find_chunk();
+    if (chunk.count <= 0) return;
+    const bool mixes_keys = block_index().y < key_panels;
+    const int first = width * (block_index().y - (mixes_keys ? 0 : key_panels));
+    const Window<T> target = (mixes_keys ? chunk.of_values(w) : chunk.of_values(u)).from(0, first);
+    shared.inverse.template fetch<threads>(chunk.of_values(inverse));
+    shared.source.template fetch<threads>((mixes_keys ? chunk.of_keys(k) : chunk.of_values(v)).from(0, first));
+    if (const int place = thread_index(); place < chunk_tokens) {
+      shared.beta[place] = chunk.gate(beta, place);
+      shared.decay[place] = mixes_keys ? fast_exp(chunk.gate(g, place)) : 1;
+    }
+    await_copies();
+
+    for (int across = team(); side * across < smaller(target.columns, width); across += chunk_tiles) {
+      Fragment<T> scaled[chunk_tiles];
+      RADIANCE_UNROLL
+      for (int down = 0; down < chunk_tiles; ++down) {
+        if (side * down >= chunk.count) continue;
+        scaled[down] =
+            narrowed<T>(map(widened(shared.source.transposed_tile(as_right, down, across)), [&](float x, int, int j) {
+              return x * shared.beta[side * down + j] * shared.decay[side * down + j];
+            }));
+        Accumulator sums;
+        RADIANCE_UNROLL
+        for (int j = 0; j < down; ++j) multiply(sums, shared.inverse.tile(as_left, down, j), scaled[j]);
+        const Accumulator diagonal = map(widened(shared.inverse.tile(as_left, down, down)),
+                                         [](float y, int i, int j) { return j <= i ? y : 0.0F; });
+        multiply(sums, narrowed<T>(diagonal), scaled[down]);
+        target.from(side * down, side * across).write(sums);
+      }
+    }
+  }
+};
+
+void launch_cumsum(const Launch& call) {
+  const Batch batch(call, "g", "g");
+  launch(call.stream, batch.chunk_grid(), Cumsum{batch, View(call["g"]), View(call["out"])});
+}
+
+void launch_kkt(const Launch& call) {
+  require_f32(call, {"out"});
+  const Batch batch(call, "g", "k");
+  with_matrix_type(call, {"k"}, [&]<class T>(T) {
+    launch(call.stream, batch.chunk_grid(),
+           Kkt<T>{batch, Matrices<T>(call["k"]), View(call["g"]), View(call["beta"]), Matrices<float>(call["out"])});
+  });
+}
+
+void launch_solve_tril(const Launch& call) {
+  require_f32(call, {"A"});
+  const Batch batch(call, "A", "A");
+  launch(call.stream, batch.chunk_grid(), SolveTril{batch, Matrices<float>(call["A"]), View(call["out"])});
+}
+
+void launch_wu(const Launch& call) {
+  const Batch batch(call, "g", "k");
+  with_matrix_type(call, {"k", "v", "A", "w", "u"}, [&]<class T>(T) {
+    using Operand = Matrices<T>;
+    const Index key_panels = ceil_div(call["k"].shape[2], Wu<T>::width);
+    launch(call.stream, batch.chunk_grid(key_panels + ceil_div(call["v"].shape[2], Wu<T>::width)),
+           Wu<T>{batch, Operand(call["k"]), Operand(call["v"]), Operand(call["A"]), Operand(call["w"]),
+                 Operand(call["u"]), View(call["g"]), View(call["beta"]), static_cast<int>(key_panels)});
+  });
+}
+
+void launch_chunk_h(const Launch& call) {
+  require_f32(call, {"initial_state", "final_state"});
+  require_state_to_fit(call["k"]);
+  const Batch batch(call, "g", "k");
+  with_matrix_type(call, {"k", "w", "u", "h", "v_new"}, [&]<class T>(T) {
+    using Operand = Matrices<T>;
+    launch(call.stream, batch.sequence_grid(ceil_div(call["u"].shape[2], side)),
+           ChunkH<T>{batch, Operand(call["k"]), Operand(call["w"]), Operand(call["u"]), Operand(call["h"]),
+                     Operand(call["v_new"]), View(call["g"]), Matrices<float>(call.find("initial_state")),
+                     Matrices<float>(call["final_state"])});
+  });
+}
+
+// A last, partial wave of blocks would leave multiprocessors idle, so each of them is cut into equal pieces. Every
+// piece reads the queries and keys again, which takes about as long as one and a half steps.
+int pieces_for_last_wave(int blocks, int wave, int steps) {
+  const auto duration = [&](int pieces) {
+    return blocks_for(Index{blocks} * pieces, wave) * (1.5 + steps / static_cast<double>(pieces));
+  };
+  int best = 1;
+  for (int pieces = 2; pieces <= steps; ++pieces) {
+    if (steps % pieces == 0 && duration(pieces) < duration(best)) best = pieces;
+  }
+  return best;
+}
+
+template <class T, bool IsDeep, bool IsAligned>
+void launch_chunk_o_as(const Launch& call) {
+  using Kernel = ChunkO<T, IsDeep, IsAligned>;
+  using Operand = Matrices<T>;
+  constexpr int wave = multiprocessors * Kernel::resident_blocks;
+  const Batch batch(call, "k", "k");
+  const Tensor& out = call["out"];
+  const bool is_wide = out.format == Format::f32;
+  const int ratio = extent(call, "v", 1) / extent(call, "k", 1);
+  const int head_steps = blocks_for(out.shape[2], Kernel::width);
+  const int steps = ratio * head_steps;
+  if (steps == 0) return;
+  const int rest = batch.chunk_grid().x % wave;
+  const int whole_blocks = batch.chunk_grid().x - rest;
+  const int pieces = pieces_for_last_wave(rest, wave, steps);
+  launch(call.stream, {whole_blocks + rest * pieces},
+         Kernel{batch, Operand(call["q"]), Operand(call["k"]), Operand(call["v"]), Operand(call["h"]), View(call["g"]),
+                Operand(is_wide ? nullptr : &out), Matrices<float>(is_wide ? &out : nullptr),
+                static_cast<float>(call.real("scale")), extent(call, "h", 0), ratio, head_steps, whole_blocks, pieces,
+                steps / pieces});
+}
+
+void launch_chunk_o(const Launch& call) {
+  require_f32(call, {"g"});
+  with_matrix_type(call, {"q", "k", "v", "h", call["out"].format == Format::f32 ? "v" : "out"}, [&]<class T>(T) {
+    if (extent(call, "k", 2) > ChunkO<T, false, false>::depth) return launch_chunk_o_as<T, true, false>(call);
+    const auto is_aligned = [&](const char* name) { return holds_packs(&call[name], format_of<T>, lane_elements); };
+    if (std::ranges::all_of(std::array{"q", "k", "v", "h", "out"}, is_aligned))
+      return launch_chunk_o_as<T, false, true>(call);
+    launch_chunk_o_as<T, false, false>(call);
+  });
+}
+
+}  // namespace
+
+void add_gdn_stages(std::vector<Kernel>& kernels) {
+  const auto add = [&](const char* op, void (*launcher)(const Launch&), const char* recipe) {
+    kernels.push_back({.name = op, .op = op, .launch = launcher, .recipe = recipe, .laws = law::all()});
+  };
+  add("gdn_cumsum", launch_cumsum, "plain");
+  add("gdn_kkt", launch_kkt, "plain");
+  add("gdn_solve_tril", launch_solve_tril, "plain");
+  add("gdn_wu", launch_wu, "narrow-operands");
+  add("gdn_chunk_h", launch_chunk_h, "narrow-operands");
+  add("gdn_chunk_o", launch_chunk_o, "narrow-scores");
+}
+
+}  // namespace radiance::kernels

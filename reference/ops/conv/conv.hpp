@@ -1,0 +1,31 @@
+#pragma once
+
+#include "../common.hpp"
+
+namespace radiance::ops {
+
+/// The causal convolution, as a stage that ops declare and compose.
+struct Conv {
+  Axis channels;
+  Axis taps;
+  Operand x, weight, bias, state, slot;
+
+  static Conv declare(OpBuilder& op, const StatefulBatch& batch, Operand slot, Axis channels);
+  /// x as the first columns of the layer's projection, and the state as serving stores it.
+  static Settings preset(const Model& model);
+
+  /// The weights of some channels.
+  struct Filter {
+    Span channels;
+    Balls weights;  ///< A row for each tap.
+    Balls offsets;  ///< Without a bias it has no rows.
+    std::optional<Narrow> products;
+  };
+  Filter filter(const Frame& frame, Span channel_span) const;
+  /// The inputs of some tokens of sequence `n`, below the taps - 1 that come before them.
+  Balls window(const Frame& frame, Index n, Span tokens, Span channel_span) const;
+  /// The state after the call, for every live sequence.
+  void expect_states(Frame& frame, bool speculative) const;
+};
+
+}  // namespace radiance::ops

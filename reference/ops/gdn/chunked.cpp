@@ -1,0 +1,53 @@
+#include "chunked.hpp"
+
+#include "fills.hpp"
+
+namespace radiance::ops {
+
+Chunked::Chunked(OpBuilder& builder, bool with_values, bool with_f32)
+    : op(builder), batch(declare_chunked_batch(op)), heads(Heads::declare(op, with_values)) {
+  declare_dtype(op, with_f32);
+  gdn_fills::declare_decay(op);
+  gdn_fills::declare_keys(op);
+  declare_prefill_preset(op);
+  op->work = [tokens = batch.tokens, heads = heads, with_values](const Sizes& s) {
+    return s[tokens] * s[heads.value_heads] * s[heads.key_size] * (with_values ? s[heads.value_size] : chunk_tokens) /
+           16;
+  };
+}
+
+Operand Chunked::keys(const char* name, const char* doc) const {
+  return op.input(name, doc, {batch.tokens, heads.key_heads, heads.key_size}, "dtype", gdn_fills::key);
+}
+
+Operand Chunked::values(const char* name, const char* doc) const {
+  return op.input(name, doc, per_value(), "dtype", gdn_fills::value);
+}
+
+Operand Chunked::summed_decay() const {
+  return op.input("g", "The log decay, summed within each chunk of 64", {batch.tokens, heads.value_heads}, "f32",
+                  gdn_fills::summed_log_decay);
+}
+
+Operand Chunked::beta() const {
+  op.choice({"beta_dtype", "The format of beta", {"f32", "f32", "dtype"}});
+  return op.input("beta", "The write strength", {batch.tokens, heads.value_heads}, "beta_dtype", gdn_fills::beta);
+}
+
+Operand Chunked::initial_state() const {
+  return op.optional(op.input("initial_state", "Absent: zeros",
+                              {batch.sequences, heads.value_heads, heads.value_size, heads.key_size}, "f32",
+                              fills::moderate(0.25)));
+}
+
+Operand Chunked::final_state() const {
+  return op.output("final_state", "The state after each sequence",
+                   {batch.sequences, heads.value_heads, heads.value_size, heads.key_size}, "f32");
+}
+
+std::vector<Axis> Chunked::snapshots() const {
+  const Axis chunks = op.axis({"chunks", "chunk", "the chunks of 64 that cu_seqlens gives", AxisKind::chunks, 0});
+  return {chunks, heads.value_heads, heads.value_size, heads.key_size};
+}
+
+}  // namespace radiance::ops

@@ -1,0 +1,1 @@
+radiance_tests(check_tests *.cpp)

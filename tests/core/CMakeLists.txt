@@ -1,0 +1,1 @@
+radiance_tests(core_tests *.cpp)

@@ -1,1 +1,0 @@
-radiance_tests(harness_tests *.cpp)

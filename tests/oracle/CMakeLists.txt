@@ -1,1 +1,0 @@
-radiance_tests(oracle_tests *.cpp)

@@ -1,0 +1,1 @@
+radiance_tests(reference_tests *.cpp)

@@ -1,1 +1,0 @@
-radiance_tests(reports_tests *.cpp)

@@ -1,1 +1,0 @@
-radiance_tests(scenario_tests *.cpp)
