@@ -45,7 +45,7 @@ void describe(Element& element, double expected, double low, double high) {
 constexpr std::size_t gain_groups = 1024;
 
 // A row weighs the inverse of its relative variance, and less if the tile has fewer independent terms than rows.
-void add_gain(OutputTally& output, const NoisyTile& tile, Index row, const RowError& found) {
+void add_gain(Comparison& output, const NoisyTile& tile, Index row, const RowError& found) {
   if (tile.row_keys.empty() || found.size == 0 || !std::isfinite(found.error)) return;
   output.gains.resize(gain_groups);
   output.gain_bias = tile.bias;
@@ -92,24 +92,24 @@ Index cell_of(const Tensor& tensor, const Position& position) {
   return position[0] * side(tensor.shape[0]) / tensor.shape[0] * side(extent) + across * side(extent) / extent;
 }
 
-Tally::Tally(const Call& call, Rounding rounding, Index patience, bool locates)
+Comparator::Comparator(const Call& call, Rounding rounding, Index most_wrong, bool locates)
     : call_(call),
       rounding_(rounding),
-      patience_(patience),
+      most_wrong_(most_wrong),
       locates_(locates),
       wrong_(std::make_shared<std::atomic<Index>>(0)),
       outputs_(call.op().operands.size()) {}
 
-std::unique_ptr<Sink> Tally::fork() {
-  auto forked = std::make_unique<Tally>(call_, rounding_, patience_, locates_);
+std::unique_ptr<Sink> Comparator::fork() {
+  auto forked = std::make_unique<Comparator>(call_, rounding_, most_wrong_, locates_);
   forked->wrong_ = wrong_;
   return forked;
 }
 
-void Tally::join(Sink& forked) {
+void Comparator::join(Sink& forked) {
   for (std::size_t id = 0; id < outputs_.size(); ++id) {
-    OutputTally& into = outputs_[id];
-    OutputTally& from = dynamic_cast<Tally&>(forked).outputs_[id];
+    Comparison& into = outputs_[id];
+    Comparison& from = dynamic_cast<Comparator&>(forked).outputs_[id];
     into.screen += from.screen;
     merge(into.stragglers, from.stragglers);
     into.fine_values += from.fine_values;
@@ -131,34 +131,34 @@ void Tally::join(Sink& forked) {
   }
 }
 
-Index Tally::covered() const {
+Index Comparator::covered() const {
   Index total = 0;
-  for (const OutputTally& output : outputs_) total += output.covered;
+  for (const Comparison& output : outputs_) total += output.covered;
   return total;
 }
 
-bool Tally::has_noise() const {
-  return std::ranges::any_of(outputs_, [](const OutputTally& output) { return output.noise_used > 0; });
+bool Comparator::has_noise() const {
+  return std::ranges::any_of(outputs_, [](const Comparison& output) { return output.noise_used > 0; });
 }
 
-bool Tally::left_f32_range() const { return std::ranges::any_of(outputs_, &OutputTally::left_f32_range); }
+bool Comparator::left_f32_range() const { return std::ranges::any_of(outputs_, &Comparison::left_f32_range); }
 
-bool Tally::is_statistical_close_call() const {
-  return std::ranges::any_of(outputs_, [](const OutputTally& output) { return output.noise_used > 0.8; });
+bool Comparator::is_statistical_close_call() const {
+  return std::ranges::any_of(outputs_, [](const Comparison& output) { return output.noise_used > 0.8; });
 }
 
-Tile Tally::open(const Region& region, Index rows, Index columns) {
+Tile Comparator::open(const Region& region, Index rows, Index columns) {
   const Tile tile = cut(*call_.output({region.operand}), region);
   if (tile.rows != rows || tile.columns != columns)
     throw std::logic_error("a reference's tile does not fit its region");
-  OutputTally& output = outputs_[region.operand];
+  Comparison& output = outputs_[region.operand];
   output.covered += rows * columns;
   if (call_.op().operands[region.operand].direction == Direction::state) output.claimed_slots.insert(region.origin[0]);
   return tile;
 }
 
-Faults* Tally::mark(const std::string& kind, const Region& region, Index row, Index column, Basis basis,
-                    double severity) {
+Faults* Comparator::mark(const std::string& kind, const Region& region, Index row, Index column, Basis basis,
+                         double severity) {
   const Tensor& tensor = *call_.output({region.operand});
   const Position position = region.position(row, column);
   Faults& faults = outputs_[region.operand].faults[kind];
@@ -175,11 +175,11 @@ Faults* Tally::mark(const std::string& kind, const Region& region, Index row, In
   return &faults;
 }
 
-void Tally::expect(const Region& region, const Balls& values) {
+void Comparator::expect(const Region& region, const Balls& values) {
   const Tile tile = open(region, values.rows, values.columns);
   const Balls observed = load(tile);
   const Screen found = screen(observed, values, {tile.format, rounding_}, call_.op().propagates_nan);
-  OutputTally& output = outputs_[region.operand];
+  Comparison& output = outputs_[region.operand];
   output.screen += found;
   if (found.inexact > 0)
     output.basis = std::max(output.basis, values.plausible != nullptr ? Basis::statistical : Basis::proven);
@@ -190,17 +190,17 @@ void Tally::expect(const Region& region, const Balls& values) {
   if (locates_) locate(region, tile, observed, values, found);
 }
 
-void Tally::settle(const Region& region, const Screen& found, Settled how) {
+void Comparator::settle(const Region& region, const Screen& found, Settled how) {
   const Tile tile = cut(*call_.output({region.operand}), region);
   open(region, tile.rows, tile.columns);
-  OutputTally& output = outputs_[region.operand];
+  Comparison& output = outputs_[region.operand];
   output.screen += found;
   output.is_rough |= how.is_rough;
   output.basis = std::max(output.basis, how.is_statistical ? Basis::statistical : Basis::proven);
 }
 
-void Tally::locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values,
-                   const Screen& screened) {
+void Comparator::locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values,
+                        const Screen& screened) {
   const Index count = values.size();
   const Narrow rounding{tile.format, rounding_};
   const double* const radius = values.plausible != nullptr ? values.plausible : values.radius;
@@ -225,7 +225,7 @@ void Tally::locate(const Region& region, const Tile& tile, const Balls& observed
   }
 }
 
-void Tally::compare_bits(const std::string& kind, const Region& region, const Tile& source) {
+void Comparator::compare_bits(const std::string& kind, const Region& region, const Tile& source) {
   const Tile tile = open(region, source.rows, source.columns);
   const Index width = info(tile.format).bytes;
   bool is_telling = false;
@@ -245,7 +245,7 @@ void Tally::compare_bits(const std::string& kind, const Region& region, const Ti
   if (is_telling && kind == "bits") ++outputs_[region.operand].screen.telling;
 }
 
-void Tally::compare_leading(const std::string& kind, Operand operand, Span span, const Tensor& source) {
+void Comparator::compare_leading(const std::string& kind, Operand operand, Span span, const Tensor& source) {
   const Tensor& output = *call_.output(operand);
   if (same_bits(output.slice(0, span.begin, span.count), source.slice(0, span.begin, span.count)))
     return skip_leading(operand, span);
@@ -257,15 +257,15 @@ void Tally::compare_leading(const std::string& kind, Operand operand, Span span,
   });
 }
 
-void Tally::skip_leading(Operand operand, Span span) {
+void Comparator::skip_leading(Operand operand, Span span) {
   outputs_[operand.id].covered += span.count * column_extent(call_.output(operand)->shape);
 }
 
-double Tally::expect_noisy(const Region& region, const NoisyTile& tile) {
+double Comparator::expect_noisy(const Region& region, const NoisyTile& tile) {
   const Balls& values = tile.values;
   const Tile memory = open(region, values.rows, values.columns);
   const Balls observed = load(memory);
-  OutputTally& output = outputs_[region.operand];
+  Comparison& output = outputs_[region.operand];
   output.basis = Basis::statistical;
   const double largest = largest_finite(memory.format);
   double squared_error = 0;
@@ -305,16 +305,16 @@ double Tally::expect_noisy(const Region& region, const NoisyTile& tile) {
   return squared_error;
 }
 
-void Tally::expect_noisy_total(const Region& region, Noise noise, double squared_error) {
+void Comparator::expect_noisy_total(const Region& region, Noise noise, double squared_error) {
   judge_noise(region, "group", noise, squared_error, nullptr);
 }
 
-void Tally::judge_noise(const Region& region, const char* what, Noise noise, double squared_error,
-                        const Balls* values) {
+void Comparator::judge_noise(const Region& region, const char* what, Noise noise, double squared_error,
+                             const Balls* values) {
   if (!std::isfinite(noise.variance)) return;
   const double ratio = std::isnan(squared_error) ? HUGE_VAL : std::sqrt(squared_error / noise.variance);
   const double used = ratio / noise.limit();
-  OutputTally& output = outputs_[region.operand];
+  Comparison& output = outputs_[region.operand];
   output.noise_used = std::max(output.noise_used, used);
   if (used <= 1) return;
   ++*wrong_;

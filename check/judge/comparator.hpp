@@ -27,7 +27,7 @@ struct GainGroup {
   double rows = 0;
 };
 
-struct OutputTally {
+struct Comparison {
   Screen screen;
   Stragglers stragglers;
   std::vector<GainGroup> gains;
@@ -51,10 +51,10 @@ CellMap empty_map(const Call& call, Operand operand);
 /// The cell of that grid that an element falls in.
 Index cell_of(const Tensor& tensor, const Position& position);
 
-class Tally final : public Sink {
+class Comparator final : public Sink {
  public:
-  /// Stops once more than `patience` elements are wrong. Finds out where they are only if `locates`.
-  Tally(const Call& call, Rounding rounding, Index patience, bool locates);
+  /// Stops once more than `most_wrong` elements are wrong. Finds out where they are only if `locates`.
+  Comparator(const Call& call, Rounding rounding, Index most_wrong, bool locates);
 
   void expect(const Region& region, const Balls& values) override;
   void expect_bits(const Region& region, const Tile& source) override { compare_bits("bits", region, source); }
@@ -63,7 +63,7 @@ class Tally final : public Sink {
   void settle(const Region& region, const Screen& found, Settled how) override;
   std::unique_ptr<Sink> fork() override;
   void join(Sink& forked) override;
-  bool satisfied() const override { return *wrong_ > patience_; }
+  bool satisfied() const override { return *wrong_ > most_wrong_; }
 
   /// Positions `span` of an output's first axis must hold the bits of `source`, which has the output's shape.
   void compare_leading(const std::string& kind, Operand operand, Span span, const Tensor& source);
@@ -75,7 +75,7 @@ class Tally final : public Sink {
   bool has_noise() const;
   bool left_f32_range() const;
   bool is_statistical_close_call() const;
-  const OutputTally& operator[](Operand operand) const { return outputs_[operand.id]; }
+  const Comparison& operator[](Operand operand) const { return outputs_[operand.id]; }
 
  private:
   Tile open(const Region& region, Index rows, Index columns);
@@ -88,10 +88,10 @@ class Tally final : public Sink {
 
   const Call& call_;
   Rounding rounding_;
-  Index patience_;
+  Index most_wrong_;
   bool locates_;
   std::shared_ptr<std::atomic<Index>> wrong_;
-  std::vector<OutputTally> outputs_;
+  std::vector<Comparison> outputs_;
 };
 
 }  // namespace radiance

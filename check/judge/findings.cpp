@@ -20,10 +20,10 @@ std::string wording(const Call& call, const std::string& kind, const Faults& fau
 }
 
 // Rows, tiles and whole groups are judged apart. The finest level that failed says best where the fault is.
-std::optional<Finding> noise_finding(const Call& call, Operand operand, const OutputTally& tally) {
+std::optional<Finding> noise_finding(const Call& call, Operand operand, const Comparison& compared) {
   for (const std::string level : {"row", "tile", "group"}) {
-    const auto found = tally.faults.find("noise-" + level);
-    if (found == tally.faults.end()) continue;
+    const auto found = compared.faults.find("noise-" + level);
+    if (found == compared.faults.end()) continue;
     const Faults& faults = found->second;
     Finding finding{"noise",      call.op()[operand].name, "", Basis::statistical, faults.count,
                     faults.worst, empty_map(call, operand)};
@@ -87,21 +87,21 @@ std::string describe_place(const Call& call, Operand operand, const Shape& index
   return join(parts, ", ");
 }
 
-OutputSummary summarise(const std::string& operand, const OutputTally& tally, Index checked) {
-  const Screen& screen = tally.screen;
+OutputSummary summarise(const std::string& operand, const Comparison& compared, Index checked) {
+  const Screen& screen = compared.screen;
   return {.operand = operand,
           .checked = checked,
           .misrounded = static_cast<Index>(screen.misrounded),
           .unbounded = static_cast<Index>(screen.unbounded),
           .ulps = screen.ulps,
           .relative_l2 = screen.error_squares == 0 ? 0 : std::sqrt(screen.error_squares / screen.reference_squares),
-          .margin = std::max(0.0, 1 - std::max(screen.radius_used, tally.noise_used))};
+          .margin = std::max(0.0, 1 - std::max(screen.radius_used, compared.noise_used))};
 }
 
-std::vector<Finding> findings_of(const Call& call, Operand operand, const OutputTally& tally) {
+std::vector<Finding> findings_of(const Call& call, Operand operand, const Comparison& compared) {
   std::vector<Finding> findings;
-  if (std::optional<Finding> noise = noise_finding(call, operand, tally)) findings.push_back(std::move(*noise));
-  for (const auto& [kind, faults] : tally.faults) {
+  if (std::optional<Finding> noise = noise_finding(call, operand, compared)) findings.push_back(std::move(*noise));
+  for (const auto& [kind, faults] : compared.faults) {
     if (kind.starts_with("noise")) continue;
     Finding& finding =
         findings.emplace_back(Finding{kind, call.op()[operand].name, wording(call, kind, faults), faults.basis,

@@ -13,14 +13,14 @@ namespace radiance {
 namespace {
 
 // What no reference mentions: pad rows follow their policy, and unselected slots keep their bits.
-void check_the_rest(const Call& call, Operand operand, Tally& tally, Verdict& verdict) {
+void check_the_rest(const Call& call, Operand operand, Comparator& comparator, Verdict& verdict) {
   const OperandSpec& spec = call.op()[operand];
   const Tensor& output = *call.output(operand);
   const Tensor* const before = call.input(operand);
   if (spec.direction == Direction::state) {
-    const std::set<Index> claimed = tally[operand].claimed_slots;
+    const std::set<Index> claimed = comparator[operand].claimed_slots;
     for (Index slot = 0; slot < output.shape[0]; ++slot) {
-      if (!claimed.contains(slot)) tally.compare_leading("other-slot", operand, {slot, 1}, *before);
+      if (!claimed.contains(slot)) comparator.compare_leading("other-slot", operand, {slot, 1}, *before);
     }
     const auto rest = call.capture().pool_rests.find(spec.name);
     if (rest != call.capture().pool_rests.end() && rest->second.checksum_before != rest->second.checksum_after) {
@@ -39,15 +39,15 @@ void check_the_rest(const Call& call, Operand operand, Tally& tally, Verdict& ve
     const Tensor zeros{output.format, output.shape, Shape(output.rank(), 0), zero.data()};
     for (const Span span : spans) {
       if (policy == "free" || is_unchecked) {
-        tally.skip_leading(operand, span);
+        comparator.skip_leading(operand, span);
       } else {
-        tally.compare_leading("pad-row", operand, span, policy == "zero" ? zeros : *before);
+        comparator.compare_leading("pad-row", operand, span, policy == "zero" ? zeros : *before);
       }
     }
   }
-  if (tally[operand].covered != output.size()) {
+  if (comparator[operand].covered != output.size()) {
     throw std::logic_error(fmt::format("the reference of {} covers {} of the {} elements of {}", call.op().name,
-                                       tally[operand].covered, output.size(), spec.name));
+                                       comparator[operand].covered, output.size(), spec.name));
   }
 }
 
@@ -80,17 +80,18 @@ void note_widened_tensors(const Call& call, Verdict& verdict) {
 Verdict judge(const Call& call, const JudgeOptions& options) {
   const Op& op = call.op();
   const Fit fit = best_fit(call, options);
-  Tally& tally = *fit.tally;
+  Comparator& comparator = *fit.comparator;
   const bool values_fit = fit.holds();
   Verdict verdict{.recipe = fit.recipe.text()};
-  tally.start_locating();
+  comparator.start_locating();
   double telling = 0;
   Basis weakest = Basis::exact;
   for (const Operand operand : outputs_of(op)) {
-    const Index checked = tally[operand].covered;
-    check_the_rest(call, operand, tally, verdict);
-    const OutputSummary& summary = verdict.outputs.emplace_back(summarise(op[operand].name, tally[operand], checked));
-    for (Finding& finding : findings_of(call, operand, tally[operand])) verdict.add(std::move(finding));
+    const Index checked = comparator[operand].covered;
+    check_the_rest(call, operand, comparator, verdict);
+    const OutputSummary& summary =
+        verdict.outputs.emplace_back(summarise(op[operand].name, comparator[operand], checked));
+    for (Finding& finding : findings_of(call, operand, comparator[operand])) verdict.add(std::move(finding));
     if (options.max_ulp && summary.ulps > static_cast<double>(*options.max_ulp)) {
       verdict.add({"ulp-limit", summary.operand,
                    fmt::format("an element is {} ULPs from the correctly rounded value; the limit is {}", summary.ulps,
@@ -102,11 +103,11 @@ Verdict judge(const Call& call, const JudgeOptions& options) {
                       summary.unbounded, summary.operand));
     }
     verdict.margin = std::min(verdict.margin, summary.margin);
-    weakest = std::max(weakest, tally[operand].basis);
-    telling += tally[operand].screen.telling;
+    weakest = std::max(weakest, comparator[operand].basis);
+    telling += comparator[operand].screen.telling;
   }
   if (options.detail) add_detail(call, fit.recipe, verdict);
-  for (const Finding& finding : fit.overall) verdict.add(finding);
+  for (const Finding& finding : fit.whole_tensor) verdict.add(finding);
   if (verdict.is_wrong()) {
     if (options.explain && !values_fit) explain_by_recipe(call, fit.recipe, options, verdict);
     note_widened_tensors(call, verdict);

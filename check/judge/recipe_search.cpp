@@ -13,19 +13,20 @@ constexpr Index endless = std::numeric_limits<Index>::max();
 
 // First passes settle clear passes. What they leave open is judged again in fp64, and noise near its limit with an
 // accurate estimate.
-std::unique_ptr<Tally> attempt(const Call& call, const JudgeOptions& options, const Recipe& recipe, Index patience,
-                               bool locates = false) {
+std::unique_ptr<Comparator> attempt(const Call& call, const JudgeOptions& options, const Recipe& recipe,
+                                    Index most_wrong, bool locates = false) {
   const auto run = [&](Effort effort) {
-    auto tally = std::make_unique<Tally>(call, recipe.rounding(), patience, locates);
-    Frame frame(call, recipe, *tally, effort);
+    auto comparator = std::make_unique<Comparator>(call, recipe.rounding(), most_wrong, locates);
+    Frame frame(call, recipe, *comparator, effort);
     call.op().reference(frame);
-    return tally;
+    return comparator;
   };
   // A ULP limit is measured from the fp64 midpoints.
   const bool screens = options.first_passes && !options.max_ulp;
-  auto tally = run(screens ? Effort::screen : Effort::exact);
-  if (tally->left_f32_range() || (tally->wrong() == 0 && needs_exact_figures(call, *tally))) tally = run(Effort::exact);
-  return tally->is_statistical_close_call() ? run(Effort::thorough) : std::move(tally);
+  auto comparator = run(screens ? Effort::screen : Effort::exact);
+  if (comparator->left_f32_range() || (comparator->wrong() == 0 && needs_exact_figures(call, *comparator)))
+    comparator = run(Effort::exact);
+  return comparator->is_statistical_close_call() ? run(Effort::thorough) : std::move(comparator);
 }
 
 std::vector<StepSpec> steps_that_matter(const Call& call) {
@@ -54,7 +55,7 @@ std::vector<Recipe> known_recipes(const Call& call, std::string_view profile) {
 Fit try_recipe(const Call& call, const JudgeOptions& options, const Recipe& recipe) {
   Fit fit{recipe, attempt(call, options, recipe, 0)};
   const auto truncated = [&] { return attempt(call, options, recipe.with(step::truncate), endless); };
-  if (fit.tally->wrong() == 0) fit.overall = overall_findings(call, recipe, *fit.tally, truncated);
+  if (fit.comparator->wrong() == 0) fit.whole_tensor = tensor_findings(call, recipe, *fit.comparator, truncated);
   return fit;
 }
 
@@ -70,14 +71,14 @@ Fit best_fit(const Call& call, const JudgeOptions& options) {
   for (std::size_t i = 0; i < recipes.size(); ++i) {
     Fit fit = try_recipe(call, options, recipes[i]);
     // Outputs that match the truncated values are no other recipe's, however loosely it bounds them.
-    if (fit.holds() || (!fit.overall.empty() && fit.overall.front().kind == "truncation")) return fit;
-    reached.push_back(fit.tally->covered());
+    if (fit.holds() || (!fit.whole_tensor.empty() && fit.whole_tensor.front().kind == "truncation")) return fit;
+    reached.push_back(fit.comparator->covered());
     // The tie rule makes no difference to noise.
-    is_noisy = is_noisy || fit.tally->has_noise();
+    is_noisy = is_noisy || fit.comparator->has_noise();
     if (is_noisy && !recipes[i].has(step::ties_away)) {
       std::erase_if(recipes, [](const Recipe& other) { return other.has(step::ties_away); });
     }
-    if (!nearly && !fit.overall.empty()) nearly = std::move(fit);
+    if (!nearly && !fit.whole_tensor.empty()) nearly = std::move(fit);
   }
   if (nearly) return std::move(*nearly);
   // Counts of noisy rows say little about which recipe is nearer.
@@ -87,8 +88,9 @@ Fit best_fit(const Call& call, const JudgeOptions& options) {
   auto located = attempt(call, options, recipes[likely], endless, true);
   std::pair best{located->wrong(), likely};
   for (std::size_t i = 0; i < recipes.size(); ++i) {
-    const Index patience = best.first - (i > best.second ? 1 : 0);
-    if (i != likely && patience > 0) best = std::min(best, {attempt(call, options, recipes[i], patience)->wrong(), i});
+    const Index most_wrong = best.first - (i > best.second ? 1 : 0);
+    if (i != likely && most_wrong > 0)
+      best = std::min(best, {attempt(call, options, recipes[i], most_wrong)->wrong(), i});
   }
   return {recipes[best.second],
           best.second == likely ? std::move(located) : attempt(call, options, recipes[best.second], endless, true)};
@@ -120,12 +122,12 @@ void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOption
       const Recipe recipe = base.with(step.name);
       const Fit fit = try_recipe(call, options, recipe);
       if (!fit.holds()) continue;
-      const Tally& tally = *fit.tally;
+      const Comparator& comparator = *fit.comparator;
       // A step that only widens the bounds admits many faults, so it is no more than a hint.
       const bool matches = std::ranges::all_of(outputs_of(op), [&](Operand operand) {
-        const Screen& screen = tally[operand].screen;
+        const Screen& screen = comparator[operand].screen;
         return call.output(operand)->format == Format::f32 ||
-               10 * screen.misrounded <= static_cast<double>(tally[operand].covered);
+               10 * screen.misrounded <= static_cast<double>(comparator[operand].covered);
       });
       const char* const lead = matches ? "it matches if" : "one possible cause of errors this small is that";
       return verdict.notes.push_back(

@@ -8,10 +8,10 @@ namespace radiance {
 
 struct Fit {
   Recipe recipe;
-  std::unique_ptr<Tally> tally;
-  std::vector<Finding> overall;  ///< What the tests over whole tensors found, where every element passed.
+  std::unique_ptr<Comparator> comparator;
+  std::vector<Finding> whole_tensor;  ///< What the tests over whole tensors found, where every element passed.
 
-  bool holds() const { return tally->wrong() == 0 && overall.empty(); }
+  bool holds() const { return comparator->wrong() == 0 && whole_tensor.empty(); }
 };
 
 /// The first allowed recipe that the call fits; failing that, the first of those that fewest elements miss.

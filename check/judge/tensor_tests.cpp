@@ -11,9 +11,9 @@ namespace {
 // The wide interval of a long sum can hide a truncated output, but truncation has a signature that accumulated error
 // cannot forge: half the outputs are misrounded, and nearly all are the exact value cut short. An accumulator that
 // drifts toward zero gives the same only if its drift is half a ULP everywhere, which cannot hold over three binades.
-bool may_be_truncated(const Tensor& output, const OutputTally& tally) {
-  const Screen& screen = tally.screen;
-  return tally.basis == Basis::statistical && output.element_bytes() == 2 && screen.misrounded >= 24 &&
+bool may_be_truncated(const Tensor& output, const Comparison& compared) {
+  const Screen& screen = compared.screen;
+  return compared.basis == Basis::statistical && output.element_bytes() == 2 && screen.misrounded >= 24 &&
          screen.misrounded >= screen.inexact / 4 && screen.largest_misrounded >= 8 * screen.smallest_misrounded;
 }
 
@@ -37,16 +37,16 @@ std::string excess(const Stragglers& stragglers) {
 
 // Noise has no direction, so a gain far below it still shows in the mean over many rows. Each group counts as one row
 // whose whole variance lies along the reference, and the mean may stray by six such deviations beyond the bias.
-std::string gain(const OutputTally& tally) {
+std::string gain(const Comparison& compared) {
   double sum = 0;
   double weight = 0;
-  for (const GainGroup& group : tally.gains) {
+  for (const GainGroup& group : compared.gains) {
     if (group.rows == 0) continue;
     sum += group.weighted_sum / group.rows;
     weight += group.weight / group.rows;
   }
   if (weight == 0) return "";
-  const double limit = tally.gain_bias + 6 / std::sqrt(weight);
+  const double limit = compared.gain_bias + 6 / std::sqrt(weight);
   if (std::abs(sum / weight) <= limit) return "";
   return fmt::format("the outputs are {:.2f}% too {} on average, where rounding explains {:.2f}%: a wrong scale{}",
                      100 * std::abs(sum / weight), sum < 0 ? "small" : "large", 100 * limit,
@@ -54,19 +54,20 @@ std::string gain(const OutputTally& tally) {
 }
 
 // One more rounding is below the noise, but it leaves a mark of its own.
-std::string lost_bits(const OutputTally& tally) {
-  if (tally.fine_values < 256 || tally.coarse_values < tally.fine_values) return "";
+std::string lost_bits(const Comparison& compared) {
+  if (compared.fine_values < 256 || compared.coarse_values < compared.fine_values) return "";
   return "it is f32, but its every value is a bf16: it passed through bf16, or was widened for saving and needs the "
          "dtype bf16";
 }
 
 }  // namespace
 
-// Truncation is found only if it leaves at most one misrounded output in 20. A rough tally counts the outputs for which
-// it certainly fails, and all true stragglers, but it may allow for too few of those. It may also miss telling outputs.
-bool needs_exact_figures(const Call& call, const Tally& tally) {
+// Truncation is found only if it leaves at most one misrounded output in 20. A rough comparison counts the outputs for
+// which it certainly fails, and all true stragglers, but it may allow for too few of those. It may also miss telling
+// outputs.
+bool needs_exact_figures(const Call& call, const Comparator& comparator) {
   return std::ranges::any_of(outputs_of(call.op()), [&](Operand operand) {
-    const OutputTally& output = tally[operand];
+    const Comparison& output = comparator[operand];
     const bool may_hide_truncation = output.basis == Basis::statistical && output.screen.inexact > 0 &&
                                      20 * output.screen.untruncated <= static_cast<double>(output.covered);
     return output.is_rough && (may_hide_truncation || output.screen.telling == 0 ||
@@ -74,12 +75,12 @@ bool needs_exact_figures(const Call& call, const Tally& tally) {
   });
 }
 
-std::vector<Finding> overall_findings(const Call& call, const Recipe& recipe, const Tally& tally,
-                                      const std::function<std::unique_ptr<Tally>()>& truncated) {
+std::vector<Finding> tensor_findings(const Call& call, const Recipe& recipe, const Comparator& comparator,
+                                     const std::function<std::unique_ptr<Comparator>()>& truncated) {
   std::vector<Finding> findings;
   if (recipe.has(step::truncate)) return findings;
   for (const Operand operand : outputs_of(call.op())) {
-    const OutputTally& output = tally[operand];
+    const Comparison& output = comparator[operand];
     const auto add = [&](const char* kind, const std::string& summary) {
       if (!summary.empty()) findings.push_back({kind, call.op()[operand].name, summary, Basis::statistical});
       return !summary.empty();

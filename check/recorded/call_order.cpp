@@ -18,13 +18,13 @@ Index first_number(const Settings& meta, std::string_view key) {
 
 }  // namespace
 
-Moment::Moment(const Settings& meta)
+CallOrder::CallOrder(const Settings& meta)
     : step(first_number(meta, "step")),
       call(first_number(meta, "call")),
       layer(first_number(meta, "layer")),
       rank(first_number(meta, "rank")) {}
 
-std::string describe_moment(const Settings& meta) {
+std::string describe_order(const Settings& meta) {
   std::vector<std::string> parts;
   for (const char* key : {"step", "layer", "rank"}) {
     if (const auto found = meta.find(key); found != meta.end()) parts.push_back(found->first + " " + found->second);

@@ -16,18 +16,15 @@ constexpr Index most_calls_followed = 2048;
 class Checker {
  public:
   Checker(const Paths& files, const Recordings& recordings, const JudgeOptions& options)
-      : files_(files),
-        recordings_(recordings),
-        options_(options),
-        ledger_(std::ssize(files), recordings.lists_passes) {}
+      : files_(files), recordings_(recordings), options_(options), list_(std::ssize(files), recordings.lists_passes) {}
 
   Report run() && {
     for_each_file(
         std::ssize(files_), [&](Index index) { return files_[index]; },
-        [&](Index index) { ledger_.enter(index, judge_file(index, first_pass())); }, recordings_.progress);
+        [&](Index index) { list_.enter(index, judge_file(index, first_pass())); }, recordings_.progress);
     follow_failures();
-    if (ledger_.is_long()) restore_pictures();
-    return std::move(ledger_).close();
+    if (list_.is_long()) restore_pictures();
+    return std::move(list_).close();
   }
 
  private:
@@ -38,7 +35,7 @@ class Checker {
 
   JudgeOptions first_pass() const {
     JudgeOptions options = options_;
-    options.detail = options.detail && !ledger_.is_long();
+    options.detail = options.detail && !list_.is_long();
     return options;
   }
 
@@ -78,8 +75,8 @@ class Checker {
   }
 
   bool may_feed(Index source, Index later) const {
-    const Moment& from = ledger_.moment(source);
-    const Moment& to = ledger_.moment(later);
+    const CallOrder& from = list_.moment(source);
+    const CallOrder& to = list_.moment(later);
     return from.rank == to.rank && to.step - from.step <= 1 && std::pair(from, source) < std::pair(to, later);
   }
 
@@ -87,16 +84,16 @@ class Checker {
   void follow_failures() {
     std::vector<Source> sources;
     if (files_.size() < 2) return;
-    for (const Index failed : ledger_.first_wrong(most_failures_followed)) {
+    for (const Index failed : list_.first_wrong(most_failures_followed)) {
       revisit({failed}, [&](Index, const Call& call) {
-        for (Trace& trace : traces_of(call, ledger_.find(failed)->verdict)) {
+        for (Trace& trace : traces_of(call, list_.find(failed)->verdict)) {
           // Files from no server may be one call on several kernels, and share the inputs that this one left in place.
-          if (ledger_.moment(failed).step >= 0 || !input_holding(call, trace))
+          if (list_.moment(failed).step >= 0 || !input_holding(call, trace))
             sources.push_back({failed, std::move(trace)});
         }
       });
     }
-    std::vector<Index> later = ledger_.order();
+    std::vector<Index> later = list_.order();
     std::erase_if(later, [&](Index index) {
       return std::ranges::none_of(sources, [&](const Source& source) { return may_feed(source.index, index); });
     });
@@ -110,39 +107,39 @@ class Checker {
   }
 
   void blame(Index index, const std::string& input, const Source& source) {
-    const Result& failed = *ledger_.find(source.index);
-    const std::string moment = describe_moment(failed.meta);
+    const Result& failed = *list_.find(source.index);
+    const std::string moment = describe_order(failed.meta);
     const std::string cause = fmt::format("inputs/{} holds the wrong {} of the failed {} ({})", input,
                                           source.trace.operand, failed.op, moment.empty() ? failed.subject : moment);
-    if (Result* const result = ledger_.find(index)) {
+    if (Result* const result = list_.find(index)) {
       result->bad_input += (result->bad_input.empty() ? "" : "; ") + cause;
       return;
     }
     Result result = judge_file(index, first_pass());
     if (result.verdict.status != Status::pass) return;
     result.bad_input = cause;
-    ledger_.uncount(result.op);
-    ledger_.enter(index, std::move(result));
+    list_.uncount(result.op);
+    list_.enter(index, std::move(result));
   }
 
   // The first failures, and each op's closest pass, are judged again for their maps.
   void restore_pictures() {
-    std::vector<Index> drawn = ledger_.first_wrong(options_.detail ? most_failures_drawn : 3);
+    std::vector<Index> drawn = list_.first_wrong(options_.detail ? most_failures_drawn : 3);
     std::map<std::string, Index> closest;
     for (Index index = 0; options_.detail && index < std::ssize(files_); ++index) {
-      const Result* const result = ledger_.find(index);
+      const Result* const result = list_.find(index);
       if (result == nullptr || result->verdict.status != Status::pass) continue;
       Index& kept = closest.emplace(result->op, index).first->second;
-      if (result->verdict.margin < ledger_.find(kept)->verdict.margin) kept = index;
+      if (result->verdict.margin < list_.find(kept)->verdict.margin) kept = index;
     }
     for (const auto& [op, index] : closest) drawn.push_back(index);
-    revisit(drawn, [&](Index index, const Call& call) { ledger_.find(index)->verdict = judge(call, options_); });
+    revisit(drawn, [&](Index index, const Call& call) { list_.find(index)->verdict = judge(call, options_); });
   }
 
   const Paths& files_;
   const Recordings& recordings_;
   const JudgeOptions& options_;
-  Ledger ledger_;
+  ResultList list_;
 };
 
 }  // namespace

@@ -19,7 +19,7 @@ constexpr Index absent = -1;
 struct Entry {
   std::string name;  // Within the folder, without the extension.
   std::string op;
-  Moment moment;
+  CallOrder moment;
   bool is_readable = false;
   bool is_paired = false;
 };
@@ -36,7 +36,7 @@ std::vector<Entry> entries_of(const Side& side, const Recordings& recordings) {
     entry.name = side.files[index].lexically_relative(side.folder).replace_extension().string();
     try {
       const Capture capture = recordings.read(side.files[index]);
-      entry = {entry.name, capture.op, Moment(capture.meta), true};
+      entry = {entry.name, capture.op, CallOrder(capture.meta), true};
     } catch (const std::exception&) {
       return;  // It is reported when its turn comes.
     }
@@ -66,7 +66,7 @@ std::vector<Pair> line_up(std::vector<Entry> left, std::vector<Entry> right) {
       }
     }
   };
-  const auto moment_and_op = [](const Entry& entry) {
+  const auto order_and_op = [](const Entry& entry) {
     return fmt::format("{} {} {} {}", std::max<Index>(entry.moment.rank, 0), entry.moment.step, entry.moment.layer,
                        entry.op);
   };
@@ -77,12 +77,12 @@ std::vector<Pair> line_up(std::vector<Entry> left, std::vector<Entry> right) {
     }
   }
   pair_by([&](const Entry& entry) { return broken.contains(entry.name) ? entry.name : ""; });
-  pair_by([&](const Entry& entry) { return entry.moment.step >= 0 ? moment_and_op(entry) : ""; });
+  pair_by([&](const Entry& entry) { return entry.moment.step >= 0 ? order_and_op(entry) : ""; });
   const std::size_t before_names = pairs.size();
   pair_by([&](const Entry& entry) { return entry.moment.step < 0 ? entry.name : ""; });
   // Folders that share no name can only be lined up by their order.
   if (pairs.size() == before_names)
-    pair_by([&](const Entry& entry) { return entry.op.empty() ? "" : moment_and_op(entry); });
+    pair_by([&](const Entry& entry) { return entry.op.empty() ? "" : order_and_op(entry); });
 
   for (Index index = 0; index < std::ssize(left); ++index) {
     if (!left[index].is_paired) pairs.push_back({.left = index});
@@ -129,20 +129,20 @@ class Comparer {
   }
 
   Report run() const {
-    Ledger ledger(std::ssize(pairs_), recordings_.lists_passes);
+    ResultList list(std::ssize(pairs_), recordings_.lists_passes);
     const bool is_alone = pairs_.size() == 1;
-    const CompareOptions first_pass{options_.max_ulp, options_.detail && !ledger.is_long()};
+    const CompareOptions first_pass{options_.max_ulp, options_.detail && !list.is_long()};
     for_each_file(
         std::ssize(pairs_), [&](Index index) { return first_file(index); },
-        [&](Index index) { ledger.enter(index, compare(index, first_pass, is_alone)); }, recordings_.progress);
+        [&](Index index) { list.enter(index, compare(index, first_pass, is_alone)); }, recordings_.progress);
     // Only the first differences are worth a reference each: the later ones follow from them.
-    const std::vector<Index> first = ledger.first_wrong(is_alone                               ? 0
-                                                        : options_.detail || !ledger.is_long() ? most_failures_drawn
-                                                                                               : 3);
+    const std::vector<Index> first = list.first_wrong(is_alone                             ? 0
+                                                      : options_.detail || !list.is_long() ? most_failures_drawn
+                                                                                           : 3);
     for_each_file(
         std::ssize(first), [&](Index i) { return first_file(first[i]); },
-        [&](Index i) { *ledger.find(first[i]) = compare(first[i], options_, true); });
-    return std::move(ledger).close();
+        [&](Index i) { *list.find(first[i]) = compare(first[i], options_, true); });
+    return std::move(list).close();
   }
 
  private:

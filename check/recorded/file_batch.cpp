@@ -42,17 +42,18 @@ Result unreadable(const std::filesystem::path& file, const std::exception& error
       .verdict = {.status = Status::unreadable, .notes = {is_memory ? "there is too little memory" : error.what()}}};
 }
 
-Ledger::Ledger(Index count, bool lists_passes) : lists_passes_(lists_passes), moments_(count), results_(count) {}
+ResultList::ResultList(Index count, bool lists_passes)
+    : lists_passes_(lists_passes), moments_(count), results_(count) {}
 
-void Ledger::enter(Index index, Result result) {
-  moments_[index] = Moment(result.meta);
+void ResultList::enter(Index index, Result result) {
+  moments_[index] = CallOrder(result.meta);
   Verdict& verdict = result.verdict;
   if (is_long()) {
     for (Finding& finding : verdict.findings) finding.map = {};
   }
   if (is_long() && !lists_passes_) {
     if (verdict.status == Status::pass && result.bad_input.empty()) {
-#pragma omp critical(radiance_ledger)
+#pragma omp critical(radiance_results)
       {
         Passes& passes = unlisted_[result.op];
         passes = {passes.count + 1, std::min(passes.margin, verdict.margin), std::max(passes.basis, verdict.basis)};
@@ -64,30 +65,30 @@ void Ledger::enter(Index index, Result result) {
   results_[index] = std::make_unique<Result>(std::move(result));
 }
 
-Result* Ledger::find(Index index) { return results_[index].get(); }
+Result* ResultList::find(Index index) { return results_[index].get(); }
 
-void Ledger::uncount(const std::string& op) {
-#pragma omp critical(radiance_ledger)
+void ResultList::uncount(const std::string& op) {
+#pragma omp critical(radiance_results)
   --unlisted_[op].count;
 }
 
-std::vector<Index> Ledger::order() const {
+std::vector<Index> ResultList::order() const {
   std::vector<Index> indices(moments_.size());
   std::iota(indices.begin(), indices.end(), 0);
   // Files that say nothing of when they were made, unreadable ones among them, come last.
   std::ranges::stable_sort(indices, {},
-                           [&](Index index) { return std::pair(moments_[index] == Moment(), moments_[index]); });
+                           [&](Index index) { return std::pair(moments_[index] == CallOrder(), moments_[index]); });
   return indices;
 }
 
-std::vector<Index> Ledger::first_wrong(Index most) {
+std::vector<Index> ResultList::first_wrong(Index most) {
   std::vector<Index> indices = order();
   std::erase_if(indices, [&](Index index) { return find(index) == nullptr || !find(index)->verdict.is_wrong(); });
   indices.resize(std::min(std::ssize(indices), most));
   return indices;
 }
 
-Report Ledger::close() && {
+Report ResultList::close() && {
   Report report{.unlisted = std::move(unlisted_)};
   report.results.reserve(results_.size() - std::ranges::count(results_, true, std::logical_not()));
   for (const Index index : order()) {

@@ -18,9 +18,9 @@ void for_each_file(Index count, const std::function<std::filesystem::path(Index)
 Result unreadable(const std::filesystem::path& file, const std::exception& error);
 
 /// Gathers results from any thread, in any order.
-class Ledger {
+class ResultList {
  public:
-  Ledger(Index count, bool lists_passes);
+  ResultList(Index count, bool lists_passes);
 
   bool is_long() const { return std::ssize(moments_) > most_kept_whole; }
   /// Replaces an earlier result of that index.
@@ -29,7 +29,7 @@ class Ledger {
   Result* find(Index index);
   /// Takes a pass out of the count, so that it can be entered anew.
   void uncount(const std::string& op);
-  const Moment& moment(Index index) const { return moments_[index]; }
+  const CallOrder& moment(Index index) const { return moments_[index]; }
   /// Every index, by moment.
   std::vector<Index> order() const;
   /// The first `most` indices, by moment, whose results are wrong.
@@ -38,7 +38,7 @@ class Ledger {
 
  private:
   bool lists_passes_;
-  std::vector<Moment> moments_;
+  std::vector<CallOrder> moments_;
   std::vector<std::unique_ptr<Result>> results_;
   std::map<std::string, Passes> unlisted_;
 };

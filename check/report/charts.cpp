@@ -172,7 +172,7 @@ std::string timeline_chart(const Report& report) {
   std::set<Index> step_values;
   std::set<Index> layer_values;
   for (const Result& result : report.results) {
-    const Moment moment(result.meta);
+    const CallOrder moment(result.meta);
     if (moment.step < 0) continue;
     step_values.insert(moment.step);
     layer_values.insert(moment.layer);
@@ -182,7 +182,7 @@ std::string timeline_chart(const Report& report) {
   const Bins layers(layer_values, 64);
   std::map<std::pair<Index, Index>, const Result*> worst;
   for (const Result& result : report.results) {
-    const Moment moment(result.meta);
+    const CallOrder moment(result.meta);
     if (moment.step < 0) continue;
     const Result*& kept = worst[{steps.of(moment.step), layers.of(moment.layer)}];
     if (kept == nullptr || severity(result) > severity(*kept)) kept = &result;

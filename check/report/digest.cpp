@@ -110,7 +110,7 @@ std::string status_word(const Result& result) {
 }
 
 std::string call_name(const Result& result) {
-  const std::string moment = describe_moment(result.meta);
+  const std::string moment = describe_order(result.meta);
   return moment.empty() || result.op.empty() ? moment + result.op : moment + ", " + result.op;
 }
 
@@ -124,9 +124,9 @@ std::optional<Lead> lead_of(const Report& report) {
   const Result* const first = first_bad_call(report);
   if (first == nullptr) return std::nullopt;
   const bool is_alone = report.results.size() == 1 && report.unlisted.empty();
-  const bool is_plain = first->other.empty() ? describe_moment(first->meta).empty() : first->op.empty();
+  const bool is_plain = first->other.empty() ? describe_order(first->meta).empty() : first->op.empty();
   if (is_alone && is_plain && first->bad_input.empty()) return std::nullopt;
-  const std::string name = describe_moment(first->meta).empty() ? first->subject : call_name(*first);
+  const std::string name = describe_order(first->meta).empty() ? first->subject : call_name(*first);
   Lead lead{first, (first->other.empty() ? "First bad call: " : "First divergence: ") + name, where_of(*first),
             cause_of(*first)};
   const auto wrong = std::ranges::find_if(report.results, [](const Result& r) { return r.verdict.is_wrong(); });

@@ -94,7 +94,7 @@ std::string headline(const Result& result) {
   if (!result.kernel.empty()) line += " " + result.kernel;
   if (result.recorded) line += " " + result.subject;
   if (!result.other.empty()) line += " against " + result.other;
-  if (const std::string moment = describe_moment(result.meta); !moment.empty()) line += " [" + moment + "]";
+  if (const std::string moment = describe_order(result.meta); !moment.empty()) line += " [" + moment + "]";
   if (!verdict.recipe.empty()) {
     const std::string margin =
         verdict.status == Status::pass ? fmt::format(", margin {:.0f}%", 100 * verdict.margin) : "";
@@ -114,7 +114,7 @@ std::string lead_text(const Lead& lead) {
 }
 
 std::string brief_line(const Result& result) {
-  if (result.other.empty() || describe_moment(result.meta).empty()) return headline(result);
+  if (result.other.empty() || describe_order(result.meta).empty()) return headline(result);
   const std::string cause = result.bad_input.empty() ? "" : ": the inputs already differed";
   return printable(status_word(result) + " " + call_name(result) + cause) + "\n";
 }

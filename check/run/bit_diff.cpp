@@ -53,8 +53,8 @@ void for_each_difference(const Call& left, const Call& right, Operand operand,
   }
 }
 
-std::vector<Finding> unequal_outputs(const Call& left, const Call& right, const std::string& kind,
-                                     std::string_view sides) {
+std::vector<Finding> differing_outputs(const Call& left, const Call& right, const std::string& kind,
+                                       std::string_view sides) {
   std::vector<Finding> findings;
   for (int id = 0; id < std::ssize(left.op().operands); ++id) {
     if (left.output({id}) == nullptr) continue;

@@ -10,8 +10,8 @@ namespace radiance {
 void for_each_difference(const Call& left, const Call& right, Operand operand, const std::function<void(Index)>& visit);
 
 /// One finding for each output that differs. `sides` reads as "between `sides`".
-std::vector<Finding> unequal_outputs(const Call& left, const Call& right, const std::string& kind,
-                                     std::string_view sides);
+std::vector<Finding> differing_outputs(const Call& left, const Call& right, const std::string& kind,
+                                       std::string_view sides);
 
 /// The value of a dense tensor at a position in C order.
 double value_at(const Tensor& dense, Index position);

@@ -93,7 +93,7 @@ Placement placement_of(const Fixture& fixture, Device& device) {
 LaidOut::LaidOut(const Fixture& fixture, Device& device)
     : fixture(fixture), placement(placement_of(fixture, device)), buffers(place(fixture, placement)) {}
 
-Stage::Stage(const LaidOut& laid_out, Device& device)
+DeviceBuffers::DeviceBuffers(const LaidOut& laid_out, Device& device)
     : device_(device),
       loaded_(&laid_out),
       launch_{.params = laid_out.fixture.call.capture().params, .stream = device.stream()} {
@@ -111,7 +111,7 @@ Stage::Stage(const LaidOut& laid_out, Device& device)
   }
 }
 
-void Stage::load(const LaidOut& laid_out) {
+void DeviceBuffers::load(const LaidOut& laid_out) {
   loaded_ = &laid_out;
   for (std::size_t i = 0; i < origins_.size(); ++i) {
     const Buffer& buffer = laid_out.buffers[i];
@@ -120,7 +120,7 @@ void Stage::load(const LaidOut& laid_out) {
   }
 }
 
-void Stage::fetch() {
+void DeviceBuffers::fetch() {
   fetched_.clear();
   for (std::size_t i = 0; i < origins_.size(); ++i) {
     const Buffer& buffer = loaded_->buffers[i];
@@ -130,7 +130,7 @@ void Stage::fetch() {
   }
 }
 
-Execution Stage::result() {
+Execution DeviceBuffers::result() {
   const Op& op = loaded_->fixture.call.op();
   Capture capture = loaded_->fixture.call.capture();
   std::vector<Finding> damage;
@@ -186,26 +186,27 @@ std::optional<Finding> Scratch::damage() const {
                  Basis::exact, count};
 }
 
-std::vector<Execution> perform(Device& device, const std::vector<Stage*>& stages, Scratch& scratch,
+std::vector<Execution> perform(Device& device, const std::vector<DeviceBuffers*>& buffer_sets, Scratch& scratch,
                                const std::function<void()>& enqueue, bool settles) {
   device.deliver_uploads();
   double work = 0;
-  for (Stage* stage : stages) {
-    stage->launch().scratch = scratch.data();
-    work += stage->work();
-    for (const auto& [name, operand] : stage->launch().operands) Watch::name(name, operand.data, operand.span_bytes());
+  for (DeviceBuffers* buffers : buffer_sets) {
+    buffers->launch().scratch = scratch.data();
+    work += buffers->work();
+    for (const auto& [name, operand] : buffers->launch().operands)
+      Watch::name(name, operand.data, operand.span_bytes());
   }
   if (scratch.bytes() > 0) Watch::name("scratch", scratch.data(), scratch.bytes());
   {
     const Watch watch(work);
     enqueue();
     if (settles) device.synchronize();
-    for (Stage* stage : stages) stage->fetch();
+    for (DeviceBuffers* buffers : buffer_sets) buffers->fetch();
     scratch.fetch();
     device.synchronize();
   }
   std::vector<Execution> executions;
-  for (Stage* stage : stages) executions.push_back(stage->result());
+  for (DeviceBuffers* buffers : buffer_sets) executions.push_back(buffers->result());
   if (std::optional<Finding> finding = scratch.damage()) executions.back().damage.push_back(std::move(*finding));
   return executions;
 }
@@ -213,11 +214,11 @@ std::vector<Execution> perform(Device& device, const std::vector<Stage*>& stages
 Execution execute(const Fixture& fixture, const Kernel& kernel, Device& device) {
   device.configure(fixture.settings);
   const LaidOut laid_out(fixture, device);
-  Stage stage(laid_out, device);
-  stage.load(laid_out);
-  Scratch scratch(kernel, stage.launch(), device);
+  DeviceBuffers buffers(laid_out, device);
+  buffers.load(laid_out);
+  Scratch scratch(kernel, buffers.launch(), device);
   scratch.soil(fixture);
-  return std::move(perform(device, {&stage}, scratch, [&] { kernel.launch(stage.launch()); }).front());
+  return std::move(perform(device, {&buffers}, scratch, [&] { kernel.launch(buffers.launch()); }).front());
 }
 
 }  // namespace radiance

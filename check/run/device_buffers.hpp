@@ -14,10 +14,10 @@ struct LaidOut {
 };
 
 /// The device memory of one call's operands. Any fixture with the same shapes and layouts can be loaded into it.
-class Stage {
+class DeviceBuffers {
  public:
   /// Throws Decline if the device has no room.
-  Stage(const LaidOut& laid_out, Device& device);
+  DeviceBuffers(const LaidOut& laid_out, Device& device);
 
   Launch& launch() { return launch_; }
   /// In elements, for the watchdog.
@@ -58,9 +58,9 @@ class Scratch {
   Tensor guards_;  ///< The one before, then the one after.
 };
 
-/// Runs `enqueue` on loaded stages under the watchdog, and returns what each stage then holds. If `settles`, the
+/// Runs `enqueue` on loaded buffers under the watchdog, and returns what each set then holds. If `settles`, the
 /// results are fetched only once every stream is idle; if not, they are fetched in stream order.
-std::vector<Execution> perform(Device& device, const std::vector<Stage*>& stages, Scratch& scratch,
+std::vector<Execution> perform(Device& device, const std::vector<DeviceBuffers*>& buffer_sets, Scratch& scratch,
                                const std::function<void()>& enqueue, bool settles = true);
 
 }  // namespace radiance

@@ -98,13 +98,14 @@ class Examination {
 
   void launch_directly() {
     const LaidOut own(fixture_, device_);
-    Stage stage(own, device_);
-    stage.load(own);
-    Scratch scratch(kernel_, stage.launch(), device_);
+    DeviceBuffers buffers(own, device_);
+    buffers.load(own);
+    Scratch scratch(kernel_, buffers.launch(), device_);
     scratch.soil(fixture_);
     for (Index round = 0; goes_on(round); ++round) {
-      if (round > 0) stage.load(own);
-      review(perform(device_, {&stage}, scratch, [&] { kernel_.launch(stage.launch()); })[0], own_, run_name(round));
+      if (round > 0) buffers.load(own);
+      review(perform(device_, {&buffers}, scratch, [&] { kernel_.launch(buffers.launch()); })[0], own_,
+             run_name(round));
     }
   }
 
@@ -113,8 +114,8 @@ class Examination {
     const Fixture other_fixture = with_other_values(fixture_);
     const LaidOut other(other_fixture, device_);
     const LaidOut own(fixture_, device_);
-    Stage first(other, device_);
-    Stage second(own, device_);
+    DeviceBuffers first(other, device_);
+    DeviceBuffers second(own, device_);
     second.load(own);
     Scratch scratch(kernel_, second.launch(), device_);
     scratch.soil(fixture_);
@@ -141,27 +142,27 @@ class Examination {
         other_fixture.settings.contains("lengths") ? "lengths=" + other_fixture.settings.at("lengths") : "other values";
     const LaidOut other(other_fixture, device_);
     const LaidOut own(fixture_, device_);
-    Stage stage(own, device_);
-    stage.load(other);
-    Scratch scratch(kernel_, stage.launch(), device_);
+    DeviceBuffers buffers(own, device_);
+    buffers.load(other);
+    Scratch scratch(kernel_, buffers.launch(), device_);
     scratch.soil(fixture_);
-    const std::function<void()> direct = [&] { kernel_.launch(stage.launch()); };
+    const std::function<void()> direct = [&] { kernel_.launch(buffers.launch()); };
     try {
-      review(perform(device_, {&stage}, scratch, direct)[0], other_,
+      review(perform(device_, {&buffers}, scratch, direct)[0], other_,
              "the warm-up before the capture, with " + contents);
     } catch (const Decline& decline) {
       notes_.push_back(fmt::format("{}: the warm-up was declined: {}", not_capturable, decline.what()));
       return launch_directly();
     }
     if (wrong_) return notes_.push_back(std::string(in_the_first_call));
-    stage.load(other);
-    const std::function<void()> graph = capture(stage, scratch, direct);
+    buffers.load(other);
+    const std::function<void()> graph = capture(buffers, scratch, direct);
     scratch.soil(fixture_);
     const std::string what = graph ? "the replay of a graph that was captured" : "a launch on buffers that were used";
     const auto step = [&](const LaidOut& laid_out, std::optional<First>& first, const std::string& name) {
       if (wrong_) return;
-      stage.load(laid_out);
-      review(perform(device_, {&stage}, scratch, graph ? graph : direct)[0], first, name, static_cast<bool>(graph));
+      buffers.load(laid_out);
+      review(perform(device_, {&buffers}, scratch, graph ? graph : direct)[0], first, name, static_cast<bool>(graph));
     };
     for (Index round = 0; goes_on(round); ++round) {
       step(own, own_, fmt::format("{} with {}", what, contents));
@@ -170,7 +171,7 @@ class Examination {
   }
 
   // The kernel has just run directly, so if it fails now, the capture is what it cannot do. That is no wrong result.
-  std::function<void()> capture(Stage& stage, Scratch& scratch, const std::function<void()>& direct) {
+  std::function<void()> capture(DeviceBuffers& buffers, Scratch& scratch, const std::function<void()>& direct) {
     std::function<void()> graph;
     std::string reason = "the device has no graphs";
     const auto record = [&] {
@@ -182,7 +183,7 @@ class Examination {
         reason = error.what();
       }
     };
-    const Execution after = perform(device_, {&stage}, scratch, record)[0];
+    const Execution after = perform(device_, {&buffers}, scratch, record)[0];
     if (!graph) {
       notes_.push_back(fmt::format("{}: {}", not_capturable, reason));
     } else if (!same_outputs(after.call, after.call.capture().inputs)) {
@@ -205,7 +206,7 @@ class Examination {
     if (first && !repeats_first && !verdict.is_wrong() && findings.empty()) {
       const bool crosses = is_replay != first->was_replayed;
       if (claims(crosses ? law::graph : law::rerun)) {
-        findings = unequal_outputs(
+        findings = differing_outputs(
             *first->trial.call, execution.call, "law",
             crosses ? "a direct launch and a replay, against the law 'graph'" : "two runs, against the law 'rerun'");
       }
@@ -324,7 +325,7 @@ Verdict try_same_bits(const Fixture& fixture, const Kernel& left, const Kernel& 
   }
   const Call& first = sides[0].execution->call;
   const std::vector<Finding> unequal =
-      unequal_outputs(first, sides[1].execution->call, "bits", sides[0].name + " and " + sides[1].name);
+      differing_outputs(first, sides[1].execution->call, "bits", sides[0].name + " and " + sides[1].name);
   for (const Finding& finding : unequal) {
     verdict.add(finding);
     if (options.explain) verdict.notes.push_back(nearer_the_truth(sides[0], sides[1], finding.operand));

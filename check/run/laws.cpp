@@ -69,14 +69,14 @@ class LawTest {
       if (name.ends_with(".layout") && allowed_values(kernel_.serves, name) == nullptr) value = "dense";
     }
     if (dense.settings == fixture_.settings) throw Decline("the operands are dense already");
-    return unequal_outputs(done_, execute(make_fixture(dense), kernel_, device_).call, "law",
-                           "these layouts and dense ones, against the law 'layout'");
+    return differing_outputs(done_, execute(make_fixture(dense), kernel_, device_).call, "law",
+                             "these layouts and dense ones, against the law 'layout'");
   }
 
   std::vector<Finding> padding() const {
     const Case other = fixture_.source().with("poison", fixture_.poison == Poison::nan ? "huge" : "nan");
-    return unequal_outputs(done_, execute(make_fixture(other), kernel_, device_).call, "law",
-                           "the two poisons, against the law 'padding'");
+    return differing_outputs(done_, execute(make_fixture(other), kernel_, device_).call, "law",
+                             "the two poisons, against the law 'padding'");
   }
 
   // Another order of f32 sums shows in few 16-bit outputs, so several members of the batch are tried.
@@ -151,7 +151,7 @@ class LawTest {
         }
       }
     }
-    return unequal_outputs(Call(op_, std::move(part)), alone, "law", sides);
+    return differing_outputs(Call(op_, std::move(part)), alone, "law", sides);
   }
 
   // Makes `rest` go on from where `head`, of `cut` tokens, ended.

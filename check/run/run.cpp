@@ -17,7 +17,7 @@ namespace {
 
 // A hang costs a timeout and a GPU fault a new context, so their shrinking is bounded.
 constexpr Index most_hangs_while_shrinking = 12;
-constexpr double patience_while_shrinking_a_hang = 0.1;
+constexpr double time_scale_while_shrinking_a_hang = 0.1;
 constexpr std::chrono::seconds longest_shrinking_of_a_crash{20};
 
 bool has_note(const Verdict& verdict, std::string_view beginning) {
@@ -169,7 +169,7 @@ class Campaign {
       const bool is_late = result.verdict.status == Status::crashed && std::chrono::steady_clock::now() > deadline;
       if (is_late || hangs >= most_hangs_while_shrinking || workers_.has_lost_device()) return unknown;
       Verdict verdict =
-          workers_.run(request_for(number_, false, candidate), kind == "hang" ? patience_while_shrinking_a_hang : 1);
+          workers_.run(request_for(number_, false, candidate), kind == "hang" ? time_scale_while_shrinking_a_hang : 1);
       hangs += is_hang(verdict) ? 1 : 0;
       return tried[candidate.settings] = std::move(verdict);
     };

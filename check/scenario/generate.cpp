@@ -12,14 +12,14 @@ namespace {
 
 using namespace scenario;
 
-std::vector<Member> draw_members(const Lineup& lineup, Index index, const ScenarioOptions& options) {
+std::vector<Member> draw_members(const KernelGroup& kernel_group, Index index, const ScenarioOptions& options) {
   std::vector<Member> members;
-  for (const Kernel* kernel : lineup) {
+  for (const Kernel* kernel : kernel_group) {
     const Op& op = find_op(kernel->op);
     GenerateOptions generate = options.run.generate;
     if (options.narrowing_by_op.contains(op.name)) generate.narrowing = options.narrowing_by_op.at(op.name);
-    generate.narrowing =
-        intersect(op, restricted_to(op, generate.narrowing), members.empty() ? jointly_served(lineup) : kernel->serves);
+    generate.narrowing = intersect(op, restricted_to(op, generate.narrowing),
+                                   members.empty() ? jointly_served(kernel_group) : kernel->serves);
     // The budget is that of a small batch with one token each.
     generate.narrowing["lengths"] = {"1,1,1,1"};
     generate.narrowing["extra_rows"] = {"0"};
@@ -39,14 +39,14 @@ std::vector<Member> draw_members(const Lineup& lineup, Index index, const Scenar
 // Plays a server under a random load.
 class Scheduler {
  public:
-  Scheduler(const Lineup& lineup, const Member& first, Random random) : random_(random) {
-    const Narrowing& serves = lineup.front()->serves;
+  Scheduler(const KernelGroup& kernel_group, const Member& first, Random random) : random_(random) {
+    const Narrowing& serves = kernel_group.front()->serves;
     decodes_ = decodes(*first.settings.op);
     has_graphs_ = first.settings.settings.at("launch") == "graph";
     pads_empty_ = case_for(first.settings, serves, {{.length = 0}}, false).has_value();
     if (decodes_ && case_for(first.settings, serves, {{.length = 2}}, true))
       window_ = random_.pick<Index>({1, 2, 3, 4, 4, 8});
-    edges_ = find_op(lineup.back()->op).batch.value().edges;
+    edges_ = find_op(kernel_group.back()->op).batch.value().edges;
     std::erase_if(edges_, [](Index edge) { return edge > 128; });
     edges_.push_back(1);
     most_requests_ = random_.pick<Index>({1, 2, 3, 3, 4, 6});
@@ -142,10 +142,10 @@ class Scheduler {
 
 }  // namespace
 
-Schedule generate_schedule(const Lineup& lineup, Index index, const ScenarioOptions& options) {
-  Schedule schedule{draw_members(lineup, index, options)};
-  const Random random = Random(options.run.seed).fork("schedule").fork(lineup.front()->op).fork(index);
-  schedule.steps = Scheduler(lineup, schedule.members.front(), random).draw(options.most_steps);
+Schedule generate_schedule(const KernelGroup& kernel_group, Index index, const ScenarioOptions& options) {
+  Schedule schedule{draw_members(kernel_group, index, options)};
+  const Random random = Random(options.run.seed).fork("schedule").fork(kernel_group.front()->op).fork(index);
+  schedule.steps = Scheduler(kernel_group, schedule.members.front(), random).draw(options.most_steps);
   return schedule;
 }
 

@@ -13,12 +13,12 @@ constexpr std::size_t most_graphs = 16;
 }  // namespace
 
 Graphs::Graph::Graph(const LaidOut& laid_out, const Kernel& kernel, Device& device)
-    : stage(laid_out, device), scratch(kernel, stage.launch(), device) {
-  stage.load(laid_out);
+    : buffers(laid_out, device), scratch(kernel, buffers.launch(), device) {
+  buffers.load(laid_out);
   scratch.soil(laid_out.fixture);
-  perform(device, {&stage}, scratch, [&] {
+  perform(device, {&buffers}, scratch, [&] {
     try {
-      replay = device.capture([&] { kernel.launch(stage.launch()); });
+      replay = device.capture([&] { kernel.launch(buffers.launch()); });
     } catch (const std::exception&) {
       // It has just run directly, so the capture is what it cannot do. That is no wrong result.
       replay = nullptr;
@@ -28,8 +28,8 @@ Graphs::Graph::Graph(const LaidOut& laid_out, const Kernel& kernel, Device& devi
 
 Trial Graphs::replay(Graph& graph, const Fixture& fixture, JudgeOptions options) {
   const LaidOut laid_out(fixture, device_);
-  graph.stage.load(laid_out);
-  Execution execution = std::move(perform(device_, {&graph.stage}, graph.scratch, graph.replay).front());
+  graph.buffers.load(laid_out);
+  Execution execution = std::move(perform(device_, {&graph.buffers}, graph.scratch, graph.replay).front());
   if (options.recipe.empty()) options.recipe = kernel_.recipe;
   options.profile = device_.profile();
   Trial trial{judge(execution.call, options), execution.call};

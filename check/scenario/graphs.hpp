@@ -16,7 +16,7 @@ class Graphs {
 
  private:
   struct Graph {
-    Stage stage;
+    DeviceBuffers buffers;
     Scratch scratch;
     std::function<void()> replay;  ///< Empty if the kernel cannot be captured.
 

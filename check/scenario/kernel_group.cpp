@@ -20,15 +20,16 @@ using namespace scenario;
 const Op& op_of(const Kernel* kernel) { return find_op(kernel->op); }
 
 // Whether the prefill kernel can fill states of the line-up that nothing fills yet, at any sizes of the first kernel.
-bool can_join(Lineup lineup, const Kernel* partner) {
-  const Op& first = op_of(lineup.front());
+bool can_join(KernelGroup kernel_group, const Kernel* partner) {
+  const Op& first = op_of(kernel_group.front());
   const Op& op = op_of(partner);
   const auto serves_pool = [](const Kernel* kernel, const StateUse& use) {
     return std::ranges::count(state_uses(op_of(kernel)), use.pool, &StateUse::pool) > 0;
   };
   for (const StateUse& use : state_uses(op)) {
-    if (!serves_pool(lineup.front(), use) ||
-        std::any_of(lineup.begin() + 1, lineup.end(), [&](const Kernel* other) { return serves_pool(other, use); }))
+    if (!serves_pool(kernel_group.front(), use) ||
+        std::any_of(kernel_group.begin() + 1, kernel_group.end(),
+                    [&](const Kernel* other) { return serves_pool(other, use); }))
       return false;
   }
   for (const AxisSpec& axis : op.axes) {
@@ -36,9 +37,9 @@ bool can_join(Lineup lineup, const Kernel* partner) {
     const std::optional<Axis> same = first.find_axis(axis.name);
     if (!same || (first[*same].kind != AxisKind::free && partner->serves.contains(axis.name))) return false;
   }
-  lineup.push_back(partner);
+  kernel_group.push_back(partner);
   try {
-    jointly_served(lineup);
+    jointly_served(kernel_group);
     return true;
   } catch (const InputError&) {
     return false;
@@ -66,22 +67,22 @@ void check_agreement(const Member& first, const StateUse& first_use, const Membe
 
 }  // namespace
 
-std::vector<Lineup> lineups(const std::vector<Kernel>& kernels) {
-  std::vector<Lineup> formed;
-  Lineup decoders;
-  Lineup prefillers;
+std::vector<KernelGroup> kernel_groups(const std::vector<Kernel>& kernels) {
+  std::vector<KernelGroup> formed;
+  KernelGroup decoders;
+  KernelGroup prefillers;
   for (const Kernel& kernel : kernels) {
     if (!state_uses(op_of(&kernel)).empty()) (decodes(op_of(&kernel)) ? decoders : prefillers).push_back(&kernel);
   }
   std::set<const Kernel*> placed;
-  const auto form = [&](Lineup lineup) {
+  const auto form = [&](KernelGroup kernel_group) {
     for (const bool is_placed : {false, true}) {
       for (const Kernel* partner : prefillers) {
-        if (placed.contains(partner) == is_placed && can_join(lineup, partner)) lineup.push_back(partner);
+        if (placed.contains(partner) == is_placed && can_join(kernel_group, partner)) kernel_group.push_back(partner);
       }
     }
-    placed.insert(lineup.begin(), lineup.end());
-    formed.push_back(lineup);
+    placed.insert(kernel_group.begin(), kernel_group.end());
+    formed.push_back(kernel_group);
   };
   for (const Kernel* decoder : decoders) form({decoder});
   for (const Kernel* partner : prefillers) {
@@ -97,8 +98,8 @@ std::vector<Lineup> lineups(const std::vector<Kernel>& kernels) {
   return formed;
 }
 
-Lineup scenario::checked_lineup(const Schedule& schedule, const std::vector<Kernel>& kernels) {
-  Lineup lineup;
+KernelGroup scenario::checked_group(const Schedule& schedule, const std::vector<Kernel>& kernels) {
+  KernelGroup kernel_group;
   std::multimap<std::string, std::pair<const Member*, StateUse>> users;
   for (const Member& member : schedule.members) {
     const auto kernel = std::ranges::find(kernels, member.kernel, &Kernel::name);
@@ -107,7 +108,7 @@ Lineup scenario::checked_lineup(const Schedule& schedule, const std::vector<Kern
     if (kernel->op != member.settings.op->name)
       throw InputError(
           fmt::format("{} is a kernel of {}, not of {}", kernel->name, kernel->op, member.settings.op->name));
-    lineup.push_back(&*kernel);
+    kernel_group.push_back(&*kernel);
     for (const StateUse& use : state_uses(*member.settings.op)) {
       for (auto [other, end] = users.equal_range(use.pool); other != end; ++other)
         check_agreement(*other->second.first, other->second.second, member, use);
@@ -116,7 +117,7 @@ Lineup scenario::checked_lineup(const Schedule& schedule, const std::vector<Kern
   }
   Ledger ledger;
   for (const Step& step : schedule.steps) ledger.advance(step);
-  return lineup;
+  return kernel_group;
 }
 
 }  // namespace radiance

@@ -5,6 +5,6 @@
 namespace radiance::scenario {
 
 /// The kernel of each member. Throws an InputError if one is missing, or the schedule cannot be played.
-Lineup checked_lineup(const Schedule& schedule, const std::vector<Kernel>& kernels);
+KernelGroup checked_group(const Schedule& schedule, const std::vector<Kernel>& kernels);
 
 }  // namespace radiance::scenario

@@ -26,9 +26,9 @@ void absorb(std::optional<Verdict>& total, const Verdict& step) {
 
 class Server {
  public:
-  Server(const Schedule& schedule, const Lineup& lineup, Device& device, const JudgeOptions& options)
-      : schedule_(schedule), lineup_(lineup), options_(options), totals_(lineup.size()) {
-    for (const Kernel* kernel : lineup) launchers_.emplace_back(*kernel, device);
+  Server(const Schedule& schedule, const KernelGroup& kernel_group, Device& device, const JudgeOptions& options)
+      : schedule_(schedule), group_(kernel_group), options_(options), totals_(kernel_group.size()) {
+    for (const Kernel* kernel : kernel_group) launchers_.emplace_back(*kernel, device);
     Ledger ledger;
     Index window = 1;
     std::map<std::string, Index> turns;
@@ -41,11 +41,12 @@ class Server {
     }
     // A decode kernel sets the shape of its pools, since it needs room to roll back.
     for (const bool decoding : {true, false}) {
-      for (std::size_t i = 0; i < lineup.size(); ++i) {
+      for (std::size_t i = 0; i < kernel_group.size(); ++i) {
         const Case& settings = schedule.members[i].settings;
         if (decodes(*settings.op) != decoding) continue;
         const Index tokens = decoding ? window : 1;
-        const Case widest = case_for(settings, lineup[i]->serves, {{.length = tokens}}, tokens > 1).value_or(settings);
+        const Case widest =
+            case_for(settings, kernel_group[i]->serves, {{.length = tokens}}, tokens > 1).value_or(settings);
         for (const StateUse& use : state_uses(*settings.op)) pools_.try_emplace(use.pool, widest, use, ledger.seats());
       }
     }
@@ -58,7 +59,7 @@ class Server {
       const Action action = schedule_.steps[number].action;
       if (action == Action::free) continue;
       served_.clear();
-      for (std::size_t member = 0; member < lineup_.size(); ++member) {
+      for (std::size_t member = 0; member < group_.size(); ++member) {
         if (decodes(*schedule_.members[member].settings.op) == (action == Action::prefill)) continue;
         progress = {number, member};
         Verdict verdict = call(number, member);
@@ -97,7 +98,7 @@ class Server {
 
   Verdict call(std::size_t number, std::size_t member) {
     const Step& step = schedule_.steps[number];
-    const Kernel& kernel = *lineup_[member];
+    const Kernel& kernel = *group_[member];
     const Case& base = schedule_.members[member].settings;
     const std::vector<Placed> batch = batch_for(number, *base.op);
     std::vector<SequencePlan> sequences;
@@ -134,10 +135,10 @@ class Server {
   // A schedule passes only if each kernel that was called passed a step.
   Verdict overall() const {
     std::optional<Verdict> total;
-    for (std::size_t member = 0; member < lineup_.size(); ++member) {
+    for (std::size_t member = 0; member < group_.size(); ++member) {
       std::optional<Verdict> own = totals_[member];
       if (!own) continue;
-      for (std::string& note : own->notes) note.insert(0, lineup_[member]->name + ": ");
+      for (std::string& note : own->notes) note.insert(0, group_[member]->name + ": ");
       if (own->status != Status::pass) return *own;
       absorb(total, *own);
     }
@@ -145,7 +146,7 @@ class Server {
   }
 
   const Schedule& schedule_;
-  const Lineup& lineup_;
+  const KernelGroup& group_;
   const JudgeOptions& options_;
   std::vector<std::optional<Verdict>> totals_;
   std::vector<std::vector<Placed>> batches_;
@@ -159,9 +160,9 @@ class Server {
 
 }  // namespace
 
-Verdict play(const Schedule& schedule, const Lineup& lineup, Device& device, const JudgeOptions& options,
+Verdict play(const Schedule& schedule, const KernelGroup& kernel_group, Device& device, const JudgeOptions& options,
              Progress& progress) {
-  return Server(schedule, lineup, device, options).play(progress);
+  return Server(schedule, kernel_group, device, options).play(progress);
 }
 
 }  // namespace radiance::scenario

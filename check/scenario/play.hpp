@@ -10,7 +10,7 @@ struct Progress {
 };
 
 /// Plays the steps in this process until one is wrong. `progress` is kept at the call that is running.
-Verdict play(const Schedule& schedule, const Lineup& lineup, Device& device, const JudgeOptions& options,
+Verdict play(const Schedule& schedule, const KernelGroup& kernel_group, Device& device, const JudgeOptions& options,
              Progress& progress);
 
 }  // namespace radiance::scenario

@@ -24,7 +24,7 @@ Player::Player(const std::vector<Kernel>& kernels, Device& device, const JudgeOp
             Schedule schedule = parse_schedule(text);
             for (Member& member : schedule.members)
               member.kernel = kernels_[parse_integer(member.kernel, "the kernel")].name;
-            return play(schedule, checked_lineup(schedule, kernels_), device, judging,
+            return play(schedule, checked_group(schedule, kernels_), device, judging,
                         (*progress_)[parse_integer(place, "the place")]);
           },
           single_use(std::move(isolation))) {}
@@ -32,10 +32,10 @@ Player::Player(const std::vector<Kernel>& kernels, Device& device, const JudgeOp
 bool Player::has_room() const { return std::ssize(started_) < std::min(2 * workers_.width(), places); }
 
 void Player::start(const Schedule& schedule) {
-  const Lineup lineup = checked_lineup(schedule, kernels_);
+  const KernelGroup kernel_group = checked_group(schedule, kernels_);
   Schedule numbered = schedule;
-  for (std::size_t i = 0; i < lineup.size(); ++i)
-    numbered.members[i].kernel = std::to_string(lineup[i] - kernels_.data());
+  for (std::size_t i = 0; i < kernel_group.size(); ++i)
+    numbered.members[i].kernel = std::to_string(kernel_group[i] - kernels_.data());
   const Index place = next_place_++ % places;
   (*progress_)[place] = {};
   started_.push_back({schedule, place, workers_.submit(fmt::format("{}={}", place, numbered.text()))});

@@ -97,11 +97,11 @@ Report run_scenarios(const std::vector<Kernel>& kernels, Device& device, const S
   const Runner runner(kernels, device, run);
   Report report{.device = device.description(), .shard = run.shard};
   report.shard.run = identity_of(kernels, device, options);
-  for (const Lineup& lineup : lineups(kernels)) {
+  for (const KernelGroup& kernel_group : kernel_groups(kernels)) {
     Player player = runner.player(run.judge);
     for (Index next = run.shard.index - 1, failures = 0; failures < run.failure_limit;) {
       for (; next < run.cases && player.has_room(); next += run.shard.count)
-        player.start(generate_schedule(lineup, next, options));
+        player.start(generate_schedule(kernel_group, next, options));
       if (player.is_idle()) break;
       const auto [schedule, outcome] = player.finish();
       report.results.push_back(runner.result_of(schedule, outcome, run.shrink && failures == 0));

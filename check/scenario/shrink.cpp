@@ -58,10 +58,11 @@ void add_smaller_batches(const Schedule& schedule, std::vector<Edit>& edits) {
 }
 
 // The partners follow the first kernel's sizes.
-void add_simpler_settings(const Schedule& schedule, const Lineup& lineup, std::vector<Edit>& edits) {
-  for (std::size_t i = 0; i < lineup.size(); ++i) {
+void add_simpler_settings(const Schedule& schedule, const KernelGroup& kernel_group, std::vector<Edit>& edits) {
+  for (std::size_t i = 0; i < kernel_group.size(); ++i) {
     const Case& settings = schedule.members[i].settings;
-    const Narrowing served = i == 0 ? jointly_served(lineup) : intersect(*settings.op, lineup[i]->serves, {});
+    const Narrowing served =
+        i == 0 ? jointly_served(kernel_group) : intersect(*settings.op, kernel_group[i]->serves, {});
     for (const Case& simpler : simpler_cases(settings, served)) {
       edits.emplace_back([=](Schedule& s) {
         s.members[i].settings = simpler;
@@ -81,7 +82,7 @@ std::optional<Schedule> edited(Schedule schedule, const Edit& edit, const std::v
     std::erase_if(schedule.steps, [](const Step& step) {
       return std::ranges::all_of(step.entries, &std::string::empty, &Entry::request);
     });
-    jointly_served(checked_lineup(schedule, kernels));
+    jointly_served(checked_group(schedule, kernels));
     return schedule.steps.empty() ? std::nullopt : std::optional(std::move(schedule));
   } catch (const InputError&) {
     return std::nullopt;
@@ -96,7 +97,7 @@ Schedule shrink_schedule(Schedule failing, const std::vector<Kernel>& kernels,
     std::vector<Edit> edits;
     add_removals(schedule, edits);
     add_smaller_batches(schedule, edits);
-    add_simpler_settings(schedule, checked_lineup(schedule, kernels), edits);
+    add_simpler_settings(schedule, checked_group(schedule, kernels), edits);
     return edits;
   };
   if (!edited(failing, [](Schedule&) {}, kernels)) return failing;

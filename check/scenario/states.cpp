@@ -93,16 +93,16 @@ Narrowing restricted_to(const Op& op, Narrowing narrowing) {
   return narrowing;
 }
 
-Narrowing jointly_served(const std::vector<const Kernel*>& lineup) {
-  const Op& first = find_op(lineup.front()->op);
+Narrowing jointly_served(const std::vector<const Kernel*>& kernel_group) {
+  const Op& first = find_op(kernel_group.front()->op);
   Narrowing joint;
-  for (const Kernel* kernel : lineup) {
+  for (const Kernel* kernel : kernel_group) {
     const Op& op = find_op(kernel->op);
     Narrowing served = kernel->serves;
     for (const StateUse& use : state_uses(op)) {
       if (served.contains("layout")) served.insert({op[use.read].name + ".layout", served.at("layout")});
     }
-    if (kernel != lineup.front())
+    if (kernel != kernel_group.front())
       std::erase_if(served,
                     [&](const auto& setting) { return setting.first == "layout" || !is_shared(op, setting.first); });
     joint = intersect(first, joint, restricted_to(first, served));

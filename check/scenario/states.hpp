@@ -30,7 +30,7 @@ bool is_shared(const Op& partner, const std::string& setting);
 /// The value of each setting of `partner` that follows from the first kernel's.
 Settings shared_settings(const Case& first, const Op& partner);
 /// What the first kernel serves, narrowed to what its partners can follow. Throws an InputError if that is nothing.
-Narrowing jointly_served(const std::vector<const Kernel*>& lineup);
+Narrowing jointly_served(const std::vector<const Kernel*>& kernel_group);
 /// The part of the narrowing that applies to the op.
 Narrowing restricted_to(const Op& op, Narrowing narrowing);
 

@@ -6,7 +6,7 @@
 
 #include "radiance/check/json.hpp"
 
-namespace radiance::wire {
+namespace radiance::protocol {
 namespace {
 
 // It comes before each message's text.
@@ -70,4 +70,4 @@ bool receive(int socket, Reply& reply) {
   return true;
 }
 
-}  // namespace radiance::wire
+}  // namespace radiance::protocol

@@ -3,7 +3,7 @@
 
 #include "radiance/check/verdict.hpp"
 
-namespace radiance::wire {
+namespace radiance::protocol {
 
 struct Request {
   std::string text;
@@ -25,4 +25,4 @@ bool send(int socket, const Reply& reply);
 bool receive(int socket, Request& request);
 bool receive(int socket, Reply& reply);
 
-}  // namespace radiance::wire
+}  // namespace radiance::protocol

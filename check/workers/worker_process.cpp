@@ -28,30 +28,30 @@ void require(bool succeeded) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), "cannot start a worker process");
 }
 
-wire::Reply reply_of(const std::function<Verdict()>& task) {
+protocol::Reply reply_of(const std::function<Verdict()>& task) {
   try {
     return {task()};
   } catch (const InputError& error) {
-    return {{}, wire::Error::input, error.what()};
+    return {{}, protocol::Error::input, error.what()};
   } catch (const NoDevice& error) {
-    return {{}, wire::Error::no_device, error.what()};
+    return {{}, protocol::Error::no_device, error.what()};
   } catch (const std::exception& error) {
-    return {{}, wire::Error::other, error.what()};
+    return {{}, protocol::Error::other, error.what()};
   }
 }
 
 void serve_requests(int socket, Board& board, Device& device, const Workers::Serve& serve) {
-  wire::Reply reply = reply_of([&] {
+  protocol::Reply reply = reply_of([&] {
     device.stream();
     return Verdict();
   });
   // Opening the device may have replaced signal handlers.
   board.adopt();
-  wire::Request request;
-  while (wire::send(socket, reply) && !reply.is_last && wire::receive(socket, request)) {
+  protocol::Request request;
+  while (protocol::send(socket, reply) && !reply.is_last && protocol::receive(socket, request)) {
     omp_set_num_threads(static_cast<int>(request.threads));
     reply = reply_of([&] { return serve(request.text); });
-    reply.is_last = (reply.verdict.is_wrong() || reply.error != wire::Error::none) && !is_usable(device);
+    reply.is_last = (reply.verdict.is_wrong() || reply.error != protocol::Error::none) && !is_usable(device);
     std::fflush(nullptr);
   }
 }

@@ -16,16 +16,16 @@ namespace {
 
 constexpr std::string_view hang_summary = "the kernel hangs";
 
-wire::Reply crash(std::string summary) {
-  wire::Reply reply;
+protocol::Reply crash(std::string summary) {
+  protocol::Reply reply;
   reply.verdict.add({.kind = "crash", .summary = std::move(summary)});
   return reply;
 }
 
-Verdict unwrap(wire::Reply reply) {
-  if (reply.error == wire::Error::input) throw InputError(reply.message);
-  if (reply.error == wire::Error::no_device) throw NoDevice(reply.message);
-  if (reply.error == wire::Error::other) throw std::runtime_error(reply.message);
+Verdict unwrap(protocol::Reply reply) {
+  if (reply.error == protocol::Error::input) throw InputError(reply.message);
+  if (reply.error == protocol::Error::no_device) throw NoDevice(reply.message);
+  if (reply.error == protocol::Error::other) throw std::runtime_error(reply.message);
   return std::move(reply.verdict);
 }
 
@@ -48,8 +48,8 @@ class Workers::Pool {
   Index width() const { return std::max<Index>(width_, 1); }
   bool has_lost_device() const { return has_lost_device_; }
 
-  Ticket submit(std::string request, double patience) {
-    queue_.emplace(next_ticket_, Job{std::move(request), patience});
+  Ticket submit(std::string request, double time_scale) {
+    queue_.emplace(next_ticket_, Job{std::move(request), time_scale});
     return next_ticket_++;
   }
 
@@ -74,7 +74,7 @@ class Workers::Pool {
  private:
   struct Job {
     std::string request;
-    double patience;
+    double time_scale;
   };
 
   struct Worker {
@@ -84,14 +84,14 @@ class Workers::Pool {
     bool is_ready = false;
     std::optional<Ticket> ticket;
     bool is_cancelled = false;
-    double patience = 1;
+    double time_scale = 1;
   };
 
   Verdict serve_here(const Job& job) {
     if (isolation_.rehearse) {
       std::vector<std::string> requests{job.request};
       for (const auto& [ticket, later] : queue_) requests.push_back(later.request);
-      if (std::optional<Verdict> verdict = isolation_.rehearse(requests, job.patience)) return std::move(*verdict);
+      if (std::optional<Verdict> verdict = isolation_.rehearse(requests, job.time_scale)) return std::move(*verdict);
     }
     Verdict verdict = serve_(job.request);
     has_lost_device_ = verdict.is_wrong() && !is_usable(device_);
@@ -106,8 +106,8 @@ class Workers::Pool {
       const auto job = queue_.extract(queue_.contains(urgent) ? urgent : queue_.begin()->first);
       worker.ticket = job.key();
       worker.is_cancelled = false;
-      worker.patience = job.mapped().patience;
-      wire::send(worker.process.socket(), wire::Request{job.mapped().request, threads});
+      worker.time_scale = job.mapped().time_scale;
+      protocol::send(worker.process.socket(), protocol::Request{job.mapped().request, threads});
     }
     // GPU contexts are slow to open and hold each other up, so the pool at most doubles at a time.
     const Index ready = std::ranges::count(workers_, true, &Worker::is_ready);
@@ -135,13 +135,13 @@ class Workers::Pool {
 
   // Returns whether the worker goes on.
   bool hear(Worker& worker) {
-    wire::Reply reply;
-    if (!wire::receive(worker.process.socket(), reply)) {
+    protocol::Reply reply;
+    if (!protocol::receive(worker.process.socket(), reply)) {
       const std::string cause = worker.process.cause_of_death();
-      reply = worker.is_ready ? crash(cause) : wire::Reply{{}, wire::Error::no_device, cause};
+      reply = worker.is_ready ? crash(cause) : protocol::Reply{{}, protocol::Error::no_device, cause};
       reply.is_last = true;
     }
-    if (!worker.is_ready && reply.error != wire::Error::none) {
+    if (!worker.is_ready && reply.error != protocol::Error::none) {
       // The device may have no room for one more context.
       width_ = std::ssize(workers_) - 1;
       if (width_ == 0) throw NoDevice("a worker process cannot open the device: " + reply.message);
@@ -154,17 +154,17 @@ class Workers::Pool {
   }
 
   bool is_in_time(Worker& worker) {
-    const Patience usual = device_.patience();
+    const TimeLimit usual = device_.time_limit();
     const double seconds = worker.process.kernel_seconds();
-    const double limit = worker.patience * (isolation_.timeout.value_or(usual.seconds) +
-                                            worker.process.kernel_work() * usual.seconds_per_element);
+    const double limit = worker.time_scale * (isolation_.timeout.value_or(usual.seconds) +
+                                              worker.process.kernel_work() * usual.seconds_per_element);
     if (seconds <= limit) return true;
     finish(worker, crash(fmt::format("{}: it was stopped after {:.2g} s. If it is only slow, raise the timeout",
                                      hang_summary, limit)));
     return false;
   }
 
-  void finish(Worker& worker, wire::Reply reply) {
+  void finish(Worker& worker, protocol::Reply reply) {
     if (worker.ticket && !worker.is_cancelled) replies_.emplace(*worker.ticket, std::move(reply));
     worker.ticket.reset();
   }
@@ -177,7 +177,7 @@ class Workers::Pool {
   bool has_lost_device_ = false;
   Ticket next_ticket_ = 0;
   std::map<Ticket, Job> queue_;
-  std::map<Ticket, wire::Reply> replies_;
+  std::map<Ticket, protocol::Reply> replies_;
   std::list<Worker> workers_;
   std::list<Worker> leaving_;
   Index opened_ = 0;  ///< How many workers have ever been ready.
@@ -189,8 +189,8 @@ Workers::~Workers() = default;
 
 Index Workers::width() const { return pool_->width(); }
 bool Workers::has_lost_device() const { return pool_->has_lost_device(); }
-Workers::Ticket Workers::submit(std::string request, double patience) {
-  return pool_->submit(std::move(request), patience);
+Workers::Ticket Workers::submit(std::string request, double time_scale) {
+  return pool_->submit(std::move(request), time_scale);
 }
 Verdict Workers::wait(Ticket ticket) { return pool_->wait(ticket); }
 void Workers::cancel(Ticket ticket) { pool_->cancel(ticket); }

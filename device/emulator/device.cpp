@@ -15,7 +15,7 @@ class EmulatedDevice final : public Device {
   std::string backend() const override { return "emulator"; }
   std::string description() const override { return "the CPU emulator"; }
   Index most_workers() const override { return 256; }
-  Patience patience() const override { return {2, 1e-5}; }
+  TimeLimit time_limit() const override { return {2, 1e-5}; }
 
   void configure(const Settings& settings) override {
     const auto has = [&](const char* name, const char* value) {

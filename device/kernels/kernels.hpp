@@ -6,7 +6,7 @@ namespace radiance::kernels {
 
 void add_conv(std::vector<Kernel>& kernels);
 void add_gemm(std::vector<Kernel>& kernels);
-void add_glue(std::vector<Kernel>& kernels);
+void add_norms_and_gates(std::vector<Kernel>& kernels);
 void add_gdn_decode(std::vector<Kernel>& kernels);
 void add_gdn_stages(std::vector<Kernel>& kernels);
 void add_gdn_prefill(std::vector<Kernel>& kernels);
@@ -16,8 +16,8 @@ void add_nvfp4(std::vector<Kernel>& kernels);
 /// An explicit list, because linkers drop objects that only register themselves.
 inline std::vector<Kernel> built_in() {
   std::vector<Kernel> kernels;
-  for (const auto add :
-       {add_conv, add_gemm, add_glue, add_gdn_decode, add_gdn_stages, add_gdn_prefill, add_gdn_conv_prep, add_nvfp4})
+  for (const auto add : {add_conv, add_gemm, add_norms_and_gates, add_gdn_decode, add_gdn_stages, add_gdn_prefill,
+                         add_gdn_conv_prep, add_nvfp4})
     add(kernels);
   return kernels;
 }

@@ -140,7 +140,7 @@ void bind_session(nb::module_& module) {
   nb::class_<Rehearsal>(module, "Rehearsal")
       .def(nb::init<nb::object, nb::object, Index, std::optional<double>>(), "memory"_a, "prepare"_a, "workers"_a,
            "timeout"_a.none())
-      .def("attempt", &Rehearsal::attempt, "subjects"_a, "patience"_a, without_gil)
+      .def("attempt", &Rehearsal::attempt, "subjects"_a, "time_scale"_a, without_gil)
       .def("close", &Rehearsal::close);
   module.def("set_building", set_building, "is_building"_a);
   module.attr("not_capturable") = not_capturable;

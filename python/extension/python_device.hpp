@@ -40,7 +40,7 @@ class PythonDevice : public Device {
   std::string description() const override { return description_; }
   std::string profile() const override { return profile_; }
   /// A plain Python loop over the elements is a right kernel too.
-  Patience patience() const override { return {20, vendor_ ? 1e-6 : 3e-5}; }
+  TimeLimit time_limit() const override { return {20, vendor_ ? 1e-6 : 3e-5}; }
 
   void configure(const Settings& settings) override { settings_ = settings; }
 

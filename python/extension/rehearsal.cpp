@@ -72,11 +72,11 @@ Rehearsal::Rehearsal(nb::object memory, nb::object prepare, Index workers, std::
           std::in_place, device_, [this](const std::string& subject) { return serve(subject); },
           Isolation{workers, timeout, stop_on_ctrl_c}) {}
 
-std::string Rehearsal::attempt(const std::vector<std::string>& subjects, double patience) {
+std::string Rehearsal::attempt(const std::vector<std::string>& subjects, double time_scale) {
   const std::string& first = subjects.at(0);
   for (const std::string& subject : subjects) {
     if (!started_.contains(subject))
-      started_[subject] = workers_.value().submit(subject, subject == first ? patience : 1);
+      started_[subject] = workers_.value().submit(subject, subject == first ? time_scale : 1);
   }
   Verdict verdict = workers_.value().wait(started_.extract(first).mapped());
   if (verdict.is_wrong() && !is_hang(verdict) && touches_gaps(first))

@@ -19,7 +19,7 @@ class Rehearsal {
   /// - crashed, if the kernel ended its process, hung or lost the GPU;
   /// - declined, if it may not be given a case with unmapped gaps;
   /// - else pass, with the notes of the verdict.
-  std::string attempt(const std::vector<std::string>& subjects, double patience);
+  std::string attempt(const std::vector<std::string>& subjects, double time_scale);
   /// Ends the workers.
   void close() { workers_.reset(); }
 

@@ -24,8 +24,8 @@ std::optional<Verdict> refuse(const PythonKernel& kernel, const Settings& settin
 
 }  // namespace
 
-std::optional<Verdict> Session::rehearse(const std::vector<std::string>& subjects, double patience) const {
-  const std::optional<std::string> result = rehearse_(subjects, patience);
+std::optional<Verdict> Session::rehearse(const std::vector<std::string>& subjects, double time_scale) const {
+  const std::optional<std::string> result = rehearse_(subjects, time_scale);
   return result ? std::optional(result_from_json(*result).verdict) : std::nullopt;
 }
 
@@ -37,9 +37,9 @@ std::string Session::run(const PythonKernel& kernel, const PythonKernel* baselin
     failed += result.verdict.is_wrong() ? 1 : 0;
     in_python([&] { progress(++done, failed); });
   };
-  options.isolation.rehearse = [&](std::vector<std::string> requests, double patience) {
+  options.isolation.rehearse = [&](std::vector<std::string> requests, double time_scale) {
     std::ranges::transform(requests, requests.begin(), case_line_of);
-    return rehearse(requests, patience);
+    return rehearse(requests, time_scale);
   };
   KernelRun run{device_.bind(kernel), std::move(options)};
   if (baseline != nullptr) run.twin = device_.bind(*baseline);

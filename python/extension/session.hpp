@@ -24,7 +24,7 @@ class Session {
   void record(const PythonKernel& kernel, const std::string& line, const std::string& path, const Settings& meta);
 
  private:
-  std::optional<Verdict> rehearse(const std::vector<std::string>& subjects, double patience = 1) const;
+  std::optional<Verdict> rehearse(const std::vector<std::string>& subjects, double time_scale = 1) const;
 
   PythonDevice device_;
   Rehearse rehearse_;

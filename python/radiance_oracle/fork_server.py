@@ -47,13 +47,13 @@ class RemoteRehearsal:
         self._opening: tuple[Any, ...] | None = (memory, kernels, workers, timeout)
         self._is_in_step = True
 
-    def attempt(self, subjects: Sequence[str], patience: float) -> str:
+    def attempt(self, subjects: Sequence[str], time_scale: float) -> str:
         self._is_in_step = False
         try:
             if self._opening:
                 self._connection.send((os.getcwd(), dict(os.environ), sys.path, *self._opening))
                 self._opening = None
-            self._connection.send((subjects, patience))
+            self._connection.send((subjects, time_scale))
             answer = self._connection.recv()
         except (EOFError, OSError) as error:
             raise NoDevice("the process that starts workers has ended") from error

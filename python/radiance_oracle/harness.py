@@ -28,10 +28,10 @@ class Harness:
     ) -> Outcome:
         """Starts the job again whenever it shows something new about the kernels."""
 
-        def rehearse(subjects: list[str], patience: float) -> str | None:
+        def rehearse(subjects: list[str], time_scale: float) -> str | None:
             if on_case is not None:
                 on_case(subjects[0])
-            return self.isolation.rehearse(subjects, patience)
+            return self.isolation.rehearse(subjects, time_scale)
 
         while True:
             with contextlib.suppress(Relearned):

@@ -21,7 +21,7 @@ from .memory import TorchMemory
 
 
 class _Rehearsal(Protocol):
-    def attempt(self, subjects: Sequence[str], patience: float) -> str: ...
+    def attempt(self, subjects: Sequence[str], time_scale: float) -> str: ...
     def close(self) -> None: ...
 
 
@@ -80,17 +80,17 @@ class Isolation:
         )
         return [exposed] if self.is_exposed else self._gap_notes
 
-    def rehearse(self, subjects: list[str], patience: float) -> str | None:
+    def rehearse(self, subjects: list[str], time_scale: float) -> str | None:
         """The result of the first subject, if it must not run in this process."""
         self._stuck = self._memory.why_not_capturable = ""
         if self._rehearsal is None:
             return None
         try:
-            text = self._rehearsal.attempt(subjects, patience)
+            text = self._rehearsal.attempt(subjects, time_scale)
         except NoDevice as error:
             raise self._try_another_way(str(error)) from None
         if self._doubts_fork and json.loads(text)["status"] == "crashed":
-            text = self._second_opinion(subjects[0], patience) or text
+            text = self._second_opinion(subjects[0], time_scale) or text
         self._doubts_fork = False
         result = json.loads(text)
         if result["status"] == "declined" and self._learns:
@@ -105,14 +105,14 @@ class Isolation:
                 self._memory.why_not_capturable = note.partition(": ")[2]
         return None
 
-    def _second_opinion(self, subject: str, patience: float) -> str | None:
+    def _second_opinion(self, subject: str, time_scale: float) -> str | None:
         """Some thread pools, such as JAX's, end or hang in any forked child. Then workers are started another way."""
         other = next(self._ways, None)
         if other is None:
             return None
         with contextlib.ExitStack() as unless_kept, contextlib.suppress(NoDevice):
             unless_kept.callback(other.close)
-            text = other.attempt([subject], patience)
+            text = other.attempt([subject], time_scale)
             result = json.loads(text)
             if result["status"] == "pass" and not any(note.startswith(worker.STUCK) for note in result["notes"]):
                 unless_kept.pop_all()

@@ -60,8 +60,8 @@ TEST_F(Scenario, RightKernelsPass) {
 
 TEST_F(Scenario, SchedulesHaveEveryKindOfStepAndSurviveAsText) {
   const std::vector<Kernel> kernels{built_in("gdn_prefill"), built_in("gdn_decode")};
-  const std::vector<Lineup> formed = lineups(kernels);
-  ASSERT_EQ(formed, (std::vector<Lineup>{{&kernels[1], kernels.data()}}));
+  const std::vector<KernelGroup> formed = kernel_groups(kernels);
+  ASSERT_EQ(formed, (std::vector<KernelGroup>{{&kernels[1], kernels.data()}}));
   std::string all;
   for (Index index = 0; index < 20; ++index) {
     const Schedule schedule = generate_schedule(formed.front(), index, options);
@@ -78,12 +78,12 @@ TEST_F(Scenario, KeepsToWhatAKernelServes) {
   kernels[0].serves["mode"] = {"plain"};
   kernels[1].serves["taps"] = {"3"};
   for (Index index = 0; index < 10; ++index) {
-    const Schedule schedule = generate_schedule(lineups(kernels).front(), index, options);
+    const Schedule schedule = generate_schedule(kernel_groups(kernels).front(), index, options);
     EXPECT_FALSE(mentions(schedule.text(), "verify"));
     for (const Member& member : schedule.members) EXPECT_EQ(member.settings.integer("taps"), 3);
   }
   kernels[0].serves["taps"] = {"4"};
-  EXPECT_EQ(lineups(kernels).size(), 2);
+  EXPECT_EQ(kernel_groups(kernels).size(), 2);
 }
 
 TEST_F(Scenario, IgnoredRollbackShrinksToPartialAcceptance) {

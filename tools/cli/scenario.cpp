@@ -58,7 +58,7 @@ struct ScenarioCommand {
   }
 
   static Report run_generated(const Backend& backend, ScenarioOptions options) {
-    const Index formed = std::ssize(lineups(backend.kernels));
+    const Index formed = std::ssize(kernel_groups(backend.kernels));
     if (formed == 0) throw InputError("none of the kernels carries state from call to call");
     const Shard& shard = options.run.shard;
     const Index total = formed * ceil_div(options.run.cases - shard.index + 1, shard.count);

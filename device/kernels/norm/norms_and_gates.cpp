@@ -115,7 +115,7 @@ void launch_norm(const Launch& call) {
 
 }  // namespace
 
-void add_glue(std::vector<Kernel>& kernels) {
+void add_norms_and_gates(std::vector<Kernel>& kernels) {
   kernels.push_back(
       {.name = "gdn_gating", .op = "gdn_gating", .launch = launch_gating, .recipe = "plain", .laws = unsplit_laws()});
   for (const char* op : {"l2norm", "gated_rmsnorm"})

@@ -55,7 +55,7 @@ void add_linear(Subjects& subjects) {
   gemv.legal("hopper", {.dot = on_hopper});
 }
 
-void add_glue(Subjects& subjects) {
+void add_norms_and_gates(Subjects& subjects) {
   const Table gating(subjects, "gdn_gating");
   gating.legal("plain", {});
   gating.legal("fast-with-16-bit-beta", {.math = fast_math(), .beta = to_dtype});
@@ -146,7 +146,7 @@ void add_prefill(Subjects& subjects) {
 }  // namespace
 
 void add_legal_variants(Subjects& subjects) {
-  for (const auto add : {add_conv, add_linear, add_glue, add_decode, add_stages, add_prefill}) add(subjects);
+  for (const auto add : {add_conv, add_linear, add_norms_and_gates, add_decode, add_stages, add_prefill}) add(subjects);
 }
 
 }  // namespace radiance::selftest

@@ -23,7 +23,7 @@ class Table {
 
 void add_conv_faults(Subjects& subjects);
 void add_linear_faults(Subjects& subjects);
-void add_glue_faults(Subjects& subjects);
+void add_norms_and_gates_faults(Subjects& subjects);
 void add_decode_faults(Subjects& subjects);
 void add_chunk_faults(Subjects& subjects);
 void add_legal_variants(Subjects& subjects);

@@ -16,13 +16,13 @@ struct ScenarioOptions {
 };
 
 /// Kernels that serve the same states: a decode kernel, and the prefill kernels that fit it. The first sets the sizes.
-using Lineup = std::vector<const Kernel*>;
+using KernelGroup = std::vector<const Kernel*>;
 
 /// Every kernel of an op that carries state is in at least one line-up. The others are in none.
-std::vector<Lineup> lineups(const std::vector<Kernel>& kernels);
+std::vector<KernelGroup> kernel_groups(const std::vector<Kernel>& kernels);
 
 /// Schedule `index` of the endless series that the seed names.
-Schedule generate_schedule(const Lineup& lineup, Index index, const ScenarioOptions& options = {});
+Schedule generate_schedule(const KernelGroup& kernel_group, Index index, const ScenarioOptions& options = {});
 
 /// Runs one schedule, and shrinks it if it fails. The result's subject and shrunk line are schedules. Throws an
 /// InputError if a member is not among `kernels`, or the members' states do not agree.

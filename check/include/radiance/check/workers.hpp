@@ -17,7 +17,7 @@ struct Isolation {
   std::function<bool()> should_stop;
   /// For kernels that run in this process. It is asked first, with the request and those that come after it. A verdict
   /// that it gives stands, and the kernel is not run here.
-  std::function<std::optional<Verdict>(const std::vector<std::string>& requests, double patience)> rehearse;
+  std::function<std::optional<Verdict>(const std::vector<std::string>& requests, double time_scale)> rehearse;
   /// Whether each request gets a fresh process.
   bool is_single_use = false;
 };
@@ -42,13 +42,13 @@ class Workers {
   /// Whether a kernel in this very process has left the device unusable.
   bool has_lost_device() const;
 
-  /// `patience` scales the timeout.
-  Ticket submit(std::string request, double patience = 1);
+  /// `time_scale` scales the timeout.
+  Ticket submit(std::string request, double time_scale = 1);
   /// Work is handed out only during this call. If `serve` threw, so does this: an InputError and a NoDevice keep their
   /// type.
   Verdict wait(Ticket ticket);
   void cancel(Ticket ticket);
-  Verdict run(std::string request, double patience = 1) { return wait(submit(std::move(request), patience)); }
+  Verdict run(std::string request, double time_scale = 1) { return wait(submit(std::move(request), time_scale)); }
 
  private:
   class Pool;

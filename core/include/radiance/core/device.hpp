@@ -12,7 +12,7 @@
 namespace radiance {
 
 /// How long a launch may take before it counts as hung.
-struct Patience {
+struct TimeLimit {
   double seconds;
   double seconds_per_element;
 };
@@ -33,7 +33,7 @@ class Device {
   virtual Index most_workers() const { return 0; }
   /// Starts one of them. A binding's interpreter has to be told.
   virtual pid_t fork_worker() { return fork(); }
-  virtual Patience patience() const { return {20, 1e-7}; }
+  virtual TimeLimit time_limit() const { return {20, 1e-7}; }
 
   /// Takes what applies to it from a case's settings, such as the emulator's wave size.
   virtual void configure(const Settings& /*settings*/) {}

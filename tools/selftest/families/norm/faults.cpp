@@ -78,7 +78,7 @@ void add_rmsnorm(const Table& table) {
 
 }  // namespace
 
-void add_glue_faults(Subjects& subjects) {
+void add_norms_and_gates_faults(Subjects& subjects) {
   add_gating({subjects, "gdn_gating"});
   add_l2norm({subjects, "l2norm"});
   add_rmsnorm({subjects, "gated_rmsnorm"});
