@@ -20,9 +20,8 @@ radiance_numerics(radiance_numerics)
 
 # The same source again for AVX2 and AVX-512. glibc's loader takes the best that the processor has from the
 # glibc-hwcaps folders beside the baseline library.
-set(RADIANCE_VECTOR_LEVELS "")
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND NOT CMAKE_BUILD_TYPE STREQUAL Sanitize)
-  set(RADIANCE_VECTOR_LEVELS x86-64-v3 x86-64-v4)
+  set(RADIANCE_VECTOR_LEVELS x86-64-v3 x86-64-v4 CACHE STRING "The levels of x86-64 that get numerics of their own")
 endif()
 foreach(level IN LISTS RADIANCE_VECTOR_LEVELS)
   radiance_numerics(radiance_numerics_${level} -march=${level} -mprefer-vector-width=512)

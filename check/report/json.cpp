@@ -85,6 +85,7 @@ void fields(auto& io, Is<Verdict> auto& verdict) {
   io("findings", verdict.findings);
   io("outputs", verdict.outputs);
   io("notes", verdict.notes);
+  io.optional("marks", verdict.marks, !verdict.marks.empty());
   io.require(!verdict.is_wrong() || !verdict.findings.empty(), "a failure has no findings");
 }
 
@@ -152,6 +153,8 @@ void fields(auto& io, Is<Report> auto& report) {
   if (const Result* bad = first_bad_call(report)) io.derived("first_bad_call", bad->subject);
   io("shard", report.shard);
   io("coverage", report.coverage);
+  io.optional("notes", report.notes, true);
+  io.optional("cut_short", report.is_cut_short, report.is_cut_short);
 }
 
 template <class T>

@@ -48,6 +48,8 @@ struct Report {
   /// By kernel, then by feature such as "x unaligned": how many cases had it and passed. 0 marks a gap.
   std::map<std::string, std::map<std::string, Index>> coverage;
   std::map<std::string, Passes> unlisted;  ///< By op.
+  std::vector<std::string> notes;          ///< About the whole run or folder.
+  bool is_cut_short = false;               ///< Some of the work is missing, so no failure is not yet a pass.
 
   Index count(Status status) const;
   /// 0: something passed and nothing failed. 1: a wrong result. 2: unreadable input. 3: nothing was shown.

@@ -78,6 +78,7 @@ struct Verdict {
   std::vector<Finding> findings;
   std::vector<OutputSummary> outputs;
   std::vector<std::string> notes;  ///< Likely causes, what was not checked, or why the kernel declined.
+  std::vector<std::string> marks;  ///< Facts that code acts on, by name, so that none depends on a note's wording.
 
   bool is_wrong() const { return status == Status::fail || status == Status::crashed; }
   /// Makes the verdict a failure.
