@@ -10,14 +10,6 @@
 namespace radiance::golden {
 namespace {
 
-// The signature follows the user block, whose size is 0 or a power of two from 512.
-bool is_hdf5(std::string_view text) {
-  for (std::size_t offset = 0; offset < text.size(); offset = std::max<std::size_t>(512, 2 * offset)) {
-    if (text.substr(offset).starts_with("\x89HDF\r\n\x1a\n")) return true;
-  }
-  return false;
-}
-
 Container read_any(const Bytes& file, const std::filesystem::path& path, const Wanted& wanted) {
   const std::string_view text = file.text();
   if (text.empty()) throw InputError("the file is empty");
@@ -77,6 +69,19 @@ void read_pool_rest(const Container& container, const std::string& name, Capture
 }
 
 }  // namespace
+
+// The signature follows the user block, whose size is 0 or a power of two from 512.
+bool is_hdf5(std::string_view text) {
+  for (std::size_t offset = 0; offset < text.size(); offset = std::max<std::size_t>(512, 2 * offset)) {
+    if (text.substr(offset).starts_with("\x89HDF\r\n\x1a\n")) return true;
+  }
+  return false;
+}
+
+bool has_tensor_name(const std::filesystem::path& path) {
+  return contains({".h5", ".hdf5", ".hdf", ".safetensors", ".npy", ".npz", ".pt", ".pth", ".bin", ".raw"},
+                  lower_case(path.extension().string()));
+}
 
 Container read_container(const Bytes& file, const std::filesystem::path& path, const Wanted& wanted) {
   Container container = read_any(file, path, wanted);

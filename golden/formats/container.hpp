@@ -46,6 +46,9 @@ struct Container {
 /// Says which keys to load. A tensor that is not wanted costs nothing, and may be of any type.
 using Wanted = std::function<bool(std::string_view key)>;
 
+bool is_hdf5(std::string_view text);
+bool has_tensor_name(const std::filesystem::path& path);
+
 /// Tells the format from the contents. HDF5 is opened again by its path.
 Container read_container(const Bytes& file, const std::filesystem::path& path, const Wanted& wanted);
 Container read_hdf5(const Bytes& file, const std::filesystem::path& path, const Wanted& wanted);
