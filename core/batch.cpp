@@ -78,7 +78,7 @@ std::vector<bool> check_slots(const std::string& name, const Tensor& slots, cons
 void mark_padded(const Op& op, const Tensors& inputs, Index null_slot, std::vector<Sequence>& sequences) {
   const std::string* earlier = nullptr;
   for (const OperandSpec& pool : op.operands) {
-    if (pool.direction != Direction::state) continue;
+    if (!pool.is_pool()) continue;
     const std::string& name = op[pool.slots].name;
     const auto padded =
         check_slots(name, inputs.at(name), pool.name, inputs.at(pool.name).shape[0], sequences, null_slot);

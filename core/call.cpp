@@ -38,7 +38,8 @@ void check_names(const Op& op, const Capture& capture) {
 
 void check_presence(const Op& op, const Capture& capture) {
   for (const OperandSpec& spec : op.operands) {
-    if (spec.direction != Direction::output && !spec.optional && !capture.inputs.contains(spec.name)) {
+    if (spec.optional && !capture.inputs.contains(spec.name) && !capture.outputs.contains(spec.name)) continue;
+    if (spec.direction != Direction::output && !capture.inputs.contains(spec.name)) {
       throw InputError(fmt::format("the operand inputs/{} is missing", spec.name));
     }
     if (spec.direction != Direction::input && !capture.outputs.contains(spec.name)) {
@@ -47,20 +48,23 @@ void check_presence(const Op& op, const Capture& capture) {
   }
 }
 
-void bind_format(const OperandSpec& spec, const std::string& path, Tensor& tensor) {
-  const std::optional<Format> fixed = parse_format(spec.format);
-  const bool is_code = fixed && is_float(*fixed) && info(*fixed).bytes == 1;
-  if (is_code && tensor.format == Format::u8) tensor.format = *fixed;
-  std::string_view wanted = "bf16, f16 or f32";
-  bool fits = tensor.format == Format::bf16 || tensor.format == Format::f16 || tensor.format == Format::f32;
-  if (is_code) {
-    wanted = name(*fixed);
-    fits = tensor.format == *fixed;
-  } else if (spec.role != Role::data) {
-    wanted = "an integer type";
-    fits = !is_float(tensor.format);
+void bind_format(const Op& op, const OperandSpec& spec, const std::string& path, Tensor& tensor) {
+  const std::vector<Format> declared = op.formats_of(spec);
+  // Plain bytes are the operand's codes, if those can have only one format.
+  if (tensor.format == Format::u8 && declared.size() == 1 && domain_of(declared[0]) == Domain::code)
+    tensor.format = declared[0];
+  std::vector<std::string> wanted;
+  for (const Format format : declared) {
+    const bool is_real = domain_of(format) == Domain::real && format != Format::f64;
+    const bool is_index = domain_of(format) == Domain::index;
+    if (tensor.format == format || (is_index && !is_float(tensor.format) && !is_packed(tensor.format)) ||
+        (is_real && domain_of(tensor.format) == Domain::real && tensor.format != Format::f64)) {
+      return;
+    }
+    const std::string word(is_real ? "bf16, f16 or f32" : is_index ? "an integer type" : name(format));
+    if (!contains(wanted, word)) wanted.push_back(word);
   }
-  if (!fits) throw InputError(fmt::format("{} has dtype {}, but must be {}", path, name(tensor.format), wanted));
+  throw InputError(fmt::format("{} has dtype {}, but must be {}", path, name(tensor.format), join(wanted, " or ")));
 }
 
 // Finds the form of the tensor's rank, dropping a leading batch axis of 1 if there is none.
@@ -136,15 +140,21 @@ void resolve_automatic(const Op& op, const Sizes& sizes, Settings& params) {
   }
 }
 
-Call::Call(const Op& op, Capture capture)
-    : op_(&op), capture_(std::move(capture)), sizes_{Shape(op.axes.size(), unknown)}, forms_(op.operands.size()) {
-  check_presence(op, capture_);
-  check_names(op, capture_);
+Call::Call(const Op& op, Capture capture) : Call({std::shared_ptr<const Op>(), &op}, std::move(capture)) {}
+
+Call::Call(std::shared_ptr<const Op> op, Capture capture)
+    : op_(std::move(op)),
+      capture_(std::move(capture)),
+      sizes_{Shape(op_->axes.size(), unknown)},
+      forms_(op_->operands.size()) {
+  check_presence(*op_, capture_);
+  check_names(*op_, capture_);
   bind_params();
   bind_shapes();
-  if (op.batch) bind_batch();
+  if (op_->batch) bind_batch();
   complete_sizes();
-  resolve_automatic(op, sizes_, capture_.params);
+  check_indices();
+  resolve_automatic(*op_, sizes_, capture_.params);
 }
 
 const Tensor* Call::input(Operand operand) const { return find(capture_.inputs, op()[operand].name); }
@@ -180,7 +190,7 @@ void Call::bind_shapes() {
       if (found == tensors->end()) continue;
       Tensor& tensor = found->second;
       const std::string path = group + spec.name;
-      bind_format(spec, path, tensor);
+      bind_format(op(), spec, path, tensor);
       forms_[id] = &bind_form(op(), spec, path, capture_, tensor);
       for (Index position = 0; position < tensor.rank(); ++position) {
         const int axis = forms_[id]->axes[position].id;
@@ -234,6 +244,19 @@ void Call::complete_sizes() {
       const std::string multiple = axis.multiple > 1 ? fmt::format(" and a multiple of {}", axis.multiple) : "";
       throw InputError(fmt::format("inconsistent shapes: {} ({}) is {}, but must be at least {}{}; the inputs are {}",
                                    axis.name, axis.doc, size, axis.min, multiple, all_shapes(*this)));
+    }
+  }
+}
+
+void Call::check_indices() const {
+  for (const OperandSpec& spec : op().operands) {
+    const Tensor* const tensor = find(capture_.inputs, spec.name);
+    if (!spec.indexes || tensor == nullptr || spec.direction == Direction::output) continue;
+    for (const double position : tensor->values()) {
+      if (position < 0 || position >= static_cast<double>(sizes_[*spec.indexes])) {
+        throw InputError(fmt::format("inputs/{} holds {}, out of range: {} is {}", spec.name, position,
+                                     op()[*spec.indexes].name, sizes_[*spec.indexes]));
+      }
     }
   }
 }

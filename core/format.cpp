@@ -12,7 +12,7 @@
 namespace radiance {
 namespace {
 
-constexpr std::array<FormatInfo, 13> formats{{
+constexpr std::array<FormatInfo, 15> formats{{
     {Format::bf16, "bf16", 2, 8, 7, 127, true, Specials::ieee},
     {Format::f16, "f16", 2, 5, 10, 15, true, Specials::ieee},
     {Format::f32, "f32", 4, 8, 23, 127, true, Specials::ieee},
@@ -26,9 +26,11 @@ constexpr std::array<FormatInfo, 13> formats{{
     {Format::i64, "i64", 8, 0, 0, 0, true, Specials::integer},
     {Format::u8, "u8", 1, 0, 0, 0, false, Specials::integer},
     {Format::boolean, "bool", 1, 0, 0, 0, false, Specials::integer},
+    {Format::i8, "i8", 1, 0, 0, 0, true, Specials::integer},
+    {Format::u4x2, "u4x2", 1, 0, 0, 0, false, Specials::integer},
 }};
 
-constexpr std::array<std::pair<std::string_view, Format>, 23> synonyms{{
+constexpr std::array<std::pair<std::string_view, Format>, 24> synonyms{{
     {"bfloat16", Format::bf16},
     {"float16", Format::f16},
     {"half", Format::f16},
@@ -47,6 +49,7 @@ constexpr std::array<std::pair<std::string_view, Format>, 23> synonyms{{
     {"float8_e8m0fnu", Format::e8m0},
     {"f8_e8m0", Format::e8m0},
     {"float4_e2m1fn_x2", Format::e2m1x2},
+    {"int8", Format::i8},
     {"int32", Format::i32},
     {"int64", Format::i64},
     {"long", Format::i64},
@@ -62,6 +65,9 @@ std::uint64_t sign_bit(const FormatInfo& f) { return std::uint64_t{1} << (f.expo
 int lowest_exponent(const FormatInfo& f) { return (f.is_signed ? 1 : 0) - f.bias; }
 
 std::uint64_t largest_code(const FormatInfo& f) {
+  if (f.format == Format::boolean) return 1;
+  if (f.format == Format::u4x2) return 15;
+  if (f.specials == Specials::integer) return ~std::uint64_t{0} >> (64 - 8 * f.bytes + (f.is_signed ? 1 : 0));
   const std::uint64_t ones = sign_bit(f) - 1;
   if (f.specials == Specials::ieee) return ones - (std::uint64_t{1} << f.mantissa_bits);
   return f.specials == Specials::nan_all_ones ? ones - 1 : ones;
@@ -91,6 +97,8 @@ std::uint64_t magnitude_code(const FormatInfo& f, double magnitude, Rounding rou
 
 std::int64_t ordinal(const FormatInfo& f, std::uint64_t bits) {
   if (f.format == Format::i32) return static_cast<std::int32_t>(bits);
+  if (f.format == Format::i8) return static_cast<std::int64_t>((bits & 0xFF) ^ 0x80) - 0x80;
+  if (f.format == Format::u4x2) return static_cast<std::int64_t>(bits & 15);
   if (f.specials == Specials::integer) return static_cast<std::int64_t>(bits);
   const auto magnitude = static_cast<std::int64_t>(bits & (sign_bit(f) - 1));
   return (bits & sign_bit(f)) != 0 ? -magnitude : magnitude;
@@ -143,6 +151,7 @@ double decode(Format format, std::uint64_t bits) {
 std::uint64_t encode(Format format, double value, Rounding rounding) {
   const FormatInfo& f = formats[static_cast<std::size_t>(format)];
   if (format == Format::i32) return static_cast<std::uint32_t>(std::llround(value));
+  if (format == Format::i8) return static_cast<std::uint8_t>(std::llround(value));
   if (f.specials == Specials::integer) return static_cast<std::uint64_t>(std::llround(value));
   if (format == Format::f64) return std::bit_cast<std::uint64_t>(value);
   if (std::isnan(value) || (!f.is_signed && value < 0)) return nan_code(f);

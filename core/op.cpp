@@ -30,6 +30,20 @@ const ParamSpec* Op::find_param(std::string_view wanted) const {
   return param ? &params[param->id] : nullptr;
 }
 
+std::vector<Format> Op::formats_of(const OperandSpec& operand) const {
+  std::vector<Format> formats;
+  for (std::vector<std::string> words{operand.format}; !words.empty();) {
+    const std::string word = std::move(words.back());
+    words.pop_back();
+    if (const auto choice = std::ranges::find(choices, word, &ChoiceSpec::name); choice != choices.end()) {
+      words.insert(words.end(), choice->values.rbegin(), choice->values.rend());
+    } else if (const Format format = parse_format(word).value(); std::ranges::count(formats, format) == 0) {
+      formats.push_back(format);
+    }
+  }
+  return formats;
+}
+
 bool holds(const Condition& condition, const Settings& settings) {
   const auto found = settings.find(condition.setting);
   return found == settings.end() || contains(condition.values, found->second);

@@ -65,7 +65,7 @@ Operand OpBuilder::slot_index(std::string name, std::vector<Form> forms) {
 }
 
 Operand OpBuilder::input(std::string name, std::string doc, std::vector<Axis> axes, std::string format, Fill fill) {
-  const Strides strides = axes.size() == 1 ? Strides::dense : Strides::pitched;
+  const Strides strides = axes.size() <= 1 ? Strides::dense : Strides::pitched;
   return operand({.name = std::move(name),
                   .doc = std::move(doc),
                   .forms = {{std::move(axes)}},
@@ -77,6 +77,18 @@ Operand OpBuilder::input(std::string name, std::string doc, std::vector<Axis> ax
 Operand OpBuilder::output(std::string name, std::string doc, std::vector<Axis> axes, std::string format) {
   const Operand handle = input(std::move(name), std::move(doc), std::move(axes), std::move(format), {});
   (*this)[handle].direction = Direction::output;
+  return handle;
+}
+
+Operand OpBuilder::in_place(std::string name, std::string doc, std::vector<Axis> axes, std::string format, Fill fill) {
+  const Operand handle = input(std::move(name), std::move(doc), std::move(axes), std::move(format), std::move(fill));
+  (*this)[handle].direction = Direction::state;
+  return handle;
+}
+
+Operand OpBuilder::index(std::string name, std::string doc, std::vector<Axis> axes, std::string format, Axis indexed) {
+  const Operand handle = input(std::move(name), std::move(doc), std::move(axes), std::move(format), {});
+  (*this)[handle].indexes = indexed;
   return handle;
 }
 

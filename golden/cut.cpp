@@ -162,7 +162,7 @@ Cut cut_batch(const Call& call, Span sequences, Span tokens, const std::optional
   if (pad_row < call.sizes().values[token_axis]) rows.push_back(pad_row);
   for (int id = 0; id < std::ssize(op.operands); ++id) {
     const OperandSpec& spec = op.operands[id];
-    if (spec.direction == Direction::state) cut_pool(call, {id}, sequences, stray, cut);
+    if (spec.is_pool()) cut_pool(call, {id}, sequences, stray, cut);
     if (spec.role == Role::cu_seqlens && call.input({id}) != nullptr) {
       cut.indices[spec.name] = Tensor::from_values(call.input({id})->format, {sequences.count + 1}, boundaries);
     }

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "ops/ops.hpp"
 #include "radiance/core/error.hpp"
 
@@ -78,6 +80,14 @@ const Op& add_op(Op op) {
     if (existing.name == op.name) throw InputError(fmt::format("there is already an op '{}'", op.name));
   }
   return catalog().emplace_back(Entry{op.name, nullptr, std::make_shared<const Op>(std::move(op))}).op();
+}
+
+const Op& replace_op(Op op) {
+  static std::vector<std::shared_ptr<const Op>> replaced;
+  const auto entry = std::ranges::find(catalog(), op.name, &Entry::name);
+  if (entry == catalog().end() || !entry->added) return add_op(std::move(op));
+  replaced.push_back(std::exchange(entry->added, std::make_shared<const Op>(std::move(op))));
+  return entry->op();
 }
 
 std::vector<std::string> model_names() {

@@ -8,7 +8,7 @@ void check_unmentioned(const Call& call, Operand operand, Comparator& comparator
   const OperandSpec& spec = call.op()[operand];
   const Tensor& output = *call.output(operand);
   const Tensor* const before = call.input(operand);
-  if (spec.direction == Direction::state) {
+  if (spec.is_pool()) {
     const std::set<Index> claimed = comparator[operand].claimed_slots;
     for (Index slot = 0; slot < output.shape[0]; ++slot) {
       if (!claimed.contains(slot)) comparator.compare_leading("other-slot", operand, {slot, 1}, *before);

@@ -19,7 +19,7 @@ constexpr std::size_t least_distinct_bytes = 10;
 // Positions of the first axis that may hold anything.
 std::vector<bool> unread_positions(const Call& call, Operand operand) {
   const OperandSpec& spec = call.op()[operand];
-  if (spec.direction != Direction::state) return pad_row_mask(call, operand);
+  if (!spec.is_pool()) return pad_row_mask(call, operand);
   std::vector<bool> unread(call.input(operand)->shape[0], true);
   for (Index n = 0; n < std::ssize(call.batch().sequences); ++n) {
     const Sequence& sequence = call.batch().sequences[n];
@@ -30,6 +30,7 @@ std::vector<bool> unread_positions(const Call& call, Operand operand) {
 }
 
 std::optional<Shape> first_non_finite(const Tensor& tensor, const std::vector<bool>& unread) {
+  if (tensor.rank() == 0) return std::isfinite(tensor.value({})) ? std::nullopt : std::optional(Shape());
   std::optional<Shape> found;
   const Index width = tensor.element_bytes();
   for_each_row(tensor.shape, [&](const Shape& row) {
@@ -61,6 +62,7 @@ Tensor dense(const Tensor& tensor) { return tensor.is_dense() ? tensor : tensor.
 }  // namespace
 
 std::vector<bool> pad_row_mask(const Call& call, Operand operand) {
+  if (call.form(operand).axes.empty()) return {};
   const Axis leading = call.form(operand).axes.front();
   if (!call.op().batch || call.op()[leading].kind != AxisKind::tokens) return {};
   std::vector<bool> mask(call.sizes()[leading]);

@@ -58,7 +58,7 @@ std::vector<bool> idle_slots(const Call& call, Operand operand, bool is_input) {
 
 // Positions of an operand's first axis that may hold anything.
 std::vector<bool> free_positions(const Call& call, Operand operand, bool is_input) {
-  if (call.op()[operand].direction == Direction::state) return idle_slots(call, operand, is_input);
+  if (call.op()[operand].is_pool()) return idle_slots(call, operand, is_input);
   std::vector<bool> rows = pad_row_mask(call, operand);
   const std::string policy = is_input ? "free" : call.param_or("pad_rows", "free");
   for (Index row = 0; policy != "free" && row < std::ssize(rows); ++row)
@@ -155,7 +155,7 @@ class CapturePair {
     for (std::optional<ElementPair>* pair : {&difference.first, &difference.worst}) {
       if (*pair) (*pair)->place = describe_place(call, operand, (*pair)->index);
     }
-    if (difference.heat.cells.empty() || tensor.format == Format::e2m1x2) return;
+    if (difference.heat.cells.empty() || is_packed(tensor.format)) return;
     std::vector<std::string> items;
     for (const Axis axis : call.form(operand).axes) items.push_back(call.op()[axis].item);
     difference.heat.row_label = (left_->pool_rests.contains(call.op()[operand].name) ? "kept " : "") + items.front();

@@ -24,10 +24,10 @@ class Elements {
       : tensor_(tensor.is_dense() ? tensor : tensor.clone()), width_(tensor.element_bytes()) {}
 
   const Tensor& tensor() const { return tensor_; }
-  Index per_byte() const { return tensor_.format == Format::e2m1x2 ? 2 : 1; }
+  Index per_byte() const { return is_packed(tensor_.format) ? 2 : 1; }
 
   std::uint64_t bits(Index i) const {
-    if (tensor_.format == Format::e2m1x2) return std::to_integer<unsigned>(tensor_.data[i / 2]) >> (4 * (i % 2)) & 15;
+    if (is_packed(tensor_.format)) return std::to_integer<unsigned>(tensor_.data[i / 2]) >> (4 * (i % 2)) & 15;
     if (width_ == 2) return word<std::uint16_t>(i);
     return width_ == 4 ? word<std::uint32_t>(i) : load_bits(tensor_.data + i * width_, width_);
   }
@@ -247,8 +247,8 @@ Difference compare_tensors(const Tensor& left, const Tensor& right, const Compar
   if (left.shape != right.shape)
     return {.mismatch =
                 fmt::format("the shapes differ: A is {}, B is {}", to_string(left.shape), to_string(right.shape))};
-  const bool is_packed = left.format == Format::e2m1x2 || right.format == Format::e2m1x2;
-  if (left.format != right.format && (is_packed || is_float(left.format) != is_float(right.format)))
+  const bool has_nibbles = is_packed(left.format) || is_packed(right.format);
+  if (left.format != right.format && (has_nibbles || is_float(left.format) != is_float(right.format)))
     return {.mismatch = fmt::format("the dtypes differ: A is {}, B is {}", name(left.format), name(right.format))};
   return Comparison(left, right, options).run(ignored);
 }

@@ -24,7 +24,7 @@ Shape index_of(const Shape& shape, Index position) {
 }
 
 std::vector<bool> free_rows(const Call& call, Operand operand) {
-  std::vector<bool> is_free(call.output(operand)->shape[0]);
+  std::vector<bool> is_free(call.output(operand)->rank() > 0 ? call.output(operand)->shape[0] : 1);
   if (call.op().leading_kind(call.op()[operand]) != AxisKind::tokens || call.param_or("pad_rows", "free") != "free")
     return is_free;
   for (const Span rows : call.batch().pad_rows(std::ssize(is_free)))
@@ -45,7 +45,7 @@ void for_each_difference(const Call& left, const Call& right, Operand operand,
   const Tensor second_before = dense(*right.input(operand));
   const std::vector<bool> is_free = free_rows(left, operand);
   const Index size = first.size();
-  const Index row_size = size / first.shape[0];
+  const Index row_size = size / std::ssize(is_free);
   for (Index i = 0; i < size; ++i) {
     if (bits_at(first, i) == bits_at(second, i) || is_free[i / row_size]) continue;
     if (bits_at(first, i) == bits_at(first_before, i) && bits_at(second, i) == bits_at(second_before, i)) continue;

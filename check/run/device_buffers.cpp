@@ -146,7 +146,7 @@ Execution DeviceBuffers::result() {
       damage.push_back(std::move(*finding));
   }
   fetched_.clear();
-  return {Call(op, std::move(capture)), std::move(damage)};
+  return {loaded_->fixture.call.with(std::move(capture)), std::move(damage)};
 }
 
 Scratch::Scratch(const Kernel& kernel, const Launch& launch, Device& device) : device_(device) {

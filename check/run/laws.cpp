@@ -82,7 +82,10 @@ class LawTest {
   // Another order of f32 sums shows in few 16-bit outputs, so several members of the batch are tried.
   std::vector<Finding> batch() const {
     constexpr std::size_t most_members = 8;
-    const Axis rows = std::ranges::find(op_.operands, Direction::output, &OperandSpec::direction)->forms[0].axes[0];
+    const auto output = std::ranges::find_if(
+        op_.operands, [](const OperandSpec& spec) { return spec.direction != Direction::input && !spec.is_pool(); });
+    if (output == op_.operands.end() || output->forms[0].axes.empty()) throw Decline("the op has no rows");
+    const Axis rows = output->forms[0].axes[0];
     std::vector<Index> members = op_.batch ? sequences_of(1) : std::vector<Index>(done_.sizes()[rows]);
     if (!op_.batch) std::iota(members.begin(), members.end(), 0);
     if (done_.sizes()[rows] < 2) throw Decline("the batch has one row");
@@ -144,7 +147,7 @@ class LawTest {
       const Tensor& given = *alone.output(operand);
       if (tokens_only && op_.leading_kind(op_[operand]) != AxisKind::tokens) {
         expected = given;
-      } else if (op_[operand].direction == Direction::state) {
+      } else if (op_[operand].is_pool()) {
         for (Index slot = 0; slot < given.shape[0]; ++slot) {
           if (same_bits(given.select(0, slot), alone.input(operand)->select(0, slot)))
             copy_elements(given.select(0, slot), expected.select(0, slot));
@@ -160,7 +163,7 @@ class LawTest {
     Tensor* const accepted = find_role(op_, rest, Role::num_accepted);
     if (accepted != nullptr) accepted->set({0}, static_cast<double>(cut));
     for (const OperandSpec& spec : op_.operands) {
-      if (spec.direction == Direction::state) {
+      if (spec.is_pool()) {
         rest.inputs.at(spec.name) = head.capture().outputs.at(spec.name);
         const Tensor& table = rest.inputs.at(op_[spec.slots].name);
         if (table.rank() == 1) continue;

@@ -32,7 +32,7 @@ bool carry(Case& settings, const Narrowing& serves, std::optional<Operand> opera
 std::vector<StateUse> state_uses(const Op& op) {
   std::vector<StateUse> uses;
   for (int id = 0; op.batch && id < std::ssize(op.operands); ++id) {
-    if (op.operands[id].direction != Direction::state) continue;
+    if (!op.operands[id].is_pool()) continue;
     std::string pool = slot_axes(op, {id});
     while (std::ranges::count(uses, pool, &StateUse::pool) > 0) pool += "'";
     uses.push_back({pool, {id}, {id}});

@@ -52,6 +52,7 @@ hid_t new_storage_type(Format format) {
   }
   if (format == Format::f32) return H5Tcopy(H5T_IEEE_F32LE);
   if (format == Format::f64) return H5Tcopy(H5T_IEEE_F64LE);
+  if (format == Format::i8) return H5Tcopy(H5T_STD_I8LE);
   if (format == Format::i32) return H5Tcopy(H5T_STD_I32LE);
   if (format == Format::i64) return H5Tcopy(H5T_STD_I64LE);
   return H5Tcopy(info(format).bytes == 2 ? H5T_STD_U16LE : H5T_STD_U8LE);

@@ -33,7 +33,7 @@ std::vector<TypeName> type_names() {
           {"I64", of(Format::i64)},
           {"U8", of(Format::u8)},
           {"BOOL", of(Format::boolean)},
-          {"I8", {StoredType::signed_integer, 1}},
+          {"I8", of(Format::i8)},
           {"I16", {StoredType::signed_integer, 2}},
           {"U16", {StoredType::unsigned_integer, 2}},
           {"U32", {StoredType::unsigned_integer, 4}},
@@ -222,7 +222,8 @@ void write_safetensors(const Capture& capture, const std::filesystem::path& path
   Index offset = 0;
   for (const auto& [key, tensor] : tensors) {
     // Older readers lack the 8-bit floats; `dtypes` names them.
-    const Format stored = is_float(tensor.format) && tensor.element_bytes() == 1 ? Format::u8 : tensor.format;
+    const bool is_bytes = domain_of(tensor.format) == Domain::code && tensor.format != Format::i8;
+    const Format stored = is_bytes ? Format::u8 : tensor.format;
     const auto known = std::ranges::find(names, stored, [](const TypeName& entry) { return entry.type.format; });
     header[key] = {
         {"dtype", known->name}, {"shape", tensor.shape}, {"data_offsets", {offset, offset + tensor.bytes()}}};

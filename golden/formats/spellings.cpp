@@ -34,7 +34,7 @@ std::optional<Format> declared_format(std::string_view dtype, const std::string&
   if (words.empty()) return std::nullopt;
   if (const std::optional<Format> format = parse_format(words.back())) return format;
   // These repeat what the stored type says.
-  if (contains({"int8", "int16", "uint16", "uint32", "uint64", "i8", "i16", "u16", "u32", "u64"}, words.back())) {
+  if (contains({"int16", "uint16", "uint32", "uint64", "i16", "u16", "u32", "u64"}, words.back())) {
     return std::nullopt;
   }
   std::vector<std::string> names;
@@ -47,7 +47,7 @@ Format implied_format(const StoredType& type, const std::string& key) {
   if (type.kind == boolean) return Format::boolean;
   // NumPy has every other 16-bit type, so only bf16 is saved as two opaque bytes.
   if (type.kind == opaque && type.bytes == 2) return Format::bf16;
-  if (type.kind != signed_integer && type.bytes == 1) return Format::u8;
+  if (type.bytes == 1) return type.kind == signed_integer ? Format::i8 : Format::u8;
   if (type.kind == opaque || (type.bytes == 2 && !holds_indices(key))) {
     throw InputError(
         fmt::format("{} is ambiguous: it is stored as {} with no dtype, so its bits could be {}. Give it a dtype "
@@ -65,8 +65,9 @@ bool holds_the_bits(const StoredType& type, Format format) {
 
 // A float of the same width could hold either the values or the bits.
 bool holds_the_values(const StoredType& type, Format format) {
+  if (is_packed(format)) return false;
   if (!is_float(format)) return type.kind != opaque;
-  return type.kind == real && type.bytes != info(format).bytes && format != Format::e2m1x2;
+  return type.kind == real && type.bytes != info(format).bytes;
 }
 
 std::uint64_t element_bits(const StoredTensor& stored, Index position) {
@@ -95,6 +96,7 @@ std::optional<std::uint64_t> exact_code(const StoredType& type, std::uint64_t bi
   if (format == Format::boolean) return whole != 0 ? 1 : 0;
   const bool fits = format == Format::i64   ? type.kind != unsigned_integer || whole >= 0
                     : format == Format::i32 ? std::in_range<std::int32_t>(whole)
+                    : format == Format::i8  ? std::in_range<std::int8_t>(whole)
                                             : std::in_range<std::uint8_t>(whole);
   return fits ? std::optional(static_cast<std::uint64_t>(whole)) : std::nullopt;
 }
@@ -125,7 +127,7 @@ Tensor converted(const StoredTensor& stored, const std::string& key, Format form
 }  // namespace
 
 StoredType StoredType::of(Format format) {
-  const Kind integer = format == Format::u8 ? unsigned_integer : signed_integer;
+  const Kind integer = info(format).is_signed ? signed_integer : unsigned_integer;
   return {is_float(format) ? real : format == Format::boolean ? boolean : integer, info(format).bytes, format};
 }
 

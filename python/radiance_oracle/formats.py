@@ -2,7 +2,7 @@
 
 import torch
 
-# Packed FP4 comes as plain bytes, which every torch operation can index and shift.
+# Packed nibbles come as plain bytes, which every torch operation can index and shift.
 DTYPES: dict[str, torch.dtype] = {
     "bf16": torch.bfloat16,
     "f16": torch.float16,
@@ -16,5 +16,7 @@ DTYPES: dict[str, torch.dtype] = {
     "i32": torch.int32,
     "i64": torch.int64,
     "u8": torch.uint8,
+    "i8": torch.int8,
+    "u4x2": torch.uint8,
     "bool": torch.bool,
 }

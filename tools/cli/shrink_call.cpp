@@ -56,7 +56,7 @@ std::vector<Carry> carries_of(const Op& op) {
   std::vector<Carry> carries;
   for (int after = 0; after < std::ssize(op.operands); ++after) {
     const OperandSpec& output = op.operands[after];
-    if (output.direction == Direction::state) carries.push_back({{after}, {after}});
+    if (output.is_pool()) carries.push_back({{after}, {after}});
     if (output.direction != Direction::output || op.leading_kind(output) != AxisKind::sequences) continue;
     for (int before = 0; before < std::ssize(op.operands); ++before) {
       const OperandSpec& input = op.operands[before];

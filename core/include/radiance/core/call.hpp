@@ -9,6 +9,11 @@ class Call {
  public:
   /// Throws an InputError that names the operand and the cause.
   Call(const Op& op, Capture capture);
+  /// Keeps the op alive for as long as the call or a copy of it.
+  Call(std::shared_ptr<const Op> op, Capture capture);
+
+  /// Another call of the same op.
+  Call with(Capture capture) const { return {op_, std::move(capture)}; }
 
   const Op& op() const { return *op_; }
   const Capture& capture() const { return capture_; }
@@ -27,8 +32,9 @@ class Call {
   void bind_shapes();
   void bind_batch();
   void complete_sizes();
+  void check_indices() const;
 
-  const Op* op_;
+  std::shared_ptr<const Op> op_;
   Capture capture_;
   Sizes sizes_;
   Batch batch_;

@@ -8,9 +8,32 @@
 
 namespace radiance {
 
-/// Element formats. An `e2m1x2` element is one byte with two e2m1 values, the even one in the low nibble; the codec
-/// works on one nibble.
-enum class Format : std::uint8_t { bf16, f16, f32, f64, e4m3fn, e4m3fnuz, e5m2, e8m0, e2m1x2, i32, i64, u8, boolean };
+/// Element formats. An element of `e2m1x2` or `u4x2` is one byte with two values, the even one in the low nibble; the
+/// codec works on one nibble.
+enum class Format : std::uint8_t {
+  bf16,
+  f16,
+  f32,
+  f64,
+  e4m3fn,
+  e4m3fnuz,
+  e5m2,
+  e8m0,
+  e2m1x2,
+  i32,
+  i64,
+  u8,
+  boolean,
+  i8,
+  u4x2
+};
+
+/// What a format's elements are to an op. One real or index format can stand in for another; a code format cannot.
+enum class Domain : std::uint8_t {
+  real,   ///< Floats of 16 bits or more.
+  code,   ///< Quantised values, of a byte or less.
+  index,  ///< Positions, counts and flags.
+};
 
 enum class Rounding : std::uint8_t { nearest_even, ties_away, toward_zero };
 
@@ -38,6 +61,11 @@ std::span<const FormatInfo> all_formats();
 const FormatInfo& info(Format format);
 inline std::string_view name(Format format) { return info(format).name; }
 inline bool is_float(Format format) { return info(format).specials != Specials::integer; }
+inline bool is_packed(Format format) { return format == Format::e2m1x2 || format == Format::u4x2; }
+inline Domain domain_of(Format format) {
+  if (info(format).bytes == 1 && format != Format::boolean) return Domain::code;
+  return is_float(format) ? Domain::real : Domain::index;
+}
 
 /// Accepts our names and those of torch, NumPy and safetensors, in any letter case.
 std::optional<Format> parse_format(std::string_view text);

@@ -70,6 +70,7 @@ struct Form {
   Condition when;
 };
 
+/// A state is updated in place, so a call has it among both its inputs and its outputs.
 enum class Direction : std::uint8_t { input, output, state };
 
 /// What an index operand means to the batch.
@@ -94,7 +95,7 @@ struct Draw {
   Random operand;      ///< The same for every row of this operand.
   Random random;       ///< This row's own.
 };
-/// Writes the values of one row. They are rounded to the operand's format; a packed format takes byte codes.
+/// Writes the values of one row. They are rounded to the operand's format; a format of one byte takes its codes.
 using Fill = std::function<void(Draw&, std::span<double>)>;
 
 struct OperandSpec {
@@ -109,7 +110,14 @@ struct OperandSpec {
   bool optional = false;
   Condition present;  ///< When generated cases carry an optional operand.
   Role role = Role::data;
-  Operand slots;  ///< Of a state: the operand that selects its slots.
+  Operand slots;  ///< Of a pool: the operand that selects its slots.
+  /// Of an output: a value past the format's range becomes its largest, not an infinity or NaN.
+  bool saturates = false;
+  /// Of an integer operand: the axis whose positions it holds. An input is checked against it, and needs no fill.
+  std::optional<Axis> indexes;
+  bool distinct = false;  ///< Generated cases give no position of `indexes` twice.
+
+  bool is_pool() const { return slots.id >= 0; }
 };
 
 /// A setting of generated cases with listed values. The first is the simplest; repeats are drawn more often.
@@ -192,7 +200,11 @@ struct Op {
   std::optional<Axis> find_axis(std::string_view wanted) const;
   const ParamSpec* find_param(std::string_view wanted) const;
   /// The kind of the operand's first axis.
-  AxisKind leading_kind(const OperandSpec& operand) const { return (*this)[operand.forms[0].axes[0]].kind; }
+  AxisKind leading_kind(const OperandSpec& operand) const {
+    return operand.forms[0].axes.empty() ? AxisKind::derived : (*this)[operand.forms[0].axes[0]].kind;
+  }
+  /// The formats that generated cases give the operand. A recorded call may use others of the same domain.
+  std::vector<Format> formats_of(const OperandSpec& operand) const;
 };
 
 bool holds(const Condition& condition, const Settings& settings);

@@ -28,6 +28,10 @@ class OpBuilder {
 
   Operand input(std::string name, std::string doc, std::vector<Axis> axes, std::string format, Fill fill);
   Operand output(std::string name, std::string doc, std::vector<Axis> axes, std::string format);
+  /// An operand that the op reads and writes. The reference must give every element.
+  Operand in_place(std::string name, std::string doc, std::vector<Axis> axes, std::string format, Fill fill);
+  /// An input that holds positions along `indexed`.
+  Operand index(std::string name, std::string doc, std::vector<Axis> axes, std::string format, Axis indexed);
   /// A pool of slots, each of shape `axes`, that the op reads and writes in place.
   Operand state(std::string name, std::string doc, Operand slots, std::vector<Axis> axes, std::string format,
                 Fill fill);

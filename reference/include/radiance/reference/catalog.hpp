@@ -10,6 +10,8 @@ std::vector<const Op*> all_ops();
 const Op& find_op(std::string_view name);
 /// Adds an op of the user's own. Throws an InputError if the name is taken.
 const Op& add_op(Op op);
+/// Likewise, but an added op of the same name gives way. References to that one stay valid.
+const Op& replace_op(Op op);
 
 std::vector<std::string> model_names();
 /// The shapes on one of `tensor_parallel` ranks.
