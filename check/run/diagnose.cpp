@@ -39,7 +39,7 @@ class Diagnosis {
       const std::string& value = smallest.settings.at(spec.name);
       if (value == spec.simplest || spec.name == "seed" || spec.name == "law") continue;
       // The first launch follows nothing and replays nothing. It only has other values.
-      if (spec.name == "launch" && contains(verdict.notes, in_the_first_call)) continue;
+      if (spec.name == "launch" && contains(verdict.marks, mark::first_launch)) continue;
       if (spec.name == "lengths") {
         try_lengths(smallest);
       } else if (const auto axis = smallest.op->find_axis(spec.name)) {

@@ -82,6 +82,7 @@ class Examination {
     if (judge_error_) std::rethrow_exception(judge_error_);
     Trial trial = wrong_ ? std::move(*wrong_) : mishap ? Trial{std::move(*mishap)} : std::move(own_.value().trial);
     trial.verdict.notes.insert(trial.verdict.notes.end(), notes_.begin(), notes_.end());
+    trial.verdict.marks.insert(trial.verdict.marks.end(), marks_.begin(), marks_.end());
     return trial;
   }
 
@@ -95,6 +96,14 @@ class Examination {
   bool claims(const char* law) const { return law_ == law || contains(kernel_.laws, law); }
   bool goes_on(Index round) const { return round < rounds_ && !wrong_; }
   static std::string run_name(Index round) { return round == 0 ? "" : fmt::format("run {}", round + 1); }
+
+  void note(const char* mark, std::string text) {
+    marks_.emplace_back(mark);
+    notes_.push_back(std::move(text));
+  }
+  void blame_the_first_launch() {
+    note(mark::first_launch, "that was the first launch, on other values than the case's");
+  }
 
   void launch_directly() {
     const LaidOut own(fixture_, device_);
@@ -130,7 +139,7 @@ class Examination {
       review(executions[1], own_, run_name(round));
       if (wrong_) return;
       review(executions[0], other_, "the call that comes first");
-      if (wrong_ && round == 0) notes_.emplace_back(in_the_first_call);
+      if (wrong_ && round == 0) blame_the_first_launch();
     }
   }
 
@@ -151,10 +160,10 @@ class Examination {
       review(perform(device_, {&buffers}, scratch, direct)[0], other_,
              "the warm-up before the capture, with " + contents);
     } catch (const Decline& decline) {
-      notes_.push_back(fmt::format("{}: the warm-up was declined: {}", not_capturable, decline.what()));
+      note(mark::not_capturable, fmt::format("not capturable: the warm-up was declined: {}", decline.what()));
       return launch_directly();
     }
-    if (wrong_) return notes_.push_back(std::string(in_the_first_call));
+    if (wrong_) return blame_the_first_launch();
     buffers.load(other);
     const std::function<void()> graph = capture(buffers, scratch, direct);
     scratch.soil(fixture_);
@@ -185,7 +194,7 @@ class Examination {
     };
     const Execution after = perform(device_, {&buffers}, scratch, record)[0];
     if (!graph) {
-      notes_.push_back(fmt::format("{}: {}", not_capturable, reason));
+      note(mark::not_capturable, "not capturable: " + reason);
     } else if (!same_outputs(after.call, after.call.capture().inputs)) {
       fail({}, after.call,
            {{"stream", "",
@@ -237,7 +246,7 @@ class Examination {
       std::vector<Finding> findings = test_law(law_, fixture_, *own.call, kernel_, device_);
       if (!findings.empty()) fail(own.verdict, *own.call, std::move(findings), "");
     } catch (const Decline& decline) {
-      notes_.push_back(fmt::format("{}: {}", law_not_tested, decline.what()));
+      note(mark::law_not_tested, fmt::format("the law was not tested: {}", decline.what()));
     }
   }
 
@@ -251,6 +260,7 @@ class Examination {
   std::optional<First> other_;
   std::optional<Trial> wrong_;
   std::vector<std::string> notes_;
+  std::vector<std::string> marks_;
   std::exception_ptr judge_error_;
 };
 

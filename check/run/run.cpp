@@ -20,10 +20,6 @@ constexpr Index most_hangs_while_shrinking = 12;
 constexpr double time_scale_while_shrinking_a_hang = 0.1;
 constexpr std::chrono::seconds longest_shrinking_of_a_crash{20};
 
-bool has_note(const Verdict& verdict, std::string_view beginning) {
-  return std::ranges::any_of(verdict.notes, [&](const std::string& note) { return note.starts_with(beginning); });
-}
-
 std::string kind_of(const Verdict& verdict, const Finding& finding) {
   return is_hang(verdict) ? "hang" : finding.kind + " " + finding.operand;
 }
@@ -129,13 +125,14 @@ class Campaign {
 
   void count_features(const Case& generated, const Verdict& verdict, std::map<std::string, Index>& counts) const {
     std::map<std::string, bool> features = features_of(generated);
-    features["launch=graph"] &= !has_note(verdict, not_capturable);
+    features["launch=graph"] &= !contains(verdict.marks, mark::not_capturable);
     if (!run_.twin) {
       for (const std::string& law : run_.kernel.laws)
         features["law=" + law] = law == law::graph && features["launch=graph"];
       const std::string& law = generated.settings.at("law");
       if (law != "none")
-        features["law=" + law] = !has_note(verdict, law == law::graph ? not_capturable : law_not_tested);
+        features["law=" + law] =
+            !contains(verdict.marks, law == law::graph ? mark::not_capturable : mark::law_not_tested);
     }
     for (const auto& [feature, has] : features) {
       const bool is_emulator_only = feature.starts_with("wave=") || feature.starts_with("thread_order=");
@@ -193,7 +190,7 @@ class Campaign {
     result.shrunk = Shrunk{smallest.text(), std::move(verdict)};
     const auto passes = [&](const Case& changed) {
       const Verdict& outcome = verdict_on(changed);
-      return outcome.status == Status::pass && !has_note(outcome, law_not_tested);
+      return outcome.status == Status::pass && !contains(outcome.marks, mark::law_not_tested);
     };
     std::ranges::move(
         diagnose(failing, result.verdict.findings.front(), smallest, result.shrunk->verdict, serves_, passes),

@@ -8,13 +8,12 @@
 #include <list>
 #include <utility>
 
+#include "radiance/check/execute.hpp"
 #include "radiance/core/error.hpp"
 #include "worker_process.hpp"
 
 namespace radiance {
 namespace {
-
-constexpr std::string_view hang_summary = "the kernel hangs";
 
 protocol::Reply crash(std::string summary) {
   protocol::Reply reply;
@@ -159,8 +158,10 @@ class Workers::Pool {
     const double limit = worker.time_scale * (isolation_.timeout.value_or(usual.seconds) +
                                               worker.process.kernel_work() * usual.seconds_per_element);
     if (seconds <= limit) return true;
-    finish(worker, crash(fmt::format("{}: it was stopped after {:.2g} s. If it is only slow, raise the timeout",
-                                     hang_summary, limit)));
+    protocol::Reply reply = crash(
+        fmt::format("the kernel hangs: it was stopped after {:.2g} s. If it is only slow, raise the timeout", limit));
+    reply.verdict.marks.emplace_back(mark::hang);
+    finish(worker, std::move(reply));
     return false;
   }
 
@@ -199,8 +200,6 @@ Verdict isolate(Device& device, const std::function<Verdict()>& task, const Isol
   return Workers(device, [&](const std::string&) { return task(); }, isolation).run("");
 }
 
-bool is_hang(const Verdict& verdict) {
-  return verdict.status == Status::crashed && verdict.findings.front().summary.starts_with(hang_summary);
-}
+bool is_hang(const Verdict& verdict) { return contains(verdict.marks, mark::hang); }
 
 }  // namespace radiance

@@ -22,7 +22,7 @@ void expect_pass_on_emulator(const std::string& op, const std::string& settings)
   const Backend backend = open_backend("emulator");
   const Verdict verdict = try_kernel(fixture_of(op + settings), kernel_named(backend, op), *backend.device);
   EXPECT_EQ(verdict.status, Status::pass) << op;
-  for (const std::string& note : verdict.notes) EXPECT_FALSE(note.starts_with(law_not_tested)) << note;
+  EXPECT_FALSE(contains(verdict.marks, mark::law_not_tested)) << join(verdict.notes, "; ");
 }
 
 // Six sequences take wide bands, and one alone takes narrow ones.

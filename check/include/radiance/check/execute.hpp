@@ -33,11 +33,13 @@ Trial run_trial(const Fixture& fixture, const Kernel& kernel, Device& device, Ju
 Verdict try_same_bits(const Fixture& fixture, const Kernel& left, const Kernel& right, Device& device,
                       JudgeOptions options = {});
 
-/// How a verdict's note begins when a graph or a law that the case asks for could not be tried.
-inline constexpr std::string_view not_capturable = "not capturable";
-inline constexpr std::string_view law_not_tested = "the law was not tested";
-
-/// The note on a failure of the plain launch with which `alternate` and `graph` begin.
-inline constexpr std::string_view in_the_first_call = "that was the first launch, on other values than the case's";
+/// What running a kernel can put into Verdict::marks.
+namespace mark {
+inline constexpr const char* not_capturable = "not-capturable";
+inline constexpr const char* law_not_tested = "law-not-tested";
+/// The failure came in the plain launch with which `alternate` and `graph` begin.
+inline constexpr const char* first_launch = "first-launch";
+inline constexpr const char* hang = "hang";
+}  // namespace mark
 
 }  // namespace radiance

@@ -55,6 +55,10 @@ class Device {
   /// The back end's own handle: a cudaStream_t, a hipStream_t, or the emulator's stream.
   virtual void* stream() = 0;
 
+  /// The outputs that a binding's kernel has returned, since `configure`, in another format than their buffers'. The
+  /// buffers hold them converted.
+  virtual std::map<std::string, Format> returned_formats() const { return {}; }
+
   /// Records what `enqueue` puts on the stream, without running it. Calling the result replays it on the stream.
   /// Empty if the device has no graphs. Throws if the work cannot be recorded, as when it waits for the host.
   virtual std::function<void()> capture(const std::function<void()>& /*enqueue*/) { return {}; }
