@@ -39,14 +39,16 @@ class Elementwise {
       return false;
     std::optional<Doubts> doubts = find_doubts();
     if (!doubts) return false;
-    // The balls must also show that some output has a radius, and that zero would fail for some.
+    // The balls must also show that some output has a radius.
     std::optional<Screen> found;
     if (!doubts->places.empty()) {
       std::vector<Balls> tiles;
       for (const Argument& argument : arguments_) tiles.push_back(picked(argument, *doubts));
       found = screen(picked_outputs(*doubts), formula_.on_balls(tiles), rounding, true);
     }
-    if (!found || found->outside > 0 || found->inexact == 0 || found->telling == 0) return false;
+    if (!found || found->outside > 0 || found->inexact == 0) return false;
+    // An enclosure settles no zero.
+    found->telling += static_cast<double>(observed_.rows * observed_.columns - std::ssize(doubts->places));
     found->error_squares += doubts->error_squares;
     found->reference_squares += doubts->reference_squares;
     frame_.settle(region_, *found, {});

@@ -84,9 +84,7 @@ Narrow Frame::narrowing(Format format) const {
 }
 
 void Frame::expect_copy(const Region& output, const Region& input) {
-  const Tile source = cut(this->input({input.operand}), input);
-  if (source.format == format({output.operand})) return sink_.expect_bits(output, source);
-  sink_.expect(output, radiance::load(source));
+  sink_.expect_bits(output, cut(this->input({input.operand}), input));
 }
 
 void Frame::expect_zeros(const Region& output) {

@@ -7,10 +7,17 @@
 #include <cmath>
 #include <cstring>
 
+#include "coverage.hpp"
+
 namespace radiance {
 namespace {
 
-Index column_extent(const Shape& shape) { return element_count(Shape(shape.begin() + 1, shape.end())); }
+// The elements per position of the axes before `axis`. A scalar has one row of one.
+Index extent_from(const Shape& shape, Index axis) {
+  return element_count(Shape(shape.begin() + std::min(axis, std::ssize(shape)), shape.end()));
+}
+Index row_extent(const Shape& shape) { return shape.empty() ? 1 : shape[0]; }
+Index column_extent(const Shape& shape) { return extent_from(shape, 1); }
 Index side(Index extent) { return std::min(extent, CellMap::largest_side); }
 
 // A fault on a firmer basis is the worse one, whatever its size.
@@ -38,7 +45,9 @@ void describe(Element& element, double expected, double low, double high) {
   element.expected = expected;
   element.low = low;
   element.high = high;
-  element.ulps = ulp_distance(element.format, element.bits, encode(element.format, expected));
+  const double nearest = accepted_values(&expected, nullptr, 1, {element.format}).mid[1];
+  if (is_float(element.format) || !std::isnan(nearest))
+    element.ulps = ulp_distance(element.format, element.bits, encode(element.format, nearest));
 }
 
 // Unrelated rows that land in one group only make the test more cautious.
@@ -57,6 +66,14 @@ void add_gain(Comparison& output, const NoisyTile& tile, Index row, const RowErr
   ++group.rows;
 }
 
+void count_coarse(Comparison& output, const Balls& observed) {
+  for (const double value : std::span(observed.mid, observed.size())) {
+    if (value == 0) continue;
+    ++output.fine_values;
+    if ((std::bit_cast<std::uint32_t>(static_cast<float>(value)) & 0xFFFF) == 0) ++output.coarse_values;
+  }
+}
+
 }  // namespace
 
 std::vector<Operand> outputs_of(const Op& op) {
@@ -71,15 +88,16 @@ CellMap empty_map(const Call& call, Operand operand) {
   const Shape& shape = call.output(operand)->shape;
   std::vector<std::string> items;
   for (const Axis axis : call.form(operand).axes) items.push_back(call.op()[axis].item);
+  if (items.empty()) items.emplace_back();
   if (call.capture().pool_rests.contains(call.op()[operand].name)) items.front() = "kept " + items.front();
   return {items.front(),
           join({items.begin() + 1, items.end()}, " x "),
-          shape[0],
+          row_extent(shape),
           column_extent(shape),
-          side(shape[0]),
+          side(row_extent(shape)),
           side(column_extent(shape)),
           {},
-          shape.size() > 2 ? element_count(Shape(shape.begin() + 2, shape.end())) : 1};
+          extent_from(shape, 2)};
 }
 
 Index cell_of(const Tensor& tensor, const Position& position) {
@@ -89,7 +107,8 @@ Index cell_of(const Tensor& tensor, const Position& position) {
     across = across * tensor.shape[axis] + position[axis];
     extent *= tensor.shape[axis];
   }
-  return position[0] * side(tensor.shape[0]) / tensor.shape[0] * side(extent) + across * side(extent) / extent;
+  const Index rows = row_extent(tensor.shape);
+  return position[0] * side(rows) / rows * side(extent) + across * side(extent) / extent;
 }
 
 Comparator::Comparator(const Call& call, Rounding rounding, Index most_wrong, bool locates)
@@ -124,6 +143,10 @@ void Comparator::join(Sink& forked) {
     into.is_rough |= from.is_rough;
     into.left_f32_range |= from.left_f32_range;
     into.covered += from.covered;
+    into.checksum += from.checksum;
+    into.computed += from.computed;
+    into.copies_tell |= from.copies_tell;
+    into.reports.merge(from.reports);
     into.basis = std::max(into.basis, from.basis);
     into.noise_used = std::max(into.noise_used, from.noise_used);
     into.claimed_slots.merge(from.claimed_slots);
@@ -137,6 +160,10 @@ Index Comparator::covered() const {
   return total;
 }
 
+bool Comparator::covers(Operand operand) const {
+  return outputs_[operand.id].checksum == box_checksum({}, call_.output(operand)->shape);
+}
+
 bool Comparator::has_noise() const {
   return std::ranges::any_of(outputs_, [](const Comparison& output) { return output.noise_used > 0; });
 }
@@ -147,13 +174,23 @@ bool Comparator::is_statistical_close_call() const {
   return std::ranges::any_of(outputs_, [](const Comparison& output) { return output.noise_used > 0.8; });
 }
 
+Narrow Comparator::rounding(const Region& region) const {
+  const Operand operand{region.operand};
+  return {call_.output(operand)->format, rounding_, call_.op()[operand].saturates};
+}
+
 Tile Comparator::open(const Region& region, Index rows, Index columns) {
-  const Tile tile = cut(*call_.output({region.operand}), region);
+  const Tensor& tensor = *call_.output({region.operand});
+  const Tile tile = cut(tensor, region);
   if (tile.rows != rows || tile.columns != columns)
     throw std::logic_error("a reference's tile does not fit its region");
   Comparison& output = outputs_[region.operand];
   output.covered += rows * columns;
-  if (call_.op().operands[region.operand].direction == Direction::state) output.claimed_slots.insert(region.origin[0]);
+  Position extents;
+  for (int axis = 0; axis < max_rank; ++axis)
+    extents[axis] = axis == region.row_axis ? rows : axis == region.column_axis ? columns : 1;
+  output.checksum += box_checksum(region.origin, std::span(extents).first(tensor.rank()));
+  if (call_.op().operands[region.operand].is_pool()) output.claimed_slots.insert(region.origin[0]);
   return tile;
 }
 
@@ -162,7 +199,7 @@ Faults* Comparator::mark(const std::string& kind, const Region& region, Index ro
   const Tensor& tensor = *call_.output({region.operand});
   const Position position = region.position(row, column);
   Faults& faults = outputs_[region.operand].faults[kind];
-  if (faults.cells.empty()) faults.cells.resize(side(tensor.shape[0]) * side(column_extent(tensor.shape)));
+  if (faults.cells.empty()) faults.cells.resize(side(row_extent(tensor.shape)) * side(column_extent(tensor.shape)));
   ++faults.cells[cell_of(tensor, position)];
   ++faults.count;
   if (std::isnan(severity)) severity = HUGE_VAL;
@@ -177,14 +214,16 @@ Faults* Comparator::mark(const std::string& kind, const Region& region, Index ro
 
 void Comparator::expect(const Region& region, const Balls& values) {
   const Tile tile = open(region, values.rows, values.columns);
+  if (is_packed(tile.format)) throw std::logic_error("a packed output can be copied, but not computed");
   const Balls observed = load(tile);
-  const Screen found = screen(observed, values, {tile.format, rounding_}, call_.op().propagates_nan);
+  const Screen found = screen(observed, values, rounding(region), call_.op().propagates_nan);
   Comparison& output = outputs_[region.operand];
+  output.computed += values.size();
   output.screen += found;
   if (found.inexact > 0)
     output.basis = std::max(output.basis, values.plausible != nullptr ? Basis::statistical : Basis::proven);
   if (values.typical != nullptr && found.outside == 0)
-    merge(output.stragglers, find_stragglers(observed, values, {tile.format, rounding_}));
+    merge(output.stragglers, find_stragglers(observed, values, rounding(region)));
   if (found.outside == 0) return;
   *wrong_ += static_cast<Index>(found.outside);
   if (locates_) locate(region, tile, observed, values, found);
@@ -195,34 +234,62 @@ void Comparator::settle(const Region& region, const Screen& found, Settled how) 
   open(region, tile.rows, tile.columns);
   Comparison& output = outputs_[region.operand];
   output.screen += found;
+  output.computed += tile.rows * tile.columns;
   output.is_rough |= how.is_rough;
   output.basis = std::max(output.basis, how.is_statistical ? Basis::statistical : Basis::proven);
 }
 
+void Comparator::settle_selection(const Region& region, const Selection& found) {
+  open(region, found.answer.rows, found.answer.columns);
+  Comparison& output = outputs_[region.operand];
+  const auto unbounded = static_cast<double>(found.unbounded);
+  output.screen +=
+      {.unbounded = unbounded, .telling = static_cast<double>(found.answer.size()) - unbounded, .blind = unbounded};
+  output.computed += found.answer.size();
+  output.basis = std::max(output.basis, Basis::proven);
+  *wrong_ += std::ssize(found.wrong);
+  if (!locates_) return;
+  for (const Selection::Wrong& wrong : found.wrong) {
+    if (Faults* worst = mark("selection", region, wrong.row, wrong.column, Basis::proven, 0))
+      worst->detail = wrong.reason;
+  }
+}
+
+void Comparator::report(Operand output, const std::string& kind, const std::string& summary) {
+  outputs_[output.id].reports.emplace(kind, summary);
+}
+
 void Comparator::locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values,
                         const Screen& screened) {
-  const Index count = values.size();
-  const Narrow rounding{tile.format, rounding_};
-  const double* const radius = values.plausible != nullptr ? values.plausible : values.radius;
-  const Balls proven = accepted_values(values.mid, values.radius, count, rounding);
-  const Balls tightest = values.plausible != nullptr ? accepted_values(values.mid, radius, count, rounding) : proven;
-  const auto holds = [&](const Balls& range, Index i) {
-    return range.mid[i] <= observed.mid[i] && observed.mid[i] <= range.mid[2 * count + i];
+  const Narrow to = rounding(region);
+  const auto outside = [&](const double* radius) {
+    return find_outside(observed, values.mid, radius, to, call_.op().propagates_nan);
   };
+  const double* const tightest = values.plausible != nullptr ? values.plausible : values.radius;
+  const std::vector<Index> proven = outside(values.radius);
   const std::string kind = "value";
-  const Basis firmest = screened.inexact > 0 ? Basis::proven : Basis::exact;
-  for (Index i = 0; i < count; ++i) {
-    const double reach = radius != nullptr ? radius[i] : 0;
-    const bool swallows_nan =
-        call_.op().propagates_nan && !std::isfinite(values.mid[i]) && std::isfinite(observed.mid[i]);
-    if (std::isfinite(std::abs(values.mid[i]) + reach) ? holds(tightest, i) : !swallows_nan) continue;
-    const Basis basis = holds(proven, i) ? Basis::statistical : firmest;
+  const Basis firmest = screened.inexact + screened.unbounded > 0 ? Basis::proven : Basis::exact;
+  for (const Index i : values.plausible != nullptr ? outside(tightest) : proven) {
+    const bool is_proven = values.plausible == nullptr || std::ranges::binary_search(proven, i);
+    const double reach = tightest != nullptr ? tightest[i] : 0;
     const double severity = std::abs(observed.mid[i] - values.mid[i]) / (reach + ulp(tile.format, values.mid[i]));
+    const Basis basis = is_proven ? firmest : Basis::statistical;
     if (Faults* worst = mark(kind, region, i / tile.columns, i % tile.columns, basis, severity)) {
-      const Balls& range = basis == Basis::statistical ? tightest : proven;
-      describe(worst->worst, values.mid[i], range.mid[i], range.mid[2 * count + i]);
+      const double* const radius = is_proven ? values.radius : tightest;
+      const Balls range = accepted_values(values.mid + i, radius != nullptr ? radius + i : nullptr, 1, to);
+      describe(worst->worst, values.mid[i], range.mid[0], range.mid[2]);
     }
   }
+}
+
+void Comparator::expect_bits(const Region& region, const Tile& source) {
+  if (source.format == call_.output({region.operand})->format) return compare_bits("bits", region, source);
+  // A converted copy shows no more of the kernel's arithmetic than any other.
+  Comparison& output = outputs_[region.operand];
+  const auto before = std::tuple(output.computed, output.screen.telling, output.screen.blind);
+  expect(region, load(source));
+  output.copies_tell |= output.screen.telling > std::get<1>(before);
+  std::tie(output.computed, output.screen.telling, output.screen.blind) = before;
 }
 
 void Comparator::compare_bits(const std::string& kind, const Region& region, const Tile& source) {
@@ -242,7 +309,7 @@ void Comparator::compare_bits(const std::string& kind, const Region& region, con
       }
     }
   }
-  if (is_telling && kind == "bits") ++outputs_[region.operand].screen.telling;
+  outputs_[region.operand].copies_tell |= is_telling && kind == "bits";
 }
 
 void Comparator::compare_leading(const std::string& kind, Operand operand, Span span, const Tensor& source) {
@@ -251,6 +318,7 @@ void Comparator::compare_leading(const std::string& kind, Operand operand, Span 
     return skip_leading(operand, span);
   for_each_row(output.slice(0, span.begin, span.count).shape, [&](const Shape& index) {
     Region region{.operand = operand.id, .column_axis = static_cast<int>(output.rank()) - 1, .columns = -1};
+    if (output.rank() == 1) region.columns = span.count;
     std::ranges::copy(index, region.origin.begin());
     region.origin[0] += span.begin;
     compare_bits(kind, region, cut(source, region));
@@ -258,51 +326,55 @@ void Comparator::compare_leading(const std::string& kind, Operand operand, Span 
 }
 
 void Comparator::skip_leading(Operand operand, Span span) {
-  outputs_[operand.id].covered += span.count * column_extent(call_.output(operand)->shape);
+  Shape extents = call_.output(operand)->shape;
+  extents[0] = span.count;
+  outputs_[operand.id].covered += element_count(extents);
+  outputs_[operand.id].checksum += box_checksum({span.begin}, extents);
 }
 
 double Comparator::expect_noisy(const Region& region, const NoisyTile& tile) {
-  const Balls& values = tile.values;
-  const Tile memory = open(region, values.rows, values.columns);
+  const Tile memory = open(region, tile.values.rows, tile.values.columns);
+  // Truncation takes as much from the reference as from a kernel, on average, so what is left has no bias.
+  const Balls values = rounding_ == Rounding::toward_zero ? narrow(tile.values, rounding(region)) : tile.values;
   const Balls observed = load(memory);
   Comparison& output = outputs_[region.operand];
   output.basis = Basis::statistical;
-  const double largest = largest_finite(memory.format);
-  double squared_error = 0;
-  double squared_size = 0;
-  const std::vector<RowError> errors = row_errors(observed, values);
+  output.computed += values.size();
   output.is_rough |= tile.is_rough;
+  const double largest = largest_finite(memory.format);
+  const auto columns = static_cast<double>(values.columns);
+  const double nothing = negligible(memory.format) * std::sqrt(columns);
+  const std::vector<RowError> errors = row_errors(observed, values);
+  Screen found;
+  double unsure = 0;  // Elements of rows that would pass as zeros, each on its own.
   for (Index row = 0; row < values.rows; ++row) {
-    const RowError& found = errors[row];
-    const auto [error, size, along] = found;
+    const auto [error, size, along] = errors[row];
     const Noise noise{tile.row_variance[row]};
+    const double reach = noise.limit() * std::sqrt(noise.variance);
     // In f32 the squares behind such a variance may have underflowed or overflowed.
     output.left_f32_range |= tile.is_rough && !(noise.variance > 0x1p-90 && std::isfinite(size + noise.variance));
     // Nothing is known of a row that had non-finite inputs, or that may overflow its format.
-    if (!std::isfinite(size + noise.variance) ||
-        (!std::isfinite(error) && std::sqrt(size) + noise.limit() * std::sqrt(noise.variance) > largest)) {
-      output.screen.unbounded += static_cast<double>(values.columns);
+    if (!std::isfinite(size + noise.variance) || (!std::isfinite(error) && std::sqrt(size) + reach > largest)) {
+      found.unbounded += columns;
       continue;
     }
-    add_gain(output, tile, row, found);
+    if (std::sqrt(size) + reach >= nothing) (std::sqrt(size) > reach ? found.telling : unsure) += columns;
+    add_gain(output, tile, row, errors[row]);
     Region one_row = region;
     one_row.origin = region.position(row, 0);
     one_row.rows = 1;
     const Balls expected = values.slice({row, 1});
     judge_noise(one_row, "row", noise, error, &expected);
-    squared_error += std::isfinite(error) ? error : 0;
-    squared_size += size;
+    found.error_squares += std::isfinite(error) ? error : 0;
+    found.reference_squares += size;
+    if (tile.fills_f32 && memory.format == Format::f32) count_coarse(output, observed.slice({row, 1}));
   }
-  for (Index i = 0; tile.fills_f32 && memory.format == Format::f32 && i < observed.size(); ++i) {
-    if (observed.mid[i] == 0) continue;
-    ++output.fine_values;
-    if ((std::bit_cast<std::uint32_t>(static_cast<float>(observed.mid[i])) & 0xFFFF) == 0) ++output.coarse_values;
-  }
-  judge_noise(region, "tile", tile.noise, squared_error, &values);
-  output.screen.error_squares += squared_error;
-  output.screen.reference_squares += squared_size;
-  if (squared_size > tile.noise.limit() * tile.noise.limit() * tile.noise.variance) ++output.screen.telling;
-  return squared_error;
+  judge_noise(region, "tile", tile.noise, found.error_squares, &values);
+  const bool zeros_fail = found.reference_squares > tile.noise.limit() * tile.noise.limit() * tile.noise.variance;
+  found.blind = found.unbounded;
+  (zeros_fail ? found.telling : found.blind) += unsure;
+  output.screen += found;
+  return found.error_squares;
 }
 
 void Comparator::expect_noisy_total(const Region& region, Noise noise, double squared_error) {
@@ -311,7 +383,7 @@ void Comparator::expect_noisy_total(const Region& region, Noise noise, double sq
 
 void Comparator::judge_noise(const Region& region, const char* what, Noise noise, double squared_error,
                              const Balls* values) {
-  if (!std::isfinite(noise.variance)) return;
+  if (noise.variance == 0 || !std::isfinite(noise.variance)) return;
   const double ratio = std::isnan(squared_error) ? HUGE_VAL : std::sqrt(squared_error / noise.variance);
   const double used = ratio / noise.limit();
   Comparison& output = outputs_[region.operand];
@@ -325,6 +397,7 @@ void Comparator::judge_noise(const Region& region, const char* what, Noise noise
   const Balls observed = load(tile);
   Index worst = 0;
   const auto error = [&](Index i) {
+    if (!std::isfinite(values->mid[i])) return 0.0;
     return std::isnan(observed.mid[i]) ? HUGE_VAL : std::abs(observed.mid[i] - values->mid[i]);
   };
   for (Index i = 1; values != nullptr && i < observed.size(); ++i) worst = error(i) > error(worst) ? i : worst;

@@ -35,12 +35,16 @@ struct Comparison {
   Index fine_values = 0;    ///< Non-zero f32 values that should need more bits than bf16 has,
   Index coarse_values = 0;  ///< and how many of them do not.
   Index covered = 0;
+  std::uint64_t checksum = 0;  ///< Of the covered positions.
+  Index computed = 0;          ///< Elements that are neither copied nor free.
+  bool copies_tell = false;    ///< Whether some copied element is not zero.
   Basis basis = Basis::exact;
   double noise_used = 0;        ///< The largest error of a row or group, as a share of its limit.
   bool is_rough = false;        ///< Whether some figures are from a first pass in f32,
   bool left_f32_range = false;  ///< and whether f32 was too small for it.
   std::set<Index> claimed_slots;
-  std::map<std::string, Faults> faults;  ///< By kind.
+  std::map<std::string, Faults> faults;        ///< By kind.
+  std::map<std::string, std::string> reports;  ///< What the reference's own tests found, by kind.
 };
 
 /// Outputs and states.
@@ -57,10 +61,12 @@ class Comparator final : public Sink {
   Comparator(const Call& call, Rounding rounding, Index most_wrong, bool locates);
 
   void expect(const Region& region, const Balls& values) override;
-  void expect_bits(const Region& region, const Tile& source) override { compare_bits("bits", region, source); }
+  void expect_bits(const Region& region, const Tile& source) override;
   double expect_noisy(const Region& region, const NoisyTile& tile) override;
   void expect_noisy_total(const Region& region, Noise noise, double squared_error) override;
   void settle(const Region& region, const Screen& found, Settled how) override;
+  void settle_selection(const Region& region, const Selection& found) override;
+  void report(Operand output, const std::string& kind, const std::string& summary) override;
   std::unique_ptr<Sink> fork() override;
   void join(Sink& forked) override;
   bool satisfied() const override { return *wrong_ > most_wrong_; }
@@ -72,12 +78,15 @@ class Comparator final : public Sink {
   void start_locating() { locates_ = true; }
   Index wrong() const { return *wrong_; }
   Index covered() const;
+  /// Whether each element of the output was given once.
+  bool covers(Operand operand) const;
   bool has_noise() const;
   bool left_f32_range() const;
   bool is_statistical_close_call() const;
   const Comparison& operator[](Operand operand) const { return outputs_[operand.id]; }
 
  private:
+  Narrow rounding(const Region& region) const;
   Tile open(const Region& region, Index rows, Index columns);
   void compare_bits(const std::string& kind, const Region& region, const Tile& source);
   void locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values,

@@ -31,7 +31,8 @@ class Distances final : public Sink {
     const Tensor& tensor = *call_.output({region.operand});
     const Tile tile = cut(tensor, region);
     const Balls observed = load(tile);
-    const Balls accepted = accepted_values(values.mid, nullptr, values.size(), {tile.format});
+    const Narrow to{.format = tile.format, .saturates = call_.op().operands[region.operand].saturates};
+    const Balls accepted = accepted_values(values.mid, nullptr, values.size(), to);
     Spread& spread = spreads_[region.operand];
     if (spread.heat.empty()) {
       const CellMap map = empty_map(call_, {region.operand});
@@ -40,9 +41,11 @@ class Distances final : public Sink {
     for (Index i = 0; i < values.size(); ++i) {
       if (std::isnan(values.mid[i])) continue;
       std::uint64_t ulps = 0;
-      if (observed.mid[i] != accepted.mid[i]) {
-        ulps = ulp_distance(tile.format, encode(tile.format, observed.mid[i]), encode(tile.format, values.mid[i]))
-                   .value_or(farthest);
+      const double nearest = accepted.mid[values.size() + i];
+      if (observed.mid[i] != nearest) {
+        const auto steps =
+            ulp_distance(tile.format, encode(tile.format, observed.mid[i]), encode(tile.format, nearest));
+        ulps = std::min(steps.value_or(farthest), farthest);
         double& heat = spread.heat[cell_of(tensor, region.position(i / tile.columns, i % tile.columns))];
         heat = std::max(heat, static_cast<double>(ulps));
       }
@@ -54,6 +57,8 @@ class Distances final : public Sink {
     expect(region, tile.values);
     return 0;
   }
+  // Another choice is no distance away.
+  void settle_selection(const Region& /*region*/, const Selection& /*found*/) override {}
   void expect_noisy_total(const Region& /*region*/, Noise /*noise*/, double /*squared_error*/) override {}
 
   std::unique_ptr<Sink> fork() override { return std::make_unique<Distances>(call_); }

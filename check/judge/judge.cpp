@@ -7,6 +7,7 @@
 
 #include "detail.hpp"
 #include "findings.hpp"
+#include "inconclusive.hpp"
 #include "recipe_search.hpp"
 #include "unmentioned.hpp"
 
@@ -37,6 +38,14 @@ void note_widened_tensors(const Call& call, Verdict& verdict) {
   }
 }
 
+// A choice has no accepted range to show, only a reason.
+void word_selection(Finding& finding, const std::string& reason) {
+  const std::string& place = finding.worst->place;
+  finding.summary = fmt::format("{} wrong choice{}{}: {}", finding.count, finding.count == 1 ? "" : "s",
+                                place.empty() ? "" : (finding.count == 1 ? " at " : ", the first at ") + place, reason);
+  finding.worst.reset();
+}
+
 }  // namespace
 
 Verdict judge(const Call& call, const JudgeOptions& options) {
@@ -46,14 +55,20 @@ Verdict judge(const Call& call, const JudgeOptions& options) {
   const bool values_fit = fit.holds();
   Verdict verdict{.recipe = fit.recipe.text()};
   comparator.start_locating();
-  double telling = 0;
   Basis weakest = Basis::exact;
   for (const Operand operand : outputs_of(op)) {
     const Index checked = comparator[operand].covered;
     check_unmentioned(call, operand, comparator, verdict);
+    if (!comparator.covers(operand)) {
+      throw std::logic_error(fmt::format("the reference of {} gives some elements of {} twice, and others never",
+                                         op.name, op[operand].name));
+    }
     const OutputSummary& summary =
         verdict.outputs.emplace_back(summarise(op[operand].name, comparator[operand], checked));
-    for (Finding& finding : findings_of(call, operand, comparator[operand])) verdict.add(std::move(finding));
+    for (Finding& finding : findings_of(call, operand, comparator[operand])) {
+      if (finding.kind == "selection") word_selection(finding, comparator[operand].faults.at(finding.kind).detail);
+      verdict.add(std::move(finding));
+    }
     if (options.max_ulp && summary.ulps > static_cast<double>(*options.max_ulp)) {
       verdict.add({"ulp-limit", summary.operand,
                    fmt::format("an element is {} ULPs from the correctly rounded value; the limit is {}", summary.ulps,
@@ -66,7 +81,6 @@ Verdict judge(const Call& call, const JudgeOptions& options) {
     }
     verdict.margin = std::min(verdict.margin, summary.margin);
     weakest = std::max(weakest, comparator[operand].basis);
-    telling += comparator[operand].screen.telling;
   }
   if (options.detail) add_detail(call, fit.recipe, verdict);
   for (const Finding& finding : fit.whole_tensor) verdict.add(finding);
@@ -76,9 +90,9 @@ Verdict judge(const Call& call, const JudgeOptions& options) {
     return verdict;
   }
   verdict.basis = weakest;
-  if (telling == 0) {
+  for (std::string& reason : why_inconclusive(call, comparator)) {
     verdict.status = Status::inconclusive;
-    verdict.notes.emplace_back("zeros in place of the outputs would pass too");
+    verdict.notes.push_back(std::move(reason));
   }
   return verdict;
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "inconclusive.hpp"
 #include "tensor_tests.hpp"
 
 namespace radiance {
@@ -59,19 +60,16 @@ Fit try_recipe(const Call& call, const JudgeOptions& options, const Recipe& reci
   return fit;
 }
 
-}  // namespace
+// Outputs that match the truncated values are no other recipe's, however loosely it bounds them.
+bool is_truncated(const Fit& fit) { return !fit.whole_tensor.empty() && fit.whole_tensor.front().kind == "truncation"; }
 
-Fit best_fit(const Call& call, const JudgeOptions& options) {
-  std::vector<Recipe> recipes = options.recipe.empty()
-                                    ? known_recipes(call, options.profile)
-                                    : std::vector{parse_recipe(call.op(), options.recipe).with(options.profile)};
+Fit search(const Call& call, const JudgeOptions& options, std::vector<Recipe> recipes) {
   std::vector<Index> reached;
   std::optional<Fit> nearly;
   bool is_noisy = false;
   for (std::size_t i = 0; i < recipes.size(); ++i) {
     Fit fit = try_recipe(call, options, recipes[i]);
-    // Outputs that match the truncated values are no other recipe's, however loosely it bounds them.
-    if (fit.holds() || (!fit.whole_tensor.empty() && fit.whole_tensor.front().kind == "truncation")) return fit;
+    if (fit.holds() || is_truncated(fit)) return fit;
     reached.push_back(fit.comparator->covered());
     // The tie rule makes no difference to noise.
     is_noisy = is_noisy || fit.comparator->has_noise();
@@ -94,6 +92,46 @@ Fit best_fit(const Call& call, const JudgeOptions& options) {
   }
   return {recipes[best.second],
           best.second == likely ? std::move(located) : attempt(call, options, recipes[best.second], endless, true)};
+}
+
+// The default admits plain arithmetic, so a step that all known recipes have can only loosen a recipe.
+Recipe loosened(const Op& op, Recipe recipe) {
+  for (const std::string& step : parse_recipe(op, op.recipes.front()).steps) {
+    const auto has_it = [&](const std::string& known) { return parse_recipe(op, known).has(step); };
+    if (std::ranges::all_of(op.recipes, has_it)) recipe = recipe.with(step);
+  }
+  return recipe;
+}
+
+// Only the test for truncation ends a search before every recipe was tried.
+bool may_be_cut_short(const Call& call, const Comparator& comparator) {
+  return !comparator.has_noise() && std::ranges::any_of(outputs_of(call.op()), [&](Operand operand) {
+    return comparator[operand].basis == Basis::statistical;
+  });
+}
+
+}  // namespace
+
+// Pinning a recipe must not accept more than leaving the choice open does. Yet a stricter recipe can have the wider
+// bound, as a proven one has over a long scan. So what fits a pinned recipe must pass the looser judgement too.
+Fit best_fit(const Call& call, const JudgeOptions& options) {
+  const std::vector<Recipe> known = known_recipes(call, options.profile);
+  if (options.recipe.empty()) return search(call, options, known);
+  Fit fit = search(call, options, {parse_recipe(call.op(), options.recipe).with(options.profile)});
+  if (!fit.holds()) return fit;
+  const Recipe looser = loosened(call.op(), fit.recipe);
+  if (looser.steps != fit.recipe.steps) {
+    Fit other = search(call, options, {looser});
+    const bool says_more = !why_inconclusive(call, *fit.comparator).empty();
+    return !other.holds() || says_more ? std::move(other) : std::move(fit);
+  }
+  const auto place = std::ranges::find_if(
+      known, [&](const Recipe& recipe) { return std::ranges::is_permutation(recipe.steps, looser.steps); });
+  if (place == known.end() || !may_be_cut_short(call, *fit.comparator)) return fit;
+  for (const Recipe& earlier : std::span(known.begin(), place)) {
+    if (Fit other = try_recipe(call, options, earlier); is_truncated(other)) return other;
+  }
+  return fit;
 }
 
 void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOptions& options, Verdict& verdict) {

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "inconclusive.hpp"
+
 namespace radiance {
 namespace {
 
@@ -66,31 +68,32 @@ std::string lost_bits(const Comparison& compared) {
 // which it certainly fails, and all true stragglers, but it may allow for too few of those. It may also miss telling
 // outputs.
 bool needs_exact_figures(const Call& call, const Comparator& comparator) {
+  const bool is_inconclusive = !why_inconclusive(call, comparator).empty();
   return std::ranges::any_of(outputs_of(call.op()), [&](Operand operand) {
     const Comparison& output = comparator[operand];
     const bool may_hide_truncation = output.basis == Basis::statistical && output.screen.inexact > 0 &&
                                      20 * output.screen.untruncated <= static_cast<double>(output.covered);
-    return output.is_rough && (may_hide_truncation || output.screen.telling == 0 ||
-                               !excess(output.stragglers).empty() || !gain(output).empty());
+    return output.is_rough &&
+           (may_hide_truncation || is_inconclusive || !excess(output.stragglers).empty() || !gain(output).empty());
   });
 }
 
 std::vector<Finding> tensor_findings(const Call& call, const Recipe& recipe, const Comparator& comparator,
                                      const std::function<std::unique_ptr<Comparator>()>& truncated) {
   std::vector<Finding> findings;
-  if (recipe.has(step::truncate)) return findings;
   for (const Operand operand : outputs_of(call.op())) {
     const Comparison& output = comparator[operand];
-    const auto add = [&](const char* kind, const std::string& summary) {
+    const auto add = [&](const std::string& kind, const std::string& summary) {
       if (!summary.empty()) findings.push_back({kind, call.op()[operand].name, summary, Basis::statistical});
       return !summary.empty();
     };
-    if (may_be_truncated(*call.output(operand), output) &&
+    if (!recipe.has(step::truncate) && may_be_truncated(*call.output(operand), output) &&
         add("truncation", truncation(output.screen, (*truncated())[operand].screen)))
       continue;
     add("rounding", excess(output.stragglers));
     add("gain", gain(output));
     add("rounding", lost_bits(output));
+    for (const auto& [kind, summary] : output.reports) add(kind, summary);
   }
   return findings;
 }

@@ -1,5 +1,6 @@
 // One f32 operation or device function per element. The budgets cover the fast intrinsics as the CUDA C++ Programming
 // Guide tabulates them, and AMD's 1-ULP v_exp_f32, v_log_f32, v_rcp_f32 and v_rsq_f32. One ULP is at most 2 u.
+#include "any_rounder.hpp"
 #include "loops.hpp"
 #include "matrix.hpp"
 
@@ -53,6 +54,15 @@ Ball sigmoid_of(Ball x, double exp_minus_x) {
   const bool saturated = std::abs(x.mid) - shift > underflows;
   const double moved = saturated ? 0 : shift <= 0.25 ? value * (1 - value) * shift * (1 + 3 * shift) : 1;
   return {value, moved + (value + moved) * (3 * u + division_error) + flushed};
+}
+
+// The part of a ball that is near `seen`. They miss each other only where that output has already failed, and then the
+// kernel went on from its own value.
+inline Ball within(Ball x, double seen, double below, double above) {
+  const double low = larger(x.mid - x.radius, seen - below);
+  const double high = smaller(x.mid + x.radius, seen + above);
+  const bool meets = low <= high;
+  return {meets ? (low + high) / 2 : seen, meets ? (high - low) / 2 + 0x1p-52 * std::abs(high) : smaller(below, above)};
 }
 
 }  // namespace
@@ -150,22 +160,26 @@ Balls rsqrt(const Balls& balls) {
 }
 
 Balls narrow(const Balls& balls, Narrow to) {
-  Balls result = map(balls, Rounder(to));
+  Balls result = overflows_to_infinity(to) ? map(balls, Rounder(to)) : map(balls, AnyRounder(to));
   // What is narrowed next meets a matrix unit, which aligns a subnormal as if it were the smallest normal value.
-  result.subnormal_floor = smallest_normal(to.format);
+  if (is_float(to.format)) result.subnormal_floor = smallest_normal(to.format);
   return result;
 }
 
 Balls truncate_to_tf32(const Balls& balls) { return map(balls, Rounder(10, flushed, f32_max, Rounding::toward_zero)); }
 
 Balls given_rounding(const Balls& balls, const Balls& observed, Narrow to) {
-  return zip(balls, observed, [round = Rounder(to)](Ball x, Ball seen) {
-    const double reach = round.reach() * round.ulp(seen.mid) + flushed;
-    const double low = larger(x.mid - x.radius, seen.mid - reach);
-    const double high = smaller(x.mid + x.radius, seen.mid + reach);
-    // They miss each other only where the snapshot has already failed. The kernel went on from its own value.
-    const bool meets = low <= high;
-    return Ball{meets ? (low + high) / 2 : seen.mid, meets ? (high - low) / 2 + 0x1p-52 * std::abs(high) : reach};
+  if (overflows_to_infinity(to)) {
+    return zip(balls, observed, [round = Rounder(to)](Ball x, Ball seen) {
+      const double reach = round.reach() * round.ulp(seen.mid) + flushed;
+      return within(x, seen.mid, reach, reach);
+    });
+  }
+  // An end of the range stands for everything past it too.
+  return zip(balls, observed, [to, round = AnyRounder(to)](Ball x, Ball seen) {
+    const double reach = (to.rounding == Rounding::toward_zero ? 1 : 0.5) * ulp(to.format, seen.mid) + flushed;
+    const auto toward = [&](double end) { return seen.mid == round(end) ? infinity : reach; };
+    return within(x, seen.mid, toward(-infinity), toward(infinity));
   });
 }
 

@@ -13,10 +13,12 @@ namespace {
 
 using namespace numerics;
 
-// The effective number of columns that hold a tile's energy.
-double column_spread(const Balls& tile) {
+// The effective number of columns that hold the energy of a tile's bounded rows.
+double column_spread(const NoisyTile& noisy) {
+  const Balls& tile = noisy.values;
   std::vector<double> energy(tile.columns);
   for (Index i = 0; i < tile.rows; ++i) {
+    if (!std::isfinite(noisy.row_variance[i])) continue;
     const double* const values = tile.mid + i * tile.columns;
     for (Index j = 0; j < tile.columns; ++j) energy[j] += values[j] * values[j];
   }
@@ -74,7 +76,7 @@ class Head {
       const double local = rounding(state_rounding_, state_[k]) + floor();
       tile.row_variance.push_back(steadiness.add_row(state_[k] + values_, local, 0));
     }
-    steadiness.weigh(most_coefficient_share_, column_spread(tile.values));
+    steadiness.weigh(most_coefficient_share_, column_spread(tile));
     // The state sums products with the keys. Only coarse keys, such as one-hot ones, can keep those short.
     tile.fills_f32 = has_fine_keys_;
     tile.noise = steadiness.noise();
@@ -269,13 +271,14 @@ class Head {
                           [value = v.mid + i * values_ + first, weights](Index j) { return value[j] * weights[j]; });
       }
       row_variance.push_back(steadiness.add_row(result + values_, coefficients + elements, identity));
+      if (!std::isfinite(row_variance.back())) continue;
       const double propagated = row_variance.back() - coefficients - elements;
       shares.coefficients += coefficients + propagated * propagated_share;
       shares.elements += elements + propagated * (1 - propagated_share);
     }
     NoisyTile tile = tile_of(out);
     tile.row_variance = std::move(row_variance);
-    steadiness.weigh(shares.of_coefficients(), column_spread(tile.values));
+    steadiness.weigh(shares.of_coefficients(), column_spread(tile));
     tile.noise = steadiness.noise();
     outputs_.merge(steadiness);
     return tile;

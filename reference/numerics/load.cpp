@@ -79,11 +79,21 @@ void decode_bytes(const Tile& tile, double* destination) {
     }
     return result;
   }();
-  if (info(tile.format).bytes != 1) throw std::logic_error("only float operands are loaded as tiles");
   const auto& table = tables[static_cast<std::size_t>(tile.format)];
   for (Index row = 0; row < tile.rows; ++row) {
     for (Index column = 0; column < tile.columns; ++column) {
       *destination++ = table[static_cast<std::size_t>(*tile.address(row, column))];
+    }
+  }
+}
+
+template <class Word>
+void decode_words(const Tile& tile, double* destination) {
+  for (Index row = 0; row < tile.rows; ++row) {
+    for (Index column = 0; column < tile.columns; ++column) {
+      Word word;
+      std::memcpy(&word, tile.address(row, column), sizeof word);
+      *destination++ = static_cast<double>(word);
     }
   }
 }
@@ -149,6 +159,12 @@ Balls load(const Tile& tile, bool flush_f16) {
     has_subnormals = decode_tile<F16>(tile, result.mid);
   } else if (tile.format == Format::f32) {
     has_subnormals = decode_tile<F32>(tile, result.mid);
+  } else if (tile.format == Format::f64) {
+    decode_words<double>(tile, result.mid);
+  } else if (tile.format == Format::i32) {
+    decode_words<std::int32_t>(tile, result.mid);
+  } else if (tile.format == Format::i64) {
+    decode_words<std::int64_t>(tile, result.mid);
   } else {
     decode_bytes(tile, result.mid);
   }

@@ -6,6 +6,9 @@ namespace radiance {
 
 using namespace numerics;
 
+// The most splits whose sum may run in 16 bits. cuBLAS was seen to make 31.
+constexpr double splits_in_place = 32;
+
 LongDot::LongDot(Index rows, Index columns, Accumulation accumulation)
     : accumulation_(accumulation),
       grain_(accumulation.exact_on_integers ? f32_max : 0),
@@ -72,25 +75,30 @@ void LongDot::add_term(const Balls& term) {
   add_summed({full.mid, cells}, {sizes.mid, cells}, 1, term.grain);
 }
 
+// A reduction in place rounds the running sum after each split. This is the sum of those running sums' squares.
+//  - In natural order the running sum has the mean square of the prefix sums. A step that rises to half its magnitudes
+//    and falls again hides a third of that peak's square.
+//  - Half as many splits are allowed in any order, as with atomics, where the mean square is that of the bridge,
+//    sum^2 / 3 + norm^2 / 6.
+double LongDot::running_squares(Index cell, double norm) const {
+  const auto n = static_cast<double>(terms_);
+  const double peak = magnitude_.mid[cell] * static_cast<double>(path_.longest_step) / (2 * n);
+  const double in_order = path_.energy.mid[cell] / n + peak * peak / 3;
+  const double in_any_order = sum_.mid[cell] * sum_.mid[cell] / 3 + norm * norm / 6;
+  return splits_in_place * larger(in_order, in_any_order / 2);
+}
+
 // The typical radius with 16-bit partials: the drift of f32, and two deviations of the partials' noise. Rounding x has
 // a variance of 0.18 (e x)^2 on average over a binade, where e is the unit roundoff.
 //  - Contiguous partials, however many, have squares that sum to about norm^2 + sum^2.
-//  - A reduction in place also rounds the running sum after each split. cuBLAS was seen to make up to 31, and 32 are
-//    allowed in natural order, where the running sum has the mean square of the prefix sums. A step that rises to half
-//    its magnitudes and falls again hides a third of that peak's square. 16 are allowed in any order, as with atomics,
-//    where the mean square is that of the bridge, sum^2 / 3 + norm^2 / 6.
 //  - P splits shorten the f32 accumulators, and so what they visibly drift, by sqrt(P) at least. The noise grows as
 //    that shrinks, so their sum is largest with one split or with all.
 double LongDot::typical_with_partials(Index cell, double norm, double visible_drift) const {
-  const auto n = static_cast<double>(terms_);
   const double sum_square = sum_.mid[cell] * sum_.mid[cell];
-  const double peak = magnitude_.mid[cell] * static_cast<double>(path_.longest_step) / (2 * n);
-  const double in_order = 32 * (path_.energy.mid[cell] / n + peak * peak / 3);
-  const double in_any_order = 16 * (sum_square / 3 + norm * norm / 6);
-  const auto noise = [&](double running_squares) {
-    return ulp(*accumulation_.partials, 1) * std::sqrt(0.18 * (norm * norm + sum_square + running_squares));
+  const auto noise = [&](double of_running_sums) {
+    return ulp(*accumulation_.partials, 1) * std::sqrt(0.18 * (norm * norm + sum_square + of_running_sums));
   };
-  return larger(visible_drift + noise(sum_square), visible_drift / 4 + noise(larger(in_order, in_any_order)));
+  return larger(visible_drift + noise(sum_square), visible_drift / 4 + noise(running_squares(cell, norm)));
 }
 
 // The proven radius lets every partial sum be as large as S, the sum of magnitudes. The other two take them as they
@@ -110,17 +118,24 @@ double LongDot::typical_with_partials(Index cell, double norm, double visible_dr
 // give or take 0.29 times the terms' 2-norm, and two such deviations are allowed. The stretches' sums estimate that
 // norm, and for normal factors it is 1.57 S / sqrt(n).
 //
-// 16-bit partials, rounded once or twice, add their proven error, though less to the typical radius. A 16-bit
-// accumulator adds n roundings of accumulators as large as R, the norm, or what one stretch hides.
+// In 16 bits, with unit roundoff e:
+//  - A term is rounded with its partial, and again with each of up to P = 32 running sums. So the proven radius gains
+//    ((1 + e)^(P + 1) - 1) S. The plausible one takes e S for the partials, and for the running sums e times the sum of
+//    their magnitudes, which is at most sqrt(P) times their 2-norm. Both let every rounding lose its most, one way.
+//  - An accumulator rounds each product and each sum, so a term meets n + 1 roundings. The plausible radius takes them
+//    as noise on accumulators as large as R, the norm, or what one stretch hides. An accumulator that is 1 / e times a
+//    term absorbs it, which is no noise: where the terms add up, it adds n e / 2 of the part that does not cancel.
 Balls LongDot::total() const {
   const auto n = static_cast<double>(terms_);
   const double in_stretch = std::min(n, double{stretch});
   const std::optional<Format> narrowed = accumulation_.accumulator ? accumulation_.accumulator : accumulation_.partials;
+  const bool has_partials = narrowed && !accumulation_.accumulator;
   const double roundoff = narrowed ? ulp(*narrowed, 1) / 2 : 0;
-  const double narrowing_error = std::expm1((accumulation_.accumulator ? n : 2) * roundoff);
+  const double splits = std::min(n, splits_in_place);
+  const double growth = std::exp((1 + (has_partials ? splits : n)) * roundoff);
   const double largest = largest_finite(narrowed.value_or(Format::f32));
   const double floor = 2 * flushed * n + (narrowed ? n * ulp(*narrowed, 0) : 0);
-  const double proven_error = sum_error(terms_) + narrowing_error;
+  const double proven_error = sum_error(terms_) * growth + (growth - 1);
   const double grain = narrowed ? 0 : grain_;
 
   Balls result = Balls::allocate(sum_.rows, sum_.columns, 4);
@@ -129,19 +144,26 @@ Balls LongDot::total() const {
     const double range = highest_.mid[i] - lowest_.mid[i];
     const double hidden = in_stretch * magnitude / 4;
     const double norm = larger(std::sqrt(squares_.mid[i]), 1.57 * magnitude / std::sqrt(n));
-    const double peak = smaller(magnitude, range + norm + 2 * hidden / n);
-    const double narrowing =
-        accumulation_.accumulator ? 2 * std::sqrt(n) * roundoff * peak : narrowing_error * magnitude;
+    double narrowing = 0;
+    double reach = magnitude;
+    if (has_partials) {
+      narrowing = growth * roundoff * (magnitude + std::sqrt(splits * running_squares(i, norm)));
+      reach = growth * magnitude;
+    } else if (narrowed) {
+      const double peak = smaller(magnitude, range + norm + 2 * hidden / n);
+      const double one_way = larger(std::abs(sum_.mid[i]) - 4 * 1.57 * magnitude / std::sqrt(n), 0);
+      narrowing = 2 * std::sqrt(n) * roundoff * peak + std::min(n * roundoff / 2, 1.0) * one_way;
+      reach = 2 * peak;
+    }
     const double common = inherited_.mid[i] + floor;
     const double plausible = common + narrowing + u * (n * range + larger(2 * hidden, 2 * std::sqrt(n) * magnitude));
     const double accumulators = larger(area_.mid[i] + hidden, n * (std::abs(sum_.mid[i]) / 2 + 0.58 * norm));
     const double proven = sums_exactly(magnitude, grain) ? 0 : inherited_.mid[i] + proven_error * magnitude + floor;
-    const double reach = accumulation_.accumulator ? 2 * peak : magnitude;
     result.mid[i] = sum_.mid[i];
-    result.radius[i] = magnitude <= largest ? proven : infinity;
+    result.radius[i] = (has_partials ? reach : magnitude) <= largest ? proven : infinity;
     result.plausible[i] = reach <= largest ? smaller(proven, plausible) : infinity;
     result.typical[i] = common + narrowing + u * (0.8 * accumulators + 3 * magnitude);
-    if (!accumulation_.partials || accumulation_.accumulator) continue;
+    if (!has_partials) continue;
     const double with_partials = typical_with_partials(i, norm, 0.8 * u * (accumulators - hidden));
     result.typical[i] = smaller(result.typical[i], common + with_partials + u * (0.8 * hidden + 3 * magnitude));
   }

@@ -27,8 +27,9 @@ const double* normals(Random& random, Index count) {
 template <class T>
 double Steadiness::add_row(const T* probed, double local, double identity) {
   const Index probes = std::ssize(probe_energy_);
-  for (Index i = 0; i < probes; ++i) probe_energy_[i] += probed[i] * probed[i];
   const double propagated = squares(probed, probes) / static_cast<double>(probes);
+  if (!std::isfinite(local + propagated)) return infinity;
+  for (Index i = 0; i < probes; ++i) probe_energy_[i] += probed[i] * probed[i];
   locals_.emplace_back(std::isnan(identity) || identity == 0 ? 1 : identity, local);
   cross_ += 2 * local * propagated;
   variance_ += local + propagated;

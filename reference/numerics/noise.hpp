@@ -85,7 +85,8 @@ class Steadiness {
   explicit Steadiness(Index probes) : probe_energy_(probes) {}
 
   /// `probed` are samples of the row's propagated error, and `local` the variance of the rest. Rows with the same
-  /// `identity` may round alike. Returns the row's variance.
+  /// `identity` may round alike. Returns the row's variance. If that is not finite, the row is left out, so that
+  /// the others are still judged together.
   template <class T>
   double add_row(const T* probed, double local, double identity);
   /// `coefficient_share` of the variance so far added came from rounded coefficients; the rest is independent across

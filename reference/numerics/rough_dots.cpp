@@ -142,6 +142,7 @@ std::optional<Screen> screen_rough_dots(const Tile& left, const Tile& right, con
   const double floor = std::max(left_factor.floor(), right_factor.floor());
   const auto n = static_cast<double>(left.columns);
   const double smallest = ulp(to.format, 0);
+  const double per_size = u * (n + 130 + 2 * std::sqrt(n));
   const Row offsets = bias.rows > 0 ? row_of(bias, 0) : Row{zeros(right.rows), zeros(right.rows)};
   const Balls inner = Balls::allocate(left.rows, right.rows, 4);
   double unbounded = 0;
@@ -155,11 +156,11 @@ std::optional<Screen> screen_rough_dots(const Tile& left, const Tile& right, con
       inner.mid[i] = mid;
       inner.plausible[i] = u * n * (prefixes.highest.mid[i] - prefixes.lowest.mid[i]) + flushed;
       inner.typical[i] = 0.8 * u * prefixes.area.mid[i] + flushed;
-      // Cauchy and Schwarz bound S, and so the true radius from above: R <= S, and subnormals count as normal.
+      // Cauchy and Schwarz bound S, and so the plausible radius from above: R <= S, and subnormals count as normal.
       const double size = left_norms[row] * right_norms[column];
       const double raised = floor * (left_norms[row] + right_norms[column] + 2 * floor);
       const double largest_size = size + raised + offsets[column].bound();
-      const double widest = 3 * u * n * largest_size + 2 * raised + offsets.radius[column] + 3 * n * flushed;
+      const double widest = per_size * largest_size + 2 * raised + offsets.radius[column] + 3 * n * flushed;
       unbounded += largest_size < f32_max / 2 ? 0.0 : 1.0;
       telling += std::abs(mid) - widest >= smallest ? 1.0 : 0.0;
       rounded_up += std::abs(observed.mid[i]) > std::abs(mid) + own_error * size + n * flushed ? 1.0 : 0.0;
@@ -170,6 +171,7 @@ std::optional<Screen> screen_rough_dots(const Tile& left, const Tile& right, con
   if (unbounded > 0 || telling == 0 || screen(observed, narrowest, to, true).outside > 0) return std::nullopt;
   Screen found = screen(observed, inner, to, true);
   found.telling = telling;
+  found.blind = static_cast<double>(inner.size()) - telling;
   found.untruncated = rounded_up;
   return found;
 }

@@ -5,6 +5,10 @@
 // term, which here pays for rounding the scores to f32. So this pass is off by at most 1.01 n u S, and by no more than
 // the ball's floor where it underflows. A radius of the scores' part plus 1.5 n u S', for any S' <= S, then keeps its
 // ball inside the true one. A quarter of the keys give such an S' for the first sum.
+//
+// To count the outputs for which zero would fail, the true radius is bounded from above too. The first sum's S is at
+// most the keys times the largest query and state values, and the second sum costs at most four times the radius that
+// it gets here, plus what its subnormal factors add. Twice all that covers the higher orders and this pass's own error.
 #include "load.hpp"
 #include "loops.hpp"
 #include "radiance/reference/screen.hpp"
@@ -19,12 +23,13 @@ constexpr float moderate = 0x1p24F;
 // Takes back what f32 may have added to a sum of magnitudes, and covers the rounding of scores below its normal range.
 constexpr double shrink = 1 - 0x1p-10;
 
-bool is_moderate(const Dense<float>& matrix) {
+// The largest magnitude, or NaN.
+float peak(const Dense<float>& matrix) {
   // Magnitudes are ordered as their bits are, with NaNs last.
   std::int32_t largest = 0;
   for (Index i = 0; i < matrix.rows * matrix.columns; ++i)
     largest = std::max(largest, std::bit_cast<std::int32_t>(matrix.data[i]) & 0x7FFFFFFF);
-  return largest < std::bit_cast<std::int32_t>(moderate);
+  return std::bit_cast<float>(largest);
 }
 
 bool is_moderate(const Balls& balls) {
@@ -55,7 +60,9 @@ std::optional<Screen> screen_rough_read_out(const ReadOut& terms, const Tile& ob
     return std::nullopt;
   const Dense<float> queries = loaded(terms.queries);
   const Dense<float> state = loaded(terms.state);
-  if (!is_moderate(queries) || !is_moderate(state) || !is_moderate(terms.scores) || !is_moderate(terms.gates) ||
+  const double query_peak = peak(queries) + smallest_normal(terms.queries.format);
+  const double state_peak = peak(state) + smallest_normal(terms.state.format);
+  if (!(query_peak < moderate && state_peak < moderate) || !is_moderate(terms.scores) || !is_moderate(terms.gates) ||
       !is_moderate(terms.scale))
     return std::nullopt;
 
@@ -77,13 +84,20 @@ std::optional<Screen> screen_rough_read_out(const ReadOut& terms, const Tile& ob
   const Dense<float> recalled_sizes =
       product(magnitudes(queries.part(all, some_keys)), magnitudes(columns.part(some_keys)));
   const Dense<float> values = loaded(terms.values);
-  if (!is_moderate(values)) return std::nullopt;
+  const double value_peak = peak(values);
+  if (!(value_peak < moderate)) return std::nullopt;
   const Dense<float> attended = product(scores, values);
   const Dense<float> attended_play = product(play, magnitudes(values));
 
   // A few rows at a time stay in the first-level cache.
   const Index height = std::max<Index>(1, 1024 / values.columns);
   const double scale = terms.scale.mid[0];
+  const auto keys = static_cast<double>(queries.columns);
+  const auto n = static_cast<double>(tokens);
+  const double floor = std::max(terms.scores.subnormal_floor, smallest_normal(terms.values.format));
+  const double raised = 3 * u * (n + 1) * n * floor * (value_peak + peak(scores) + floor) + 0x1p-60;
+  const double smallest = ulp(to.format, 0);
+  Index telling = 0;
   Screen found;
   for (Index first = 0; first < tokens && found.outside == 0; first += height) {
     const Balls inner = Balls::allocate(std::min(height, tokens - first), values.columns);
@@ -94,10 +108,17 @@ std::optional<Screen> screen_rough_read_out(const ReadOut& terms, const Tile& ob
         return Ball{scale * (gate * recalled[row][i] + attended[row][i]),
                     std::abs(scale) * shrink * (per_key * recalled_sizes[row][i] + attended_play[row][i])};
       });
+      const Ball gate_ball = cells_of(terms.gates)[row];
+      const double per_size = gate_ball.radius + gate_ball.bound() * 3 * u * (keys + n + 4);
+      const double of_row = 2 * std::abs(scale) * (per_size * keys * query_peak * state_peak + raised) + smallest;
+      const double* const mid = inner.mid + (row - first) * inner.columns;
+      for (Index i = 0; i < inner.columns; ++i)
+        telling += std::abs(mid[i]) > of_row + 8 * std::abs(scale) * attended_play[row][i] ? 1 : 0;
     }
     found += screen(load(part(observed, {first, inner.rows}, {0, inner.columns})), inner, to, true);
   }
-  found.telling = 0;
+  found.telling = static_cast<double>(telling);
+  found.blind = static_cast<double>(tokens * values.columns - telling);
   return found.outside == 0 ? std::optional(found) : std::nullopt;
 }
 

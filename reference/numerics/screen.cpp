@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "any_rounder.hpp"
 #include "loops.hpp"
 
 namespace radiance {
@@ -20,10 +21,13 @@ double sum(Doubles values) {
 }
 
 // Most outputs are the rounded midpoint, which every ball allows. This pass shows that cheaply.
-Screen glance(const double* observed, Row expected, Index count, const Rounder round, double* __restrict nearest) {
+Screen glance(const double* observed, Row expected, Index count, const Rounder round, double nothing,
+              double* __restrict nearest) {
+  const double becomes_zero = round.reach() * round.smallest();
   Doubles misrounded{};
   Doubles bounded{};
   Doubles telling{};
+  Doubles blind{};
   Doubles inexact{};
   Doubles error_squares{};
   Doubles reference_squares{};
@@ -38,7 +42,9 @@ Screen glance(const double* observed, Row expected, Index count, const Rounder r
     store_lanes(nearest + i, rounded);
     misrounded = value != rounded ? misrounded + 1 : misrounded;
     bounded = bound < infinity ? bounded + 1 : bounded;
-    telling = magnitude(mid) - radius >= round.smallest() ? telling + 1 : telling;
+    const auto tells = magnitude(mid) - radius > becomes_zero;
+    telling = tells ? telling + 1 : telling;
+    blind = (tells ? zero : bound) < nothing ? blind : blind + 1;
     inexact = radius != 0 ? inexact + 1 : inexact;
     error_squares = counts ? error_squares + error * error : error_squares;
     reference_squares = counts ? reference_squares + mid * mid : reference_squares;
@@ -46,22 +52,19 @@ Screen glance(const double* observed, Row expected, Index count, const Rounder r
   return {.misrounded = sum(misrounded),
           .unbounded = static_cast<double>(count) - sum(bounded),
           .telling = sum(telling),
+          .blind = sum(blind),
           .inexact = sum(inexact),
           .error_squares = sum(error_squares),
           .reference_squares = sum(reference_squares)};
 }
 
-double count_outside(const double* observed, Row expected, Index count, const Rounder round, bool propagates_nan) {
-  const double swallowing_nan = propagates_nan ? 1 : 0;
+double count_outside(const double* observed, Row expected, Index count, const Rounder round) {
   double outside = 0;
 #pragma omp simd reduction(+ : outside)
   for (Index i = 0; i < count; ++i) {
-    const double value = observed[i];
     const double mid = expected.mid[i];
     const double radius = expected.radius[i];
-    const bool inside = (round(mid - radius) <= value) & (value <= round(mid + radius));
-    const double swallowed = (!(std::abs(mid) < infinity) & (std::abs(value) < infinity)) ? swallowing_nan : 0.0;
-    outside += std::abs(mid) + radius < infinity ? (inside ? 0.0 : 1.0) : swallowed;
+    outside += (round(mid - radius) <= observed[i]) & (observed[i] <= round(mid + radius)) ? 0.0 : 1.0;
   }
   return outside;
 }
@@ -69,7 +72,7 @@ double count_outside(const double* observed, Row expected, Index count, const Ro
 // An output is the rounding of every value within half a ULP of it, taking the ULP on its side toward the midpoint. So
 // it is inside if it needs less than the whole radius; only the others have their intervals worked out.
 void look_closer(const double* observed, const double* nearest, Row expected, Index count, const Rounder round,
-                 bool propagates_nan, Screen& result) {
+                 Screen& result) {
   const double free_reach = round.reach() == 0.5 ? 0.5 : 0;
   const Doubles endless = zero + infinity;
   Doubles doubt{};
@@ -94,33 +97,122 @@ void look_closer(const double* observed, const double* nearest, Row expected, In
     smallest = smaller(is_off ? magnitude(mid) : endless, smallest);
     largest = larger(is_off ? magnitude(mid) : zero, largest);
   }
-  result.outside = highest(doubt) < 0.999 ? 0 : count_outside(observed, expected, count, round, propagates_nan);
+  result.outside = highest(doubt) < 0.999 ? 0 : count_outside(observed, expected, count, round);
   result.radius_used = highest(radius_used);
   result.ulps = highest(ulps);
   result.smallest_misrounded = -highest(-smallest);
   result.largest_misrounded = highest(largest);
 }
 
+bool is_bounded(Ball ball) { return ball.bound() < infinity || (ball.radius == 0 && !std::isnan(ball.mid)); }
+
+// What each of some balls allows of an output, in any format.
+class Allowed {
+ public:
+  Allowed(Row balls, Index count, Narrow to, bool propagates_nan)
+      : balls_(balls),
+        count_(count),
+        round_(to),
+        values_(accepted_values(balls.mid, balls.radius, count, to)),
+        overflows_(info(to.format).specials == Specials::ieee && !to.saturates),
+        propagates_nan_(propagates_nan && overflows_) {}
+
+  double low(Index i) const { return values_.mid[i]; }
+  double nearest(Index i) const { return values_.mid[count_ + i]; }
+  double high(Index i) const { return values_.mid[2 * count_ + i]; }
+  bool holds(Index i, double value) const {
+    const Ball ball = balls_[i];
+    if (!is_bounded(ball)) return !propagates_nan_ || std::isfinite(ball.mid) || !std::isfinite(value);
+    if (std::isnan(value)) return round_.may_give_nan(ball);
+    // Truncation stops short of an infinity, but keeps one.
+    return (low(i) <= value && value <= high(i)) || (overflows_ && std::isinf(value) && value == ball.mid);
+  }
+
+ private:
+  Row balls_;
+  Index count_;
+  AnyRounder round_;
+  Balls values_;
+  bool overflows_;  // To an infinity.
+  bool propagates_nan_;
+};
+
+// The same figures as above, an element at a time: for the other formats, and for balls that are not all finite.
+Screen screen_each(const double* observed, Row expected, Index count, Narrow to, bool propagates_nan) {
+  const Allowed allowed(expected, count, to, propagates_nan);
+  const double nothing = negligible(to.format);
+  const double free_reach = to.rounding == Rounding::toward_zero ? 0 : 0.5;
+  Screen found;
+  for (Index i = 0; i < count; ++i) {
+    const Ball ball = expected[i];
+    const double value = observed[i];
+    if (!allowed.holds(i, value)) ++found.outside;
+    if (!is_bounded(ball)) {
+      ++found.unbounded;
+      ++found.blind;
+      continue;
+    }
+    const double nearest = allowed.nearest(i);
+    if (!allowed.holds(i, 0)) {
+      ++found.telling;
+    } else if (std::max(-allowed.low(i), allowed.high(i)) >= nothing) {
+      ++found.blind;
+    }
+    if (ball.radius != 0) ++found.inexact;
+    if (value != nearest) ++found.misrounded;
+    const double error = std::abs(value - ball.mid);
+    if (!std::isfinite(error)) continue;
+    found.error_squares += error * error;
+    found.reference_squares += ball.mid * ball.mid;
+    if (value == nearest) continue;
+    const double side = (ball.mid - value) * value > 0 ? value : value * 0x1.FFFFFFFFp-1;
+    found.radius_used =
+        larger(smaller((error - free_reach * ulp(to.format, side)) / ball.radius, 1), found.radius_used);
+    const auto steps = ulp_distance(to.format, encode(to.format, value), encode(to.format, nearest));
+    if (std::isfinite(nearest)) found.ulps = std::max(found.ulps, static_cast<double>(steps.value_or(0)));
+    found.smallest_misrounded = std::min(found.smallest_misrounded, std::abs(ball.mid));
+    found.largest_misrounded = std::max(found.largest_misrounded, std::abs(ball.mid));
+  }
+  return found;
+}
+
 }  // namespace
 
 Balls accepted_values(const double* mid, const double* radius, Index count, Narrow to) {
-  const Rounder round(to);
   const double* const reach = radius != nullptr ? radius : zeros(count);
   Balls result = Balls::allocate(3, count, 1);
-  for (Index row = 0; row < 3; ++row) {
-    double* const values = result.mid + row * count;
-    const auto side = static_cast<double>(row - 1);
+  const auto fill = [&](const auto round) {
+    for (Index row = 0; row < 3; ++row) {
+      double* const values = result.mid + row * count;
+      const auto side = static_cast<double>(row - 1);
 #pragma GCC ivdep
-    for (Index i = 0; i < count; ++i) values[i] = round(row == 1 ? mid[i] : mid[i] + side * reach[i]);
-  }
+      for (Index i = 0; i < count; ++i) values[i] = round(row == 1 ? mid[i] : mid[i] + side * reach[i]);
+    }
+  };
+  overflows_to_infinity(to) ? fill(Rounder(to)) : fill(AnyRounder(to));
   return result;
 }
+
+std::vector<Index> find_outside(const Balls& observed, const double* mid, const double* radius, Narrow to,
+                                bool propagates_nan) {
+  const Index count = observed.size();
+  const Allowed allowed({mid, radius != nullptr ? radius : zeros(count)}, count, to, propagates_nan);
+  std::vector<Index> outside;
+  for (Index i = 0; i < count; ++i) {
+    if (!allowed.holds(i, observed.mid[i])) outside.push_back(i);
+  }
+  return outside;
+}
+
+// Far above what flushing adds to any radius, and far below any value that matters.
+double negligible(Format format) { return std::max(ulp(format, 0), 0x1p-100); }
 
 Screen& Screen::operator+=(const Screen& other) {
   outside += other.outside;
   misrounded += other.misrounded;
   unbounded += other.unbounded;
   telling += other.telling;
+  blind += other.blind;
   inexact += other.inexact;
   untruncated += other.untruncated;
   error_squares += other.error_squares;
@@ -135,11 +227,16 @@ Screen& Screen::operator+=(const Screen& other) {
 Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool propagates_nan) {
   constexpr Index run = 1024;
   alignas(vector_bytes) std::array<double, run> nearest;
-  const Rounder round(to);
+  const std::optional<Rounder> round = overflows_to_infinity(to) ? std::optional(Rounder(to)) : std::nullopt;
+  const double nothing = negligible(to.format);
   Screen total;
   const auto add = [&](const double* values, Row balls, Index count) {
-    Screen found = glance(values, balls, count, round, nearest.data());
-    if (found.misrounded > 0) look_closer(values, nearest.data(), balls, count, round, propagates_nan, found);
+    Screen found = round ? glance(values, balls, count, *round, nothing, nearest.data()) : Screen();
+    if (!round || found.unbounded > 0) {
+      found = screen_each(values, balls, count, to, propagates_nan);
+    } else if (found.misrounded > 0) {
+      look_closer(values, nearest.data(), balls, count, *round, found);
+    }
     total += found;
   };
   const double* const radius = expected.plausible != nullptr ? expected.plausible : expected.radius;
@@ -149,6 +246,10 @@ Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool prop
         std::min(run, whole - begin));
   }
   if (whole == expected.size()) return total;
+  if (!round) {
+    const Row rest{expected.mid + whole, radius != nullptr ? radius + whole : zeros(lanes)};
+    return total += screen_each(observed.mid + whole, rest, expected.size() - whole, to, propagates_nan);
+  }
   // Zeros fill the last vector. They are right, exact and tell nothing.
   double last[3][lanes] = {};
   std::copy(observed.mid + whole, observed.mid + expected.size(), last[0]);
@@ -183,6 +284,8 @@ std::vector<RowError> row_errors(const Balls& observed, const Balls& expected) {
 // shows that only if the error also crosses a rounding boundary, whose distance is uniform over one ULP; then the
 // probability is E[(|error| - 2 s)+] / ULP = 0.017 s / ULP. The count below allows twice that.
 Stragglers find_stragglers(const Balls& observed, const Balls& expected, Narrow to) {
+  // A format that clamps piles its outputs up at the ends of its range, so this test does not hold for it.
+  if (!overflows_to_infinity(to)) return {};
   const Rounder round(to);
   const Balls is_beyond = Balls::allocate(1, expected.size(), 1);
   double allowed = 0;

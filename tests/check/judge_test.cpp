@@ -106,7 +106,7 @@ Capture recipe_probe(double first, double second) {
 TEST(Judge, AcceptsEachRecipeButNoMixtureOfThem) {
   EXPECT_EQ(judge(call_of(recipe_probe(0x1p-14, 0x1p-14))).recipe, "plain");
   EXPECT_EQ(judge(call_of(recipe_probe(0, 0))).recipe, "round-products");
-  EXPECT_EQ(judge(call_of(recipe_probe(0, 0))).status, Status::pass);
+  EXPECT_FALSE(judge(call_of(recipe_probe(0, 0))).is_wrong());
   EXPECT_EQ(judge(call_of(recipe_probe(0, 0x1p-14))).status, Status::fail);
   EXPECT_TRUE(
       mentions(text_of(judge(call_of(recipe_probe(0, 0)), {.recipe = "plain"})), "fits the recipe round-products"));

@@ -38,6 +38,7 @@ struct Balls {
 struct Narrow {
   Format format;
   Rounding rounding = Rounding::nearest_even;
+  bool saturates = false;  ///< Whether an overflow gives the largest value. In an integer format it always does.
 };
 
 inline Tile part(const Tile& tile, Span rows, Span columns) {
@@ -45,7 +46,8 @@ inline Tile part(const Tile& tile, Span rows, Span columns) {
           tile.column_stride};
 }
 
-/// Subnormal bf16 and f32 values may be read as zero, and subnormal f16 values if `flush_f16`.
+/// Subnormal bf16 and f32 values may be read as zero, and subnormal f16 values if `flush_f16`. Integers are exact up to
+/// 2^53. A packed format gives its low nibbles.
 Balls load(const Tile& tile, bool flush_f16 = false);
 /// The largest power of two that divides every midpoint, or zero if they span more than 14 bits.
 double common_grain(const Balls& balls);

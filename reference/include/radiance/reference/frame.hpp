@@ -15,13 +15,26 @@ struct Settled {
   bool is_rough = false;        ///< Else its figures are those that its balls would give.
 };
 
+/// What a reference found of a region of an index output, where several answers may be right.
+struct Selection {
+  struct Wrong {
+    Index row;
+    Index column;
+    std::string reason;  ///< "expert 3 is chosen twice"
+  };
+
+  Balls answer;  ///< One right answer, of the region's shape.
+  std::vector<Wrong> wrong;
+  Index unbounded = 0;  ///< Places where any answer would have done.
+};
+
 /// Takes what a reference expects of the outputs, a tile at a time, while the tile is in cache.
 class Sink {
  public:
   virtual ~Sink() = default;
 
   virtual void expect(const Region& region, const Balls& values) = 0;
-  /// `source` has the region's format.
+  /// A copy, bit for bit if `source` has the region's format, and else rounded to it.
   virtual void expect_bits(const Region& region, const Tile& source) = 0;
   /// Judges each row, and the tile as a whole. Returns its squared error.
   virtual double expect_noisy(const Region& region, const NoisyTile& tile) = 0;
@@ -29,6 +42,10 @@ class Sink {
   virtual void expect_noisy_total(const Region& region, Noise noise, double squared_error) = 0;
   /// Every output of the region is accepted. Only a reference under Effort::screen says so.
   virtual void settle(const Region& region, const Screen& found, Settled how);
+  /// The reference has judged the region itself, by proven bounds. By default this expects its one right answer.
+  virtual void settle_selection(const Region& region, const Selection& found) { expect(region, found.answer); }
+  /// A statistical test of the reference's own, over a whole output, has failed. That fails the recipe.
+  virtual void report(Operand /*output*/, const std::string& /*kind*/, const std::string& /*summary*/) {}
 
   /// A sink for one thread. They are joined in the order made, so results do not depend on the thread count.
   virtual std::unique_ptr<Sink> fork() = 0;
@@ -65,7 +82,7 @@ class Frame {
   Balls observed(const Region& region) const;
   /// How the recipe narrows an intermediate value, and how it rounds an output.
   Narrow narrowing(Format format) const;
-  Narrow rounding(Operand output) const { return {format(output), recipe_.rounding()}; }
+  Narrow rounding(Operand output) const { return {format(output), recipe_.rounding(), call_.op()[output].saturates}; }
   template <class Values>
   Values narrow(const Values& values, Format format) const {
     return radiance::narrow(values, narrowing(format));
@@ -82,6 +99,10 @@ class Frame {
     sink_.expect_noisy_total(region, noise, squared_error);
   }
   void settle(const Region& region, const Screen& found, Settled how) { sink_.settle(region, found, how); }
+  void settle_selection(const Region& region, const Selection& found) { sink_.settle_selection(region, found); }
+  void report(Operand output, const std::string& kind, const std::string& summary) {
+    sink_.report(output, kind, summary);
+  }
   /// The output region holds the input region, converted if their formats differ.
   void expect_copy(const Region& output, const Region& input);
   void expect_zeros(const Region& output);

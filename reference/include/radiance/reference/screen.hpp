@@ -10,13 +10,21 @@ namespace radiance {
 /// and the highest. `radius` may be null.
 Balls accepted_values(const double* mid, const double* radius, Index count, Narrow to);
 
+/// The outputs that their balls do not allow, in order. `radius` may be null.
+std::vector<Index> find_outside(const Balls& observed, const double* mid, const double* radius, Narrow to,
+                                bool propagates_nan);
+
+/// A bound below this says that an output is zero, but for underflow.
+double negligible(Format format);
+
 /// What comparing outputs with their balls found. Counts are doubles so that the loops vectorise.
 struct Screen {
   double outside = 0;      ///< Beyond the radius, the plausible one where there is one.
-  double misrounded = 0;   ///< Not the rounded midpoint.
+  double misrounded = 0;   ///< Bounded, and not the rounded midpoint.
   double unbounded = 0;    ///< Any value would do.
-  double telling = 0;      ///< Zero would have failed.
-  double inexact = 0;      ///< The radius is not zero.
+  double telling = 0;      ///< Zero would have failed. A rough screen may count too few,
+  double blind = 0;        ///< and too many of these: zero would have passed, though the bound is not negligible.
+  double inexact = 0;      ///< The radius is finite, and not zero.
   double untruncated = 0;  ///< Of a rough screen: certainly not the truncated midpoint.
   double error_squares = 0;
   double reference_squares = 0;
@@ -28,7 +36,8 @@ struct Screen {
   Screen& operator+=(const Screen& other);
 };
 
-/// A non-finite midpoint demands a non-finite output if `propagates_nan`.
+/// An infinity of radius zero is a value like any other. Else a non-finite midpoint demands a non-finite output if
+/// `propagates_nan`, unless rounding to the format can make it finite.
 Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool propagates_nan);
 
 /// A first pass over a LongDot with f32 accumulation, of left * transpose(right) plus `bias`, which may have no rows.
@@ -48,7 +57,7 @@ struct ReadOut {
   Balls scale;
 };
 /// A first pass, which gives a screen only if it proves that every output lies within its ball, and that the balls are
-/// finite. It says nothing of `telling`. Its other figures are from f32 sums and narrower radii.
+/// finite. Its figures are from f32 sums and narrower radii.
 std::optional<Screen> screen_rough_read_out(const ReadOut& terms, const Tile& observed, Narrow to);
 
 /// How far an output row is from the reference.

@@ -64,6 +64,7 @@ class LongDot {
 
   void add_stretch(std::span<const double> sums, std::span<const double> magnitudes, Index terms, double grain);
   void follow(std::span<const double> sums, Index terms);
+  double running_squares(Index cell, double norm) const;
   double typical_with_partials(Index cell, double norm, double visible_drift) const;
 
   Accumulation accumulation_;

@@ -1,0 +1,28 @@
+#include "inconclusive.hpp"
+
+#include <fmt/core.h>
+
+namespace radiance {
+
+// Each computed output must have at least as many telling elements as blind ones. Elements that must be zero are on
+// neither side, so a triangle or a mask neither helps nor harms. Copies count only in a call that computes nothing.
+std::vector<std::string> why_inconclusive(const Call& call, const Comparator& comparator) {
+  std::vector<std::string> reasons;
+  bool computes = false;
+  bool values_tell = false;
+  bool copies_tell = false;
+  for (const Operand operand : outputs_of(call.op())) {
+    const Comparison& output = comparator[operand];
+    computes |= output.computed > 0;
+    values_tell |= output.screen.telling > 0;
+    copies_tell |= output.copies_tell;
+    if (output.screen.blind <= output.screen.telling) continue;
+    reasons.push_back(fmt::format("{} of the {} computed elements of {} have no bound, or one that zero would pass too",
+                                  output.screen.blind, output.computed, call.op()[operand].name));
+  }
+  if (reasons.empty() && !(computes ? values_tell : copies_tell))
+    reasons.emplace_back("zeros in place of the outputs would pass too");
+  return reasons;
+}
+
+}  // namespace radiance
