@@ -72,7 +72,7 @@ void remove_old_report(const fs::path& path) {
 void check_text_destination(const fs::path& path, const std::vector<fs::path>& inputs) {
   if (path.empty() || path == "-" || is_stream(path) || !check_place(path, inputs)) return;
   const Bytes file = contents(path);
-  if (has_tensor_name(path) || is_hdf5(file.text())) refuse(path, "a tensor file");
+  if (has_tensor_name(path) || has_tensor_signature(file.text())) refuse(path, "a tensor file");
   if (is_binary(file.text())) refuse(path, "a tensor file or other binary data");
   if (access(path.c_str(), W_OK) != 0) throw_system_error("write " + path.string());
 }

@@ -1,10 +1,8 @@
 #include "radiance/golden/files.hpp"
 
-#include <fcntl.h>
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <random>
 
 #include "formats/container.hpp"
 #include "radiance/core/error.hpp"
@@ -83,39 +81,6 @@ Tensor read_keyed(const fs::path& path, std::vector<std::string> words, const st
   return to_tensor(container, key);
 }
 
-// Pads each run of digits, so that the order of the texts is the order of the numbers.
-std::string natural_key(const std::string& text) {
-  constexpr std::string_view digits = "0123456789";
-  std::string key;
-  for (std::size_t at = 0; at < text.size();) {
-    const std::size_t run = std::min(text.find_first_not_of(digits, at), text.size()) - at;
-    if (run > 0 && run < 20) key.append(20 - run, '0');
-    key.append(text, at, std::max<std::size_t>(run, 1));
-    at += std::max<std::size_t>(run, 1);
-  }
-  return key;
-}
-
-// A folder that cannot be listed is returned as if it were a file, so that reading it reports the cause.
-void collect_captures(const fs::path& folder, std::vector<fs::path>& files) {
-  std::error_code error;
-  std::vector<std::pair<std::string, std::string>> names;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    const std::string name = entry.path().filename();
-    if (!name.starts_with('.')) names.emplace_back(natural_key(name), name);
-  }
-  if (error) files.push_back(folder);
-  std::ranges::sort(names);
-  for (const auto& [key, name] : names) {
-    const fs::path path = folder / name;
-    if (fs::is_directory(fs::symlink_status(path, error))) {
-      collect_captures(path, files);
-    } else if (contains({".h5", ".hdf5", ".hdf", ".safetensors"}, lower_case(path.extension().string()))) {
-      files.push_back(path);
-    }
-  }
-}
-
 }  // namespace
 
 Capture read_capture(const fs::path& path) {
@@ -157,34 +122,6 @@ void write_capture(const Capture& capture, const fs::path& path, Existing existi
     });
   };
   write_atomically(path, existing, write, purpose);
-}
-
-std::vector<fs::path> find_captures(const std::vector<std::string>& paths) {
-  std::vector<fs::path> files;
-  for (const std::string& path : paths) {
-    std::error_code ignored;
-    if (fs::is_directory(path, ignored)) {
-      collect_captures(path, files);
-    } else {
-      files.emplace_back(path);
-    }
-  }
-  return files;
-}
-
-void write_atomically(const fs::path& path, Existing existing, const std::function<void(const fs::path&)>& write,
-                      Purpose purpose) {
-  const std::string doing = "write " + path.string();
-  const fs::path temporary = path.parent_path() / fmt::format(".{}-{:08x}.tmp", getpid(), std::random_device()());
-  const mode_t mode = purpose == Purpose::fixture ? 0666 : 0600;
-  const Descriptor file(open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode), doing);
-  const std::shared_ptr<void> cleanup(nullptr, [&](void*) { unlink(temporary.c_str()); });
-  write(temporary);
-  // Unlike rename, link fails if the name is taken.
-  const auto move = existing == Existing::replace ? rename : link;
-  if (fsync(file) == 0 && move(temporary.c_str(), path.c_str()) == 0) return;
-  if (errno == EEXIST) throw InputError(fmt::format("{} exists already; --force replaces it", path.string()));
-  throw_system_error(doing);
 }
 
 }  // namespace radiance

@@ -4,7 +4,6 @@
 
 #include "bad_input.hpp"
 #include "file_batch.hpp"
-#include "radiance/reference/catalog.hpp"
 
 namespace radiance {
 namespace {
@@ -39,19 +38,16 @@ class Checker {
     return options;
   }
 
-  Call call_of(Capture capture) const {
-    const Op& op = find_op(capture.op);
-    return {op, std::move(capture)};
-  }
-
   Result judge_file(Index index, const JudgeOptions& options) const {
     try {
-      const Call call = call_of(recordings_.read(files_[index]));
+      const Capture capture = recordings_.read(files_[index]);
+      const Call call = recorded_call(capture);
       Result result{.op = call.op().name,
                     .subject = files_[index].string(),
                     .recorded = true,
                     .verdict = judge(call, options),
                     .meta = call.capture().meta};
+      note_defaults(capture, call, result.verdict);
       // A NaN that leaves every output bounded sits in padding, where it may.
       if (std::ranges::any_of(result.verdict.outputs, &OutputSummary::unbounded))
         result.bad_input = non_finite_input(call);
@@ -67,7 +63,7 @@ class Checker {
         std::ssize(indices), [&](Index i) { return files_[indices[i]]; },
         [&](Index i) {
           try {
-            task(indices[i], call_of(recordings_.read(files_[indices[i]])));
+            task(indices[i], recorded_call(recordings_.read(files_[indices[i]])));
           } catch (const std::exception&) {
             return;
           }
@@ -118,7 +114,7 @@ class Checker {
     Result result = judge_file(index, first_pass());
     if (result.verdict.status != Status::pass) return;
     result.bad_input = cause;
-    list_.uncount(result.op);
+    list_.uncount(result);
     list_.enter(index, std::move(result));
   }
 
@@ -133,7 +129,12 @@ class Checker {
       if (result->verdict.margin < list_.find(kept)->verdict.margin) kept = index;
     }
     for (const auto& [op, index] : closest) drawn.push_back(index);
-    revisit(drawn, [&](Index index, const Call& call) { list_.find(index)->verdict = judge(call, options_); });
+    for_each_file(
+        std::ssize(drawn), [&](Index i) { return files_[drawn[i]]; },
+        [&](Index i) {
+          Result again = judge_file(drawn[i], options_);
+          if (again.verdict.status != Status::unreadable) list_.find(drawn[i])->verdict = std::move(again.verdict);
+        });
   }
 
   const Paths& files_;

@@ -6,7 +6,6 @@
 
 #include "file_batch.hpp"
 #include "radiance/core/error.hpp"
-#include "radiance/reference/catalog.hpp"
 
 namespace radiance {
 namespace {
@@ -99,7 +98,7 @@ std::vector<std::string> nearness(const Capture& left, const Capture& right) {
   std::array<Verdict, 2> verdicts;
   std::array<double, 2> errors{};
   for (const int side : {0, 1}) {
-    verdicts[side] = judge(Call(find_op(left.op), side == 0 ? left : right), {.explain = false});
+    verdicts[side] = judge(recorded_call(side == 0 ? left : right), {.explain = false});
     for (const OutputSummary& output : verdicts[side].outputs)
       errors[side] += std::isnan(output.relative_l2) ? HUGE_VAL : output.relative_l2;
   }
@@ -123,9 +122,15 @@ class Comparer {
  public:
   Comparer(const Side& left, const Side& right, const Recordings& recordings, const CompareOptions& options)
       : left_(left), right_(right), recordings_(recordings), options_(options) {
-    const bool are_files = left.folder.empty() && right.folder.empty();
-    pairs_ =
-        are_files ? std::vector<Pair>{{0, 0}} : line_up(entries_of(left, recordings), entries_of(right, recordings));
+    if (left.folder.empty() && right.folder.empty()) return;
+    std::array entries{entries_of(left, recordings), entries_of(right, recordings)};
+    for (const int side : {0, 1}) {
+      for (const Entry& entry : entries[side]) {
+        Index& last = last_steps_[side].emplace(entry.moment.rank, -1).first->second;
+        last = std::max(last, entry.moment.step);
+      }
+    }
+    pairs_ = line_up(std::move(entries[0]), std::move(entries[1]));
   }
 
   Report run() const {
@@ -176,6 +181,14 @@ class Comparer {
                   .recorded = true,
                   .meta = capture.meta,
                   .other = (is_left ? right_.folder : file).string()};
+    const CallOrder moment(capture.meta);
+    const std::map<Index, Index>& last_steps = last_steps_[is_left ? 1 : 0];
+    const bool is_late = !last_steps.contains(moment.rank) || moment.step >= last_steps.at(moment.rank);
+    if (is_late && (is_left ? right_ : left_).is_cut_short) {
+      result.verdict = {.status = Status::inconclusive,
+                        .notes = {fmt::format("{} was cut short before this call", is_left ? "B" : "A")}};
+      return result;
+    }
     result.verdict.add({"missing", "", fmt::format("only {} has this call", is_left ? "A" : "B")});
     return result;
   }
@@ -192,7 +205,8 @@ class Comparer {
   const Side& right_;
   const Recordings& recordings_;
   const CompareOptions& options_;
-  std::vector<Pair> pairs_;
+  std::vector<Pair> pairs_{{0, 0}};
+  std::array<std::map<Index, Index>, 2> last_steps_;  // Of each side, by rank.
 };
 
 }  // namespace

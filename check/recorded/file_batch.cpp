@@ -54,10 +54,7 @@ void ResultList::enter(Index index, Result result) {
   if (is_long() && !lists_passes_) {
     if (verdict.status == Status::pass && result.bad_input.empty()) {
 #pragma omp critical(radiance_results)
-      {
-        Passes& passes = unlisted_[result.op];
-        passes = {passes.count + 1, std::min(passes.margin, verdict.margin), std::max(passes.basis, verdict.basis)};
-      }
+      unlisted_[result.op].add(verdict);
       return;
     }
     std::erase_if(result.meta, [](const auto& entry) { return !contains({"step", "layer", "rank"}, entry.first); });
@@ -67,9 +64,9 @@ void ResultList::enter(Index index, Result result) {
 
 Result* ResultList::find(Index index) { return results_[index].get(); }
 
-void ResultList::uncount(const std::string& op) {
+void ResultList::uncount(const Result& result) {
 #pragma omp critical(radiance_results)
-  --unlisted_[op].count;
+  unlisted_[result.op].add(result.verdict, -1);
 }
 
 std::vector<Index> ResultList::order() const {

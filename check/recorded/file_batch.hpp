@@ -28,7 +28,7 @@ class ResultList {
   /// Null for a pass that was only counted.
   Result* find(Index index);
   /// Takes a pass out of the count, so that it can be entered anew.
-  void uncount(const std::string& op);
+  void uncount(const Result& result);
   const CallOrder& moment(Index index) const { return moments_[index]; }
   /// Every index, by moment.
   std::vector<Index> order() const;

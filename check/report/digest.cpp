@@ -65,6 +65,7 @@ std::vector<Group> groups_of(const Report& report) {
     group.counts[Status::pass] += passes.count;
     group.margin = std::min(group.margin, passes.margin);
     group.bases.insert(passes.basis);
+    for (const auto& [note, count] : passes.notes) group.notes[note] += count;
   };
   for (const Result& result : report.results) {
     const Verdict& verdict = result.verdict;
@@ -72,6 +73,7 @@ std::vector<Group> groups_of(const Report& report) {
     group.results.push_back(&result);
     if (verdict.status == Status::pass) {
       add(group, {1, verdict.margin, verdict.basis});
+      for (const std::string& note : verdict.notes) ++group.notes[note];
     } else {
       ++group.counts[verdict.status];
     }
@@ -132,6 +134,16 @@ std::optional<Lead> lead_of(const Report& report) {
   const auto wrong = std::ranges::find_if(report.results, [](const Result& r) { return r.verdict.is_wrong(); });
   if (wrong != report.results.end() && &*wrong != first) lead.first_wrong = &*wrong;
   return lead;
+}
+
+std::vector<std::string> notes_of_passes(const Group& group) {
+  std::vector<std::pair<std::string, Index>> notes(group.notes.begin(), group.notes.end());
+  std::ranges::stable_sort(notes, std::greater(), &std::pair<std::string, Index>::second);
+  std::vector<std::string> lines;
+  for (const auto& [note, count] : notes) {
+    if (count > 0) lines.push_back(fmt::format("{} {}: {}", count, count == 1 ? "pass" : "passes", note));
+  }
+  return lines;
 }
 
 std::vector<std::string> coverage_gaps(const Report& report, const std::string& kernel) {

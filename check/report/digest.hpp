@@ -26,6 +26,7 @@ struct Group {
   double margin = 1;  ///< The least of a pass.
   std::set<Basis> bases;
   std::vector<const Result*> results;
+  std::map<std::string, Index> notes;  ///< How many passes had each.
 
   Status status() const;
 };
@@ -54,6 +55,8 @@ struct Lead {
 /// None if nothing is bad, or if a lone call has nothing to add to its own verdict.
 std::optional<Lead> lead_of(const Report& report);
 
+/// "3 passes: NOTE", the commonest first.
+std::vector<std::string> notes_of_passes(const Group& group);
 /// The features that no passing case of a kernel had.
 std::vector<std::string> coverage_gaps(const Report& report, const std::string& kernel);
 

@@ -122,7 +122,7 @@ std::string card(const Result& result, bool is_open) {
 }
 
 std::string header(const Report& report) {
-  constexpr std::array<std::string_view, 4> words{"pass", "fail", "unreadable input", "nothing was shown"};
+  constexpr std::array<std::string_view, 4> words{"pass", "fail", "unreadable input", "incomplete"};
   constexpr std::array statuses{Status::pass, Status::fail, Status::unreadable, Status::inconclusive};
   std::string html =
       fmt::format("<header><h1>radiance-diff</h1>{}<span>{}</span><span class=\"quiet\">{}</span></header>\n",
@@ -133,13 +133,17 @@ std::string header(const Report& report) {
                         entry("where", markup(lead->where)), entry("cause", markup(lead->cause)),
                         entry("first wrong kernel", lead->first_wrong ? markup(call_name(*lead->first_wrong)) : ""));
   }
-  return html;
+  std::string remarks;
+  if (report.exit_code() == 3) remarks += entry("incomplete", markup(join(report.shortfalls(), "; ")));
+  for (const std::string& note : report.notes) remarks += entry("note", markup(note));
+  return html + (remarks.empty() ? "" : "<section><dl>" + remarks + "</dl></section>\n");
 }
 
 std::string overview(const Report& report, const std::vector<Group>& groups) {
   const bool comparison = is_comparison(report);
   std::string rows;
   std::string gaps;
+  std::string notes;
   for (const Group& group : groups) {
     const std::string margin = group.bases.empty() || comparison
                                    ? ""
@@ -147,9 +151,11 @@ std::string overview(const Report& report, const std::vector<Group>& groups) {
                                                  100 * group.margin, basis_names(group));
     rows += row({badge(group.status(), group.status() == Status::inconclusive ? "none" : name(group.status())),
                  markup(group.name), totals(group.counts, comparison), margin});
+    for (const std::string& note : notes_of_passes(group)) notes += entry(group.name, markup(note));
     gaps += entry(group.name, markup(join(coverage_gaps(report, group.name), "; ")));
   }
   std::string html = "<h2>Summary</h2><section>" + table({"", "", "results", comparison ? "" : "least margin"}, rows);
+  if (!notes.empty()) html += "</section><h2>Notes on passes</h2><section><dl>" + notes + "</dl>";
   if (!gaps.empty()) html += "</section><h2>Not covered by a passing case</h2><section><dl>" + gaps + "</dl>";
   return html + "</section>\n";
 }

@@ -153,6 +153,7 @@ void fields(auto& io, Is<Report> auto& report) {
   if (const Result* bad = first_bad_call(report)) io.derived("first_bad_call", bad->subject);
   io("shard", report.shard);
   io("coverage", report.coverage);
+  io.derived("shortfalls", report.shortfalls());
   io.optional("notes", report.notes, true);
   io.optional("cut_short", report.is_cut_short, report.is_cut_short);
 }

@@ -1,5 +1,8 @@
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <utility>
+
 #include "digest.hpp"
 
 namespace radiance {
@@ -19,11 +22,17 @@ std::string message_of(const Verdict& verdict) {
   return finding.operand.empty() ? finding.summary : finding.operand + ": " + finding.summary;
 }
 
+std::string output(std::vector<std::string> lines) {
+  std::ranges::transform(lines, lines.begin(), markup);
+  return lines.empty() ? "" : fmt::format("    <system-out>{}</system-out>\n", join(lines, "\n"));
+}
+
 std::string test_case(const std::string& suite, const Result& result) {
   const std::string start =
       fmt::format(R"(    <testcase classname="{}" name="{}")", markup(suite), markup(result.subject));
   const std::string_view element = element_of(result);
-  if (element.empty()) return start + "/>\n";
+  if (element.empty() && result.verdict.notes.empty()) return start + "/>\n";
+  if (element.empty()) return start + ">\n  " + output(result.verdict.notes) + "    </testcase>\n";
   const std::string type = element == "skipped" ? "" : fmt::format(R"( type="{}")", name(result.verdict.status));
   return fmt::format("{0}>\n      <{1}{2} message=\"{3}\">{4}</{1}>\n    </testcase>\n", start, element, type,
                      markup(message_of(result.verdict)), markup_lines(to_text(result)));
@@ -37,11 +46,17 @@ std::string attributes(const std::string& name, ElementCounts counts) {
                      counts["error"], counts["skipped"]);
 }
 
+std::string suite(const std::string& name, const ElementCounts& counts, const std::string& content) {
+  return fmt::format("  <testsuite {}>\n{}  </testsuite>\n", attributes(name, counts), content);
+}
+
 }  // namespace
 
 std::string to_junit(const Report& report) {
   std::string suites;
   ElementCounts overall;
+  // The root takes no text, so the notes on the whole go with the first suite.
+  std::vector<std::string> notes = report.notes;
   for (const Group& group : groups_of(report)) {
     std::string cases;
     ElementCounts counts;
@@ -50,14 +65,17 @@ std::string to_junit(const Report& report) {
       ++counts[element_of(*result)];
       ++overall[element_of(*result)];
     }
-    suites += fmt::format("  <testsuite {}>\n{}  </testsuite>\n", attributes(group.name, counts), cases);
+    for (const std::string& note : notes_of_passes(group)) notes.push_back("note on " + note);
+    for (const std::string& gap : coverage_gaps(report, group.name)) notes.push_back("not covered: " + gap);
+    suites += suite(group.name, counts, cases + output(std::exchange(notes, {})));
   }
-  if (report.exit_code() == 3 && overall["error"] == 0) {
-    const Result nothing{.subject = "something was shown",
-                         .recorded = true,
-                         .verdict = {.status = Status::inconclusive, .notes = {"no case passed or failed"}}};
-    suites += fmt::format("  <testsuite {}>\n{}  </testsuite>\n", attributes("radiance-diff", {{"error", 1}}),
-                          test_case("radiance-diff", nothing));
+  if (report.exit_code() == 3 && (overall["error"] == 0 || report.is_cut_short)) {
+    notes = report.notes;
+    notes.push_back(join(report.shortfalls(), "; "));
+    const Result shortfall{.subject = "everything was checked",
+                           .recorded = true,
+                           .verdict = {.status = Status::inconclusive, .notes = notes}};
+    suites += suite("radiance-diff", {{"error", 1}}, test_case("radiance-diff", shortfall));
     ++overall["error"];
   }
   return fmt::format("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {}>\n{}</testsuites>\n",

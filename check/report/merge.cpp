@@ -68,6 +68,10 @@ Report merge(std::vector<ShardReport> shards) {
   std::vector<std::string> devices;
   for (const auto& [path, report] : shards) {
     if (!contains(devices, report.device)) devices.push_back(report.device);
+    whole.is_cut_short = whole.is_cut_short || report.is_cut_short;
+    for (const std::string& note : report.notes) {
+      if (!contains(whole.notes, note)) whole.notes.push_back(note);
+    }
     for (const auto& [kernel, features] : report.coverage) {
       for (const auto& [feature, count] : features) whole.coverage[kernel][feature] += count;
     }

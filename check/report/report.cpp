@@ -22,12 +22,40 @@ Index Report::count(Status status) const {
   return total;
 }
 
+void Passes::add(const Verdict& verdict, Index times) {
+  constexpr std::size_t most_notes = 64;
+  count += times;
+  margin = std::min(margin, verdict.margin);
+  basis = std::max(basis, verdict.basis);
+  for (const std::string& note : verdict.notes)
+    notes[notes.size() < most_notes || notes.contains(note) ? note : "other notes, which --json lists"] += times;
+}
+
+std::vector<std::string> Report::shortfalls() const {
+  // By kernel and op: whether any case was decided.
+  std::map<std::pair<std::string, std::string>, bool> kernels;
+  Index open = 0;
+  for (const Result& result : results) {
+    const Verdict& verdict = result.verdict;
+    if (!result.kernel.empty())
+      kernels[{result.kernel, result.op}] |= verdict.status == Status::pass || verdict.is_wrong();
+    open += result.recorded && verdict.status == Status::inconclusive ? 1 : 0;
+  }
+  std::vector<std::string> reasons;
+  if (is_cut_short) reasons.emplace_back("the work was cut short, so some of it was never judged");
+  for (const auto& [kernel, is_decided] : kernels) {
+    if (!is_decided) reasons.push_back(kernel.first + " passed no case" + (shard.count > 1 ? " of this shard" : ""));
+  }
+  if (open > 0) reasons.push_back(fmt::format("{} of the recorded calls showed nothing", open));
+  if (reasons.empty() && count(Status::pass) + count(Status::fail) + count(Status::crashed) == 0)
+    reasons.emplace_back("no case passed or failed");
+  return reasons;
+}
+
 int Report::exit_code() const {
   if (count(Status::fail) + count(Status::crashed) > 0) return 1;
   if (count(Status::unreadable) > 0) return 2;
-  const bool is_open = std::ranges::any_of(
-      results, [](const Result& result) { return result.recorded && result.verdict.status == Status::inconclusive; });
-  return is_open || count(Status::pass) == 0 ? 3 : 0;
+  return shortfalls().empty() ? 0 : 3;
 }
 
 const Result* first_bad_call(const Report& report) {

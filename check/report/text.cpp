@@ -11,6 +11,7 @@ namespace {
 // How much a terminal gets. The other reports list every result.
 constexpr Index most_files_listed = 64;
 constexpr Index most_gaps_listed = 8;
+constexpr Index most_notes_of_passes_listed = 5;
 constexpr Index most_inconclusive_cases_listed = 5;
 
 std::string element_text(const Element& element) {
@@ -202,6 +203,10 @@ std::string first_of(std::vector<std::string> items, Index most, std::string_vie
   return join(items, separator);
 }
 
+std::string labelled_lines(const std::string& label, const std::vector<std::string>& lines, Index most) {
+  return lines.empty() ? "" : label + first_of(lines, most, "\n" + label) + "\n";
+}
+
 // One line for the whole group, then what its generated cases left open.
 std::string group_text(const Report& report, const Group& group, bool comparison) {
   const std::string passes = group.bases.empty() || comparison
@@ -218,9 +223,9 @@ std::string group_text(const Report& report, const Group& group, bool comparison
     if (verdict.status == Status::declined) ++declines[verdict.notes.empty() ? "" : verdict.notes.front()];
     if (verdict.status == Status::inconclusive) open.push_back(result->subject);
   }
-  if (!open.empty())
-    text += "    inconclusive: " + first_of(open, most_inconclusive_cases_listed, "\n    inconclusive: ") + "\n";
+  text += labelled_lines("    inconclusive: ", open, most_inconclusive_cases_listed);
   for (const auto& [reason, count] : declines) text += fmt::format("    declined {}: {}\n", count, printable(reason));
+  text += labelled_lines("    note on ", notes_of_passes(group), most_notes_of_passes_listed);
   // A failure ends a kernel's run early, so its gaps say nothing.
   const std::vector<std::string> gaps = coverage_gaps(report, group.name);
   if (!gaps.empty() && group.status() == Status::pass)
@@ -242,7 +247,7 @@ std::string coverage_text(const Report& report) {
 std::string_view colour_of(std::string_view word) {
   if (word == "pass" || word == "match") return "32";
   if (word == "FAIL" || word == "CRASHED" || word == "DIFFER" || word == "First") return "1;31";
-  return word == "NONE" || word == "INCONCLUSIVE" || word == "DECLINED" || word == "UNREADABLE" ? "33" : "";
+  return contains({"NONE", "INCONCLUSIVE", "INCOMPLETE", "DECLINED", "UNREADABLE"}, word) ? "33" : "";
 }
 
 }  // namespace
@@ -277,6 +282,8 @@ std::string to_text(const Report& report) {
     if (is_long || !group.results.front()->recorded) text += group_text(report, group, comparison);
   }
   text += coverage_text(report);
+  text += labelled_lines("note: ", report.notes, most_files_listed);
+  if (report.exit_code() == 3) text += labelled_lines("INCOMPLETE because ", report.shortfalls(), most_files_listed);
   // The end is what stays on the screen.
   if (lead && std::ranges::count(text, '\n') > 30) text += printable(lead->title) + "\n";
   return fmt::format("{}{}{}\n", text, totals(counts_of(report), comparison),

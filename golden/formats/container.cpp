@@ -10,11 +10,22 @@
 namespace radiance::golden {
 namespace {
 
+// The signature follows the user block, whose size is 0 or a power of two from 512.
+bool is_hdf5(std::string_view text) {
+  for (std::size_t offset = 0; offset < text.size(); offset = std::max<std::size_t>(512, 2 * offset)) {
+    if (text.substr(offset).starts_with("\x89HDF\r\n\x1a\n")) return true;
+  }
+  return false;
+}
+
+bool is_npy(std::string_view text) { return text.starts_with("\x93NUMPY"); }
+bool is_safetensors(std::string_view text) { return text.size() > 8 && text[8] == '{' && text[7] == '\0'; }
+
 Container read_any(const Bytes& file, const std::filesystem::path& path, const Wanted& wanted) {
   const std::string_view text = file.text();
   if (text.empty()) throw InputError("the file is empty");
-  if (text.starts_with("\x93NUMPY")) return {{""}, {{"", read_npy(file, "the array")}}};
-  if (text.size() > 8 && text[8] == '{' && text[7] == '\0') return read_safetensors(file, wanted);
+  if (is_npy(text)) return {{""}, {{"", read_npy(file, "the array")}}};
+  if (is_safetensors(text)) return read_safetensors(file, wanted);
   if (text.starts_with("PK")) return read_npz(file, wanted);
   if (is_hdf5(text)) return read_hdf5(file, path, wanted);
   if (text.starts_with("version https://git-lfs")) throw InputError("it is a Git LFS pointer; run `git lfs pull`");
@@ -68,15 +79,26 @@ void read_pool_rest(const Container& container, const std::string& name, Capture
   capture.pool_rests[name] = rest;
 }
 
+// What the format has no place for is kept in the meta, so that a misplaced parameter can be told from an absent one.
+void keep_the_rest(const Container& container, Settings& meta) {
+  for (const auto& [owner, attributes] : container.attributes) {
+    if (owner == "params" || owner == "meta") continue;
+    for (const auto& [name, value] : attributes) {
+      if (owner.empty()) {
+        if (!is_capture_field(name)) meta.emplace("root." + name, value);
+      } else if (!is_operand_key(owner) || !contains({"dtype", "strides", "kept_slots", "rest_checksum"}, name)) {
+        meta.emplace(fmt::format("ignored.{}/{}", owner, name), value);
+      }
+    }
+  }
+  for (const std::string& key : container.keys) {
+    if (!is_operand_key(key) && !key.starts_with("meta/")) meta.emplace("ignored." + key, "a tensor");
+  }
+}
+
 }  // namespace
 
-// The signature follows the user block, whose size is 0 or a power of two from 512.
-bool is_hdf5(std::string_view text) {
-  for (std::size_t offset = 0; offset < text.size(); offset = std::max<std::size_t>(512, 2 * offset)) {
-    if (text.substr(offset).starts_with("\x89HDF\r\n\x1a\n")) return true;
-  }
-  return false;
-}
+bool has_tensor_signature(std::string_view text) { return is_npy(text) || is_safetensors(text) || is_hdf5(text); }
 
 bool has_tensor_name(const std::filesystem::path& path) {
   return contains({".h5", ".hdf5", ".hdf", ".safetensors", ".npy", ".npz", ".pt", ".pth", ".bin", ".raw"},
@@ -134,6 +156,10 @@ Tensor to_tensor(const Container& container, const std::string& key) {
                    attribute(container, key, "dtype").value_or(""));
 }
 
+bool is_capture_field(std::string_view name) {
+  return contains({"op", "format_version", "params", "meta", "strides", "dtypes", "pools", "format"}, name);
+}
+
 bool is_operand_key(std::string_view key) { return key.starts_with("inputs/") || key.starts_with("outputs/"); }
 
 Capture to_capture(const Container& container) {
@@ -143,11 +169,7 @@ Capture to_capture(const Container& container) {
         "the root attribute op is missing, so it is not a capture; `radiance-diff pack` makes one from loose tensors");
   }
   Capture capture{*op, attributes_of(container, "params"), attributes_of(container, "meta")};
-  for (const auto& [name, value] : attributes_of(container, "")) {
-    const bool is_known =
-        contains({"op", "format_version", "params", "meta", "strides", "dtypes", "pools", "format"}, name);
-    if (!is_known) capture.meta.emplace("root." + name, value);
-  }
+  keep_the_rest(container, capture.meta);
   for (const auto& [key, stored] : container.tensors) {
     if (!is_operand_key(key)) continue;
     const std::string name = key.substr(key.find('/') + 1);

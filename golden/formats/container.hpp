@@ -46,7 +46,8 @@ struct Container {
 /// Says which keys to load. A tensor that is not wanted costs nothing, and may be of any type.
 using Wanted = std::function<bool(std::string_view key)>;
 
-bool is_hdf5(std::string_view text);
+/// Whether a file with these contents is HDF5, safetensors or npy.
+bool has_tensor_signature(std::string_view text);
 bool has_tensor_name(const std::filesystem::path& path);
 
 /// Tells the format from the contents. HDF5 is opened again by its path.
@@ -71,6 +72,8 @@ void check_expansion(std::uint64_t expanded, std::uint64_t file_bytes, std::stri
 /// A dense little-endian tensor. `dtype` is what the file or the user declares it to be, or empty.
 Tensor to_tensor(const StoredTensor& stored, const std::string& name, std::string_view dtype);
 Tensor to_tensor(const Container& container, const std::string& key);
+/// Whether the format gives this attribute of the root a meaning.
+bool is_capture_field(std::string_view name);
 bool is_operand_key(std::string_view key);
 Capture to_capture(const Container& container);
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -51,6 +52,8 @@ enum Ending : char { done = 'd', failed = 'f' };
   std::string text;
   try {
     die_quietly();
+    // An orphan would go on to write a file that nobody removes.
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
     H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
     H5PLset_loading_state(0);
     allow_work_on(0);

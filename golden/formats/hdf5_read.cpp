@@ -220,6 +220,8 @@ class Surveyor {
   }
 
  private:
+  bool is_capture() { return survey_.attributes[""].contains("op"); }
+
   void visit_group(hid_t group, const std::string& path, int depth) {
     if (depth > limit::nesting) throw InputError(fmt::format("its groups nest over {} deep", limit::nesting));
     survey_.attributes[path] = read_attributes(group, path);
@@ -234,18 +236,22 @@ class Surveyor {
     if (entries_ > limit::entries) throw InputError(fmt::format("it has over {} entries", limit::entries));
     for (const auto& [name, kind] : links) {
       const std::string key = path.empty() ? name : path + "/" + name;
-      if (kind != H5L_TYPE_HARD && kind != H5L_TYPE_SOFT) {
-        throw InputError(fmt::format("{} is an external link; other files are never opened", key));
-      }
+      const bool is_external = kind != H5L_TYPE_HARD && kind != H5L_TYPE_SOFT;
+      // A link that nobody asks for may lead nowhere, or in a circle.
+      const bool is_spare_link = kind != H5L_TYPE_HARD && !wanted_(key) &&
+                                 !contains({"inputs", "outputs", "params"}, key.substr(0, key.find('/')));
+      if (is_spare_link && (is_external || H5Oexists_by_name(group, name.c_str(), links_) <= 0)) continue;
+      if (is_external) throw InputError(fmt::format("{} is an external link; other files are never opened", key));
       const Handle object(H5Oopen(group, name.c_str(), links_), "open " + key);
-      if (H5Iget_type(object) == H5I_GROUP) visit_group(object, key, depth + 1);
+      if (H5Iget_type(object) == H5I_GROUP && !(is_spare_link && is_capture() && depth > 0))
+        visit_group(object, key, depth + 1);
       if (H5Iget_type(object) == H5I_DATASET) visit_dataset(object, path, name, key);
     }
   }
 
   void visit_dataset(hid_t dataset, const std::string& group, const std::string& name, const std::string& key) {
     // A parameter saved as a dataset must not silently give way to its default.
-    const bool is_setting = group == "params" && survey_.attributes[""].contains("op");
+    const bool is_setting = (group == "params" || key == "params") && is_capture();
     if (!is_setting) survey_.keys.push_back(key);
     if (!is_setting && !wanted_(key)) return;
     const std::string doing = "read " + key;

@@ -40,29 +40,35 @@ std::vector<TypeName> type_names() {
           {"U64", {StoredType::unsigned_integer, 8}}};
 }
 
-// Printing a JSON value recurses, so its depth is bounded before it is built.
-void check_nesting(std::string_view text, std::string_view what) {
+// Python's json module writes NaN and Infinity bare, which JSON forbids, so they are put in quotes. Printing a value
+// recurses, so its depth is bounded before it is built.
+std::string strict_json(std::string_view text, std::string_view what) {
+  std::string strict;
   int depth = 0;
   bool is_quoted = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '\\')
-      ++i;
-    else if (text[i] == '"')
-      is_quoted = !is_quoted;
-    else if (!is_quoted && (text[i] == '[' || text[i] == '{'))
-      ++depth;
-    else if (!is_quoted && (text[i] == ']' || text[i] == '}'))
-      --depth;
+  for (std::size_t length = 1; !text.empty(); text.remove_prefix(length)) {
+    const char letter = text.front();
+    length = letter == '\\' && text.size() > 1 ? 2 : 1;
+    std::string_view quote;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (is_quoted || !text.starts_with(word)) continue;
+      length = word.size();
+      quote = "\"";
+    }
+    strict.append(quote).append(text.substr(0, length)).append(quote);
+    if (letter == '"') is_quoted = !is_quoted;
+    if (!is_quoted && (letter == '[' || letter == '{')) ++depth;
+    if (!is_quoted && (letter == ']' || letter == '}')) --depth;
     if (depth > limit::nesting) throw InputError(fmt::format("{} nests over {} deep", what, limit::nesting));
   }
+  return strict;
 }
 
 json parse_object(std::string_view text, std::string_view what) {
   if (text.size() > limit::header_bytes) {
     throw InputError(fmt::format("{} has {} bytes; the limit is {} MiB", what, text.size(), limit::header_bytes >> 20));
   }
-  check_nesting(text, what);
-  json value = json::parse(text.begin(), text.end(), nullptr, false);
+  json value = json::parse(strict_json(text, what), nullptr, false);
   if (!value.is_object()) throw InputError(fmt::format("{} is not a valid JSON object", what));
   return value;
 }
@@ -188,6 +194,18 @@ void unpack_json_attributes(Container& container) {
     for_each_entry(group, [&](const std::string& name, const json& value) {
       attributes[group].emplace(name, setting_text(value));
     });
+  }
+  // A misnamed field, such as "parameters", is opened too, so that what it holds is seen to be misplaced.
+  for (const auto& field : root) {
+    const std::string& owner = field.first;
+    if (is_capture_field(owner) || owner.empty() || !field.second.starts_with('{')) continue;
+    try {
+      for_each_entry(owner, [&](const std::string& name, const json& value) {
+        attributes[owner].emplace(name, setting_text(value));
+      });
+    } catch (const InputError&) {
+      continue;  // It is free text.
+    }
   }
   for (const auto& names : {std::pair{"strides", "strides"}, {"dtypes", "dtype"}}) {
     for_each_entry(names.first, [&](const std::string& key, const json& value) {

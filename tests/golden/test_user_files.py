@@ -264,3 +264,75 @@ def test_an_npz_that_lies(tmp_path, offset, value, cause):
     path.write_bytes(contents)
     code, output = run("pack", "--op", "l2norm", "--input", f"x={path}", "-o", tmp_path / "call.h5")
     assert (code, cause in output) == (2, True), output
+
+
+def norm_file(path, shape=(4, 16), eps=1e-6):
+    """Right for `eps`, which the file does not give."""
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    file = h5py.File(path, "w")
+    file.attrs["op"] = "l2norm"
+    file["inputs/x"], file["outputs/out"] = x, x / np.sqrt((x * x).sum(-1, keepdims=True) + np.float32(eps))
+    return file
+
+
+MISPLACED = {
+    "parameters/eps": lambda file: file.create_group("parameters").attrs.create("eps", 0.5),
+    "Params/eps": lambda file: file.create_dataset("Params/eps", data=0.5),
+    "inputs/eps": lambda file: file["inputs"].attrs.create("eps", 0.5),
+    "outputs/out/eps": lambda file: file["outputs/out"].attrs.create("eps", 0.5),
+    "param/eps": lambda file: file.attrs.create("param", '{"eps": 0.5}'),
+}
+
+
+@pytest.mark.parametrize("place", MISPLACED)
+def test_a_misplaced_parameter_is_refused(tmp_path, place):
+    with norm_file(tmp_path / "call.h5") as file:
+        MISPLACED[place](file)
+    assert_refused(tmp_path / "call.h5", place)
+
+
+def test_a_misplaced_optional_operand_is_refused(tmp_path):
+    with h5py.File(respell(tmp_path / "call.h5"), "a") as file:
+        file.pop("inputs/bias", None)
+        file["input/bias"] = np.zeros(4)
+    assert_refused(tmp_path / "call.h5", "input/bias")
+
+
+@pytest.mark.parametrize(("key", "value"), [("inputs/eps", 0.5), ("params", '{"eps": 0.5}')])
+def test_a_parameter_in_a_plain_place_counts(tmp_path, key, value):
+    with norm_file(tmp_path / "call.h5", eps=0.5) as file:
+        file[key] = value
+    assert run("check", tmp_path / "call.h5")[0] == 0
+
+
+def test_a_failure_names_the_defaults_that_were_assumed(tmp_path):
+    path, packed = tmp_path / "call.h5", tmp_path / "packed.h5"
+    with norm_file(path, eps=0.5) as file:
+        file.create_group("config").attrs["epsilon"] = 0.5
+    assert "assumed: eps=1e-06. Not read as parameters: config/epsilon" in run("check", path)[1]
+    run("pack", "--op", "l2norm", "--input", f"x={path}", "--output", f"out={path}", "-o", packed)
+    assert "assumed: eps=1e-06" in run("check", packed)[1]
+
+
+def test_leading_axes_are_rows(tmp_path):
+    path = tmp_path / "call.h5"
+    with norm_file(path, (2, 5, 3, 16)) as file:
+        file["inputs/x"].attrs["strides"] = (480, 96, 32, 1)
+        file["outputs/out"].attrs["strides"] = (1000, 200, 16, 1)
+    assert run("check", path)[0] == 0
+    run("golden", "add", path, "--name", "kept", "--dir", tmp_path)
+    shown = run("golden", "show", tmp_path / "kept.h5")[1]
+    assert re.findall(r"strides .*", shown) == ["strides [32, 1]"], shown
+    with h5py.File(path, "a") as file:
+        file["outputs/out"] = file.pop("outputs/out")[()].swapaxes(1, 2)
+    assert_refused(path, "inconsistent shapes")
+
+
+def test_stray_links_and_nan_in_meta_do_no_harm(tmp_path):
+    with norm_file(tmp_path / "call.h5") as file:
+        file["latest"], file["debug/loop"] = h5py.SoftLink("/nowhere"), h5py.SoftLink("/debug")
+        file["debug/weights"] = h5py.ExternalLink("absent.h5", "/x")
+        file["debug/deep"] = h5py.SoftLink("/no/such/place")
+        file.attrs["meta"] = json.dumps({"loss": np.nan, "range": [-np.inf, np.inf], "text": '"NaN'})
+    assert run("check", tmp_path / "call.h5")[0] == 0
+    assert '"NaN\n' in run("golden", "show", tmp_path / "call.h5")[1]

@@ -3,13 +3,13 @@
 
 #include <algorithm>
 #include <chrono>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "kernel_options.hpp"
 #include "radiance/check/execute.hpp"
 #include "radiance/check/report.hpp"
 #include "radiance/core/error.hpp"
+#include "radiance/golden/destination.hpp"
 #include "radiance/reference/catalog.hpp"
 
 namespace radiance::cli {
@@ -129,11 +129,7 @@ struct BenchCommand {
       }
     }
     const std::string text = nlohmann::ordered_json{{"device", device.description()}, {"results", rows}}.dump(2) + "\n";
-    if (json == "-") {
-      fmt::print("{}", text);
-    } else if (!json.empty() && !(std::ofstream(json) << text << std::flush)) {
-      throw InputError("cannot write " + json);
-    }
+    if (!json.empty()) write_text(json, text);
     return report.exit_code();
   }
 };
@@ -147,7 +143,8 @@ void add_bench(const Command& root) {
   command.option("--case", bench->lines, "A case line to time; may be repeated. By default, the model's shapes");
   command.option("--model", bench->model, "One of " + join(model_names(), ", ") + " (default qwen3.5-27b)");
   command.option("--tp", bench->tensor_parallel, "The model's tensor-parallel size (default 2)", 1);
-  command.option("--tokens", bench->tokens, "The length of the model's prefill (default 3296; 64 on the emulator)", 1);
+  command.option("--tokens", bench->tokens, "The length of the model's prefill (default 3296; 64 on the emulator)", 1,
+                 1 << 20);
   command.option("--json", bench->json, "Write the times as JSON to this file, or - for standard output");
   command.action([bench] { return (*bench)(); });
 }

@@ -1,4 +1,3 @@
-#include <fmt/core.h>
 #include <malloc.h>
 
 #include "judge_flags.hpp"
@@ -19,19 +18,14 @@ struct CheckCommand {
     // A heap that grows a little at a time, or maps each large block apart, stops every thread each time it does.
     mallopt(M_TOP_PAD, 8 << 20);
     mallopt(M_MMAP_THRESHOLD, 4 << 20);
-    Paths files;
-    for (const std::string& path : paths) {
-      const Paths found = find_captures({path});
-      if (found.empty())
-        fmt::print(stderr, "radiance-diff: there are no captures (.h5, .hdf5, .hdf, .safetensors) in {}\n",
-                   printable(path));
-      files.insert(files.end(), found.begin(), found.end());
-    }
+    const CaptureListing listing = list_captures(paths);
     JudgeOptions options = flags.options();
     options.detail = reports.wants_detail();
     const Recordings recordings{[](const std::filesystem::path& file) { return read_capture(file); }, show_progress,
                                 reports.wants_every_result()};
-    return reports.deliver(check_captures(files, recordings, options));
+    Report report = check_captures(listing.files, recordings, options);
+    listing.tell(report);
+    return reports.deliver(report);
   }
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,6 +13,10 @@ class App;
 }
 
 namespace radiance::cli {
+
+/// Past these, a count is a slip of the hand: the run would never end, or would exhaust the machine.
+inline constexpr Index most_cases = 10'000'000;
+inline constexpr Index most_processes = 1024;
 
 /// A command of radiance-diff. It hides CLI11, which takes longer to compile than any command does.
 class Command {
@@ -25,8 +30,9 @@ class Command {
   void option(const std::string& name, std::string& target, const std::string& help, bool required = false) const;
   void option(const std::string& name, std::vector<std::string>& target, const std::string& help,
               bool required = false) const;
-  /// A whole number of at least `least`.
-  void option(const std::string& name, std::optional<Index>& target, const std::string& help, Index least = 0) const;
+  /// A whole number from `least` to `most`.
+  void option(const std::string& name, std::optional<Index>& target, const std::string& help, Index least = 0,
+              Index most = std::numeric_limits<Index>::max()) const;
   void flag(const std::string& name, bool& target, const std::string& help) const;
   /// A path that `take` sees while the command line is parsed.
   void option(const std::string& name, const std::function<void(const std::string&)>& take,

@@ -23,15 +23,15 @@ struct CompareCommand {
   std::optional<Index> max_ulp;
   ReportOptions reports;
 
-  Side side(const std::string& path) const {
+  Side side(const std::string& path, Report& gaps) const {
     if (!fs::is_directory(path)) {
       const std::string extents = join(split(shape, ", x[]()"), "x");
       return {.files = {path + (dtype.empty() ? "" : ":" + dtype) + (shape.empty() ? "" : ":" + extents)}};
     }
     if (!dtype.empty() || !shape.empty()) throw InputError("--dtype and --shape go with tensors, not with folders");
-    Side folder{path, find_captures({path})};
-    if (folder.files.empty()) fmt::print(stderr, "radiance-diff: there are no captures in {}\n", printable(path));
-    return folder;
+    const CaptureListing listing = list_captures({path});
+    listing.tell(gaps);
+    return {path, listing.files, listing.is_cut_short};
   }
 
   int operator()() const {
@@ -40,11 +40,15 @@ struct CompareCommand {
       const bool is_left = fs::is_directory(left);
       throw InputError(fmt::format("{} is a folder, but {} is not", is_left ? left : right, is_left ? right : left));
     }
-    const Side first = side(left);
-    const Side second = side(right);
-    if (first.files.empty() || second.files.empty()) return reports.deliver({});
-    return reports.deliver(compare_sides(first, second, {read_anything, show_progress, reports.wants_every_result()},
-                                         {max_ulp, reports.wants_detail()}));
+    Report gaps;
+    const Side first = side(left, gaps);
+    const Side second = side(right, gaps);
+    if (first.files.empty() || second.files.empty()) return reports.deliver(gaps);
+    Report report = compare_sides(first, second, {read_anything, show_progress, reports.wants_every_result()},
+                                  {max_ulp, reports.wants_detail()});
+    report.notes = gaps.notes;
+    report.is_cut_short = gaps.is_cut_short;
+    return reports.deliver(report);
   }
 };
 

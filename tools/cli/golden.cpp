@@ -4,11 +4,11 @@
 #include <algorithm>
 #include <ctime>
 
+#include "destinations.hpp"
 #include "judge_flags.hpp"
 #include "kernel_options.hpp"
-#include "radiance/golden/files.hpp"
+#include "radiance/check/recorded.hpp"
 #include "radiance/golden/naming.hpp"
-#include "read_call.hpp"
 #include "report_options.hpp"
 #include "shrink_call.hpp"
 
@@ -56,11 +56,11 @@ struct Folder {
     return fs::exists(file(name), ignored) || !fs::exists(name, ignored) ? file(name).string() : name;
   }
 
-  std::vector<fs::path> files(std::vector<std::string> names = {}) const {
+  CaptureListing listing(std::vector<std::string> names = {}) const {
     if (names.empty() && !fs::is_directory(path))
       throw InputError(fmt::format("there is no folder {}; see --dir", path));
     for (std::string& name : names) name = resolve(name);
-    return find_captures(names.empty() ? std::vector{path} : names);
+    return list_captures(names.empty() ? std::vector{path} : names);
   }
 };
 
@@ -80,10 +80,7 @@ struct AddCommand {
           "--name takes up to 120 letters, digits, '_', '-' and '.', with neither of the last two first; not '{}'",
           name));
     }
-    // The write refuses too, but only after all the work.
-    if (!force && fs::exists(folder.file(name))) {
-      throw InputError(fmt::format("{} exists already; --force replaces it", folder.file(name).string()));
-    }
+    if (fs::exists(folder.path)) prepare_capture(folder.file(name), force, {capture});
   }
 
   // The verdict is not the one that the fixture is to keep. Returns the exit code.
@@ -116,14 +113,16 @@ struct AddCommand {
 
   int operator()() const {
     check_usage();
-    const Call call = naming(capture, [&] { return read_call(capture); });
+    const Capture recorded = naming(capture, [&] { return read_capture(capture); });
+    const Call call = naming(capture, [&] { return recorded_call(recorded); });
     JudgeOptions options = flags.options();
     options.detail = reports.wants_detail();
-    const Verdict verdict = judge(call, options);
+    Verdict verdict = judge(call, options);
+    note_defaults(recorded, call, verdict);
     const Report report{.results = {{.op = call.op().name, .subject = capture, .recorded = true, .verdict = verdict}}};
     const bool is_expected = known_bad ? verdict.is_wrong() : verdict.status == Status::pass;
-    reports.deliver(report, is_expected ? "" : to_text(report.results.front()), to_json(report));
-    if (!is_expected) return refuse(verdict);
+    if (!is_expected)
+      return reports.deliver(report, to_text(report.results.front()), to_json(report)) == 2 ? 2 : refuse(verdict);
     const ShrunkCall kept = shrink ? shrink_call(call, verdict, flags.options()) : ShrunkCall{call, verdict};
     Capture fixture = kept.call.capture();
     fixture.meta = provenance(fixture.meta, verdict, kept.description);
@@ -137,12 +136,12 @@ struct AddCommand {
       fmt::print(stream, "  this is large for git{}\n",
                  shrink ? ", but no further cut keeps the verdict" : "; try --shrink");
     }
-    return 0;
+    return reports.deliver(report, "", to_json(report)) == 2 ? 2 : 0;
   }
 };
 
 int list(const Folder& folder) {
-  const std::vector<fs::path> files = folder.files();
+  const std::vector<fs::path> files = folder.listing().files;
   std::vector<std::string> names;
   std::size_t width = 0;
   for (const fs::path& path : files) {
@@ -209,13 +208,17 @@ struct VerifyCommand {
 
   int operator()() const {
     Report report;
-    for (const fs::path& path : folder.files(names)) {
+    const CaptureListing listing = folder.listing(names);
+    listing.tell(report);
+    for (const fs::path& path : listing.files) {
       Result& result = report.results.emplace_back(Result{.subject = path.string(), .recorded = true});
       try {
-        const Call call = read_call(path);
+        const Capture capture = read_capture(path);
+        const Call call = recorded_call(capture);
         result.op = call.op().name;
         result.meta = call.capture().meta;
         result.verdict = verify(call, reports.wants_detail());
+        note_defaults(capture, call, result.verdict);
       } catch (const InputError& error) {
         result.verdict = {.status = Status::unreadable, .notes = {error.what()}};
       }

@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "command.hpp"
+#include "destinations.hpp"
 #include "radiance/check/report.hpp"
 #include "radiance/core/error.hpp"
 
@@ -21,11 +22,12 @@ void Command::option(const std::string& name, std::vector<std::string>& target, 
   app_.add_option(name, target, help)->required(required)->allow_extra_args(!name.starts_with('-'));
 }
 
-void Command::option(const std::string& name, std::optional<Index>& target, const std::string& help,
-                     Index least) const {
-  const auto parse = [name, least, &target](const std::string& text) {
+void Command::option(const std::string& name, std::optional<Index>& target, const std::string& help, Index least,
+                     Index most) const {
+  const auto parse = [name, least, most, &target](const std::string& text) {
     target = parse_integer(text, name);
     if (target < least) throw InputError(name + " must be at least " + std::to_string(least));
+    if (target > most) throw InputError(name + " must be at most " + std::to_string(most));
   };
   app_.add_option_function<std::string>(name, parse, help)->type_name("N");
 }
@@ -46,10 +48,12 @@ void Command::action(std::function<int()> run) const {
 namespace {
 
 int run_program(int count, char** arguments) {
+  prepare_reports({arguments + 1, arguments + count});
   CLI::App app("Judges LLM-serving GPU kernels against derived bounds.", "radiance-diff");
   app.set_version_flag("--version", RADIANCE_VERSION);
   app.footer(
-      "Exit codes: 0 passed; 1 a wrong result, crash or hang; 2 bad usage or unreadable input; 3 nothing was shown.");
+      "Exit codes: 0 passed; 1 a wrong result, crash or hang; 2 bad usage, unreadable input or a failed write; "
+      "3 nothing failed, but not everything was checked.");
   int exit_code = 0;
   const Command root(app, exit_code);
   root.require_subcommand();
@@ -74,7 +78,10 @@ int run_program(int count, char** arguments) {
 
 int main(int count, char** arguments) {
   try {
-    return radiance::cli::run_program(count, arguments);
+    const int exit_code = radiance::cli::run_program(count, arguments);
+    if (exit_code != 2 && (std::fflush(stdout) != 0 || std::ferror(stdout) != 0))
+      throw radiance::InputError("cannot write to standard output");
+    return exit_code;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "radiance-diff: %s\n", radiance::printable(error.what()).c_str());
     return dynamic_cast<const radiance::NoDevice*>(&error) != nullptr ? 3 : 2;

@@ -10,8 +10,6 @@
 namespace radiance::cli {
 namespace {
 
-constexpr Index largest_report_bytes = Index{1} << 30;
-
 struct MergeCommand {
   std::vector<std::string> paths;
   ReportOptions reports;

@@ -1,9 +1,9 @@
 #include <fmt/core.h>
 
 #include "command.hpp"
+#include "destinations.hpp"
 #include "kernel_options.hpp"
-#include "radiance/check/report.hpp"
-#include "radiance/core/call.hpp"
+#include "radiance/check/recorded.hpp"
 #include "radiance/golden/files.hpp"
 #include "radiance/golden/naming.hpp"
 #include "radiance/reference/catalog.hpp"
@@ -47,13 +47,19 @@ struct PackCommand {
   }
 
   int operator()() const {
-    const Op& declared = find_op(op);
+    find_op(op);
+    std::vector<std::string> sources = inputs;
+    sources.insert(sources.end(), outputs.begin(), outputs.end());
+    const Existing existing = prepare_capture(path, force, sources);
     Capture capture{op, by_name(params, "--param"), by_name(meta, "--meta"), read_operands(inputs, "input"),
                     read_operands(outputs, "output")};
     for (const auto& [name, text] : by_name(strides, "--strides")) {
       capture.strides[name] = checked_strides(capture, name, text);
     }
-    write_capture(Call(declared, std::move(capture)).capture(), path, force ? Existing::replace : Existing::refuse);
+    Capture packed = recorded_call(capture).capture();
+    // A default is not written, so that a failure can say that it was assumed.
+    std::erase_if(packed.params, [&](const auto& param) { return !gives_param(capture, param.first); });
+    write_capture(packed, path, existing);
     fmt::print("wrote {}\n", printable(path));
     return 0;
   }

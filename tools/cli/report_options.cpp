@@ -1,19 +1,15 @@
 #include "report_options.hpp"
 
-#include <fcntl.h>
 #include <fmt/core.h>
 #include <unistd.h>
 
-#include <cstring>
-#include <filesystem>
+#include <csignal>
 
 #include "radiance/core/error.hpp"
-#include "text_files.hpp"
+#include "radiance/golden/destination.hpp"
 
 namespace radiance::cli {
 namespace {
-
-namespace fs = std::filesystem;
 
 bool is_terminal(std::FILE* stream) {
   const char* const kind = std::getenv("TERM");
@@ -25,38 +21,11 @@ bool takes_colour(std::FILE* stream) {
   return is_terminal(stream) && (refusal == nullptr || *refusal == '\0');
 }
 
-std::string write_failure(const std::string& path) {
-  return fmt::format("cannot write {}: {}", path, std::strerror(errno));
-}
-
-// Leaves the path as it was.
-void check_writable(const std::string& flag, const std::string& path) {
-  if (fs::is_directory(path)) throw InputError(fmt::format("cannot write {}: it is a folder", path));
-  if (!fs::exists(fs::symlink_status(path))) {
-    const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL, 0600);
-    if (descriptor < 0) throw InputError(write_failure(path));
-    close(descriptor);
-    unlink(path.c_str());
-    return;
-  }
-  // `check --json *.h5` must not overwrite the first capture.
-  if (contains({".h5", ".hdf5", ".safetensors", ".npy", ".npz", ".pt", ".bin", ".raw"},
-               lower_case(fs::path(path).extension().string()))) {
-    throw InputError(fmt::format("{} would overwrite {}; it takes the report's file name, or -", flag, path));
-  }
-  if (access(path.c_str(), W_OK) != 0 && errno != ENOENT) throw InputError(write_failure(path));
-}
-
 }  // namespace
 
 void ReportOptions::declare(const Command& command) {
   const auto option = [&](const std::string& flag, std::string& target, const std::string& format) {
-    const auto take = [this, flag, &target](const std::string& path) {
-      if (!path.empty() && contains({json, junit, html}, path))
-        throw InputError(fmt::format("two reports cannot both go to {}", path == "-" ? "standard output" : path));
-      if (path != "-") check_writable(flag, path);
-      target = path;
-    };
+    const auto take = [&target](const std::string& path) { target = path; };
     command.option(flag, take, "Write the report as " + format + " to this file, or - for standard output");
   };
   option("--json", json, "JSON");
@@ -69,6 +38,9 @@ int ReportOptions::deliver(const Report& report) const {
 }
 
 int ReportOptions::deliver(const Report& report, const std::string& text, const std::string& json_text) const {
+  // A closed pipe or a limit on file size is then a failed write like any other.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
   std::FILE* const stream = text_stream();
   // Where the text goes elsewhere, unreadable input is still an error to be seen.
   if (stream == stdout && !(is_terminal(stdout) && is_terminal(stderr))) {
@@ -77,19 +49,22 @@ int ReportOptions::deliver(const Report& report, const std::string& text, const 
       fmt::print(stderr, "radiance-diff: {}\n", printable(result.subject + ": " + join(result.verdict.notes, "; ")));
     }
   }
-  fmt::print(stream, "{}", takes_colour(stream) ? coloured(text) : text);
-  std::fflush(stream);
-
   int exit_code = report.exit_code();
-  // One report that cannot be written costs neither the others nor the news of a wrong result.
+  // One report that cannot be written does not cost the others.
   const auto write = [&](const std::string& path, const std::string& content) {
     try {
       write_text(path, content);
     } catch (const InputError& error) {
       fmt::print(stderr, "radiance-diff: {}\n", printable(error.what()));
-      if (exit_code != 1) exit_code = 2;
+      exit_code = 2;
     }
   };
+  const std::string shown = takes_colour(stream) ? coloured(text) : text;
+  if (stream == stdout) {
+    write("-", shown);
+  } else {
+    std::fputs(shown.c_str(), stream);
+  }
   if (!json.empty()) write(json, json_text);
   if (!junit.empty()) write(junit, to_junit(report));
   if (!html.empty()) write(html, to_html(report));

@@ -11,7 +11,7 @@ struct ReportOptions {
   /// Each a path, "-" for standard output, or empty.
   std::string json, junit, html;
 
-  /// A path that cannot be written is refused as the command line is read.
+  /// prepare_reports has checked the paths by then.
   void declare(const Command& command);
   /// Whether a report was asked for that shows heat maps.
   bool wants_detail() const { return !html.empty(); }

@@ -2,18 +2,21 @@
 
 #include <fmt/core.h>
 
-#include <filesystem>
+#include <algorithm>
 
 #include "case_options.hpp"
 #include "judge_flags.hpp"
 #include "kernel_options.hpp"
 #include "radiance/core/error.hpp"
+#include "radiance/golden/destination.hpp"
 #include "text_files.hpp"
 
 namespace radiance::cli {
 namespace {
 
 constexpr Index largest_schedule_bytes = 1 << 20;
+// A longer schedule might not fit in a file that can be run again.
+constexpr Index most_steps = 10'000;
 
 struct ScenarioCommand {
   KernelOptions kernels;
@@ -35,11 +38,6 @@ struct ScenarioCommand {
       const std::string name = parse_assignment(assignment).first;
       if (contains({"lengths", "extra_rows", "law"}, name)) throw InputError(name + " cannot be set for a schedule");
     }
-    std::error_code absent;
-    for (const std::string& path : paths) {
-      if (std::filesystem::equivalent(path, save, absent))
-        throw InputError(fmt::format("--save would overwrite the schedule {}; name another file", path));
-    }
   }
 
   ScenarioOptions options_for(const Backend& backend) const {
@@ -58,13 +56,21 @@ struct ScenarioCommand {
   }
 
   static Report run_generated(const Backend& backend, ScenarioOptions options) {
-    const Index formed = std::ssize(kernel_groups(backend.kernels));
+    const std::vector<KernelGroup> groups = kernel_groups(backend.kernels);
+    const Index formed = std::ssize(groups);
     if (formed == 0) throw InputError("none of the kernels carries state from call to call");
+    std::vector<std::string> unused;
+    for (const Kernel& kernel : backend.kernels) {
+      const auto has_it = [&](const KernelGroup& group) { return std::ranges::count(group, &kernel) > 0; };
+      if (std::ranges::none_of(groups, has_it)) unused.push_back(kernel.name);
+    }
     const Shard& shard = options.run.shard;
     const Index total = formed * ceil_div(options.run.cases - shard.index + 1, shard.count);
     options.run.on_result = [done = Index{0}, total](const Result&) mutable { show_progress(++done, total); };
     Report report = run_scenarios(backend.kernels, *backend.device, options);
     show_progress(total, total);
+    if (!unused.empty())
+      report.notes.push_back("these kernels carry no state, and were not run: " + join(unused, ", "));
     return report;
   }
 
@@ -115,15 +121,17 @@ void add_scenario(const Command& root) {
   scenario->kernels.declare(command);
   CaseOptions& cases = scenario->cases;
   command.option("--case", scenario->line, "Run this one schedule, with semicolons between its lines");
-  command.option("--cases", cases.cases, "Schedules per line-up of kernels (default 20; 3 with --model)", 1);
-  command.option("--steps", scenario->steps, "The most steps in a schedule (default 24)", 2);
+  command.option("--cases", cases.cases, "Schedules per line-up of kernels (default 20; 3 with --model)", 1,
+                 most_cases);
+  command.option("--steps", scenario->steps, "The most steps in a schedule (default 24)", 2, most_steps);
   command.option("--seed", cases.seed, "Selects another series of schedules");
   command.option("--set", cases.assignments, "NAME=VALUE: keep the kernels' settings to this value");
   command.option("--model", cases.model, "Use this model's shapes and pitches, as `run` does");
   command.option("--tp", cases.tensor_parallel, "The model's tensor-parallel size (default 1)", 1);
   command.option("--shard", cases.shard, "K/N: run every Nth schedule, from the Kth");
   command.option("--workers", cases.workers,
-                 "Schedules at once (default one per core). 0 runs kernels in this process, for a debugger");
+                 "Schedules at once (default one per core). 0 runs kernels in this process, for a debugger", 0,
+                 most_processes);
   command.option("--timeout", cases.timeout, "Seconds after which a small launch counts as hung");
   command.option("--save", scenario->save, "Write the shortest failing schedule to this file");
   scenario->judge.declare(command);

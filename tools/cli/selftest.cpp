@@ -83,11 +83,12 @@ void add_selftest(const Command& root) {
   command.option("--backend", selftest->backend, "emulator (the default), or cuda for the faults that need a GPU");
   command.flag("--list", selftest->lists, "List the kernels, and run nothing");
   command.flag("--verbose", selftest->is_verbose, "Say what became of every kernel");
-  command.option("--cases", selftest->cases, "Cases per run (default 100, and 20 for the fixed tolerance)", 1);
+  command.option("--cases", selftest->cases, "Cases per run (default 100, and 20 for the fixed tolerance)", 1,
+                 most_cases);
   command.option("--seed", selftest->seed, "Selects another series of cases");
-  command.option("--rounds", selftest->rounds, "Run each kernel this often, every time with another seed", 1);
+  command.option("--rounds", selftest->rounds, "Run each kernel this often, every time with another seed", 1, 10'000);
   command.option("--case", selftest->line, "Run this one case line, and report as `run` does");
-  command.option("--jobs", selftest->jobs, "Worker processes (default: one per core)", 1);
+  command.option("--jobs", selftest->jobs, "Worker processes (default: one per core)", 1, most_processes);
   command.flag("--no-tolerance", selftest->skips_tolerance, "Leave out the comparison with a fixed tolerance");
   selftest->reports.declare(command);
   command.action([selftest] { return (*selftest)(); });

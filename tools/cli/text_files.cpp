@@ -21,10 +21,4 @@ std::string read_text(const std::string& path, Index most_bytes) {
   return text;
 }
 
-void write_text(const std::string& path, const std::string& text) {
-  if (path == "-") return fmt::print("{}", text);
-  if (!(std::ofstream(path) << text << std::flush))
-    throw InputError(fmt::format("cannot write {}: {}", path, std::strerror(errno)));
-}
-
 }  // namespace radiance::cli

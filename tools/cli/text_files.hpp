@@ -6,9 +6,9 @@
 
 namespace radiance::cli {
 
+inline constexpr Index largest_report_bytes = Index{1} << 30;
+
 /// Throws an InputError with the cause; the caller names the file.
 std::string read_text(const std::string& path, Index most_bytes);
-/// "-" is standard output. Throws an InputError that names the file.
-void write_text(const std::string& path, const std::string& text);
 
 }  // namespace radiance::cli

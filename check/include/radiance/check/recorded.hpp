@@ -10,6 +10,13 @@ namespace radiance {
 
 using Paths = std::vector<std::filesystem::path>;
 
+/// The call that a file holds. Leading axes fold into rows, and a one-element input named as a parameter is that
+/// parameter. Throws an InputError as Call does, and if a parameter or an optional operand lies in the wrong place.
+Call recorded_call(Capture capture);
+bool gives_param(const Capture& capture, const std::string& name);
+/// If the verdict on `call` is a failure, adds a note of the parameters that `capture` left to their defaults.
+void note_defaults(const Capture& capture, const Call& call, Verdict& verdict);
+
 /// How recorded calls are reached. Both functions may be called from any thread, `progress` by one at a time.
 struct Recordings {
   /// Such as read_capture. What it throws makes the file unreadable.
@@ -30,9 +37,11 @@ Result compare_captures(const Capture& left, const Capture& right, const Compare
 struct Side {
   std::filesystem::path folder;
   Paths files;
+  bool is_cut_short = false;
 };
 
-/// Lines calls up by rank, step, layer and op, or else by file name. A call without a partner is a difference.
+/// Lines calls up by rank, step, layer and op, or else by file name. A call without a partner is a difference,
+/// unless the other side was cut short before it.
 Report compare_sides(const Side& left, const Side& right, const Recordings& recordings,
                      const CompareOptions& options = {});
 

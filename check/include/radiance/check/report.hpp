@@ -31,7 +31,11 @@ struct Result {
 struct Passes {
   Index count = 0;
   double margin = 1;
-  Basis basis = Basis::exact;  ///< The weakest.
+  Basis basis = Basis::exact;          ///< The weakest.
+  std::map<std::string, Index> notes;  ///< How many had each note. Past a limit, further ones are counted as one.
+
+  /// `times` is -1 to take a pass back.
+  void add(const Verdict& verdict, Index times = 1);
 };
 
 /// Part `index` of `count` of a run, from 1. It takes every count-th case of each kernel.
@@ -52,7 +56,9 @@ struct Report {
   bool is_cut_short = false;               ///< Some of the work is missing, so no failure is not yet a pass.
 
   Index count(Status status) const;
-  /// 0: something passed and nothing failed. 1: a wrong result. 2: unreadable input. 3: nothing was shown.
+  /// Why the report is not green even if nothing failed, such as "KERNEL passed no case".
+  std::vector<std::string> shortfalls() const;
+  /// 1: a wrong result. 2: unreadable input. 3: a shortfall. 0: none of these.
   int exit_code() const;
   bool ok() const { return exit_code() == 0; }
 };

@@ -30,11 +30,28 @@ enum class Purpose : std::uint8_t { recording, fixture };
 void write_capture(const Capture& capture, const std::filesystem::path& path, Existing existing = Existing::refuse,
                    Purpose purpose = Purpose::recording);
 
-/// The paths themselves, with each folder replaced by the .h5, .hdf5 and .safetensors files below it. These come in
-/// natural order (step 9 before step 10), without hidden files and folders.
-std::vector<std::filesystem::path> find_captures(const std::vector<std::string>& paths);
+struct CaptureListing {
+  std::vector<std::filesystem::path> files;
+  /// What a recording says that it lacks, folders without captures, and each tensor file that was passed over.
+  std::vector<std::string> notes;
+  bool is_cut_short = false;
 
-/// Lets `write` fill a hidden temporary file beside `path`, then moves it into place.
+  /// Adds the notes, and whether anything was cut short, to a Report.
+  void tell(auto& report) const {
+    report.notes.insert(report.notes.end(), notes.begin(), notes.end());
+    report.is_cut_short = report.is_cut_short || is_cut_short;
+  }
+};
+
+/// The paths themselves, with each folder replaced by the .h5, .hdf5, .hdf and .safetensors files below it, through
+/// links too. These come in natural order (step 9 before step 10), without hidden files and folders.
+CaptureListing list_captures(const std::vector<std::string>& paths);
+inline std::vector<std::filesystem::path> find_captures(const std::vector<std::string>& paths) {
+  return list_captures(paths).files;
+}
+
+/// Lets `write` fill a hidden temporary file beside `path`, then moves it into place. A signal that can be
+/// caught leaves neither file.
 void write_atomically(const std::filesystem::path& path, Existing existing,
                       const std::function<void(const std::filesystem::path&)>& write,
                       Purpose purpose = Purpose::recording);

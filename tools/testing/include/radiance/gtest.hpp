@@ -7,6 +7,7 @@
 
 #include <cstdlib>
 
+#include "radiance/check/recorded.hpp"
 #include "radiance/check/scenario.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/device/backend.hpp"
@@ -15,7 +16,7 @@
 
 namespace radiance::gtest {
 
-/// Holds if something passed and nothing failed.
+/// Holds if every kernel passed a case and nothing failed.
 inline ::testing::AssertionResult is_ok(const Report& report) {
   return ::testing::AssertionResult(report.ok()) << "\n" << to_text(report);
 }
@@ -35,7 +36,7 @@ inline ::testing::AssertionResult passes_fixture(const Kernel& kernel, Device& d
   const Capture capture = read_capture(path);
   if (capture.op != kernel.op)
     return ::testing::AssertionFailure() << path << " is a call of " << capture.op << ", not of " << kernel.op;
-  const Fixture fixture = make_fixture(Call(find_op(kernel.op), capture));
+  const Fixture fixture = make_fixture(recorded_call(capture));
   const Verdict verdict = isolate(device, [&] { return try_kernel(fixture, kernel, device); });
   return is_ok({device.description(), {{kernel.op, kernel.name, path, true, verdict}}});
 }
