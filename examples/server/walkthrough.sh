@@ -10,7 +10,7 @@ diff=${RADIANCE_DIFF:-$here/../../build/bin/radiance-diff}
 culprit="step 3, layer 5, rank 0, gdn_decode"
 
 record() {
-  "$python" "$here/../../python/radiance_oracle/capture.py" -o "$folder/$1" --module torch_kernels \
+  "$python" "$here/../../python/radiance_oracle/capture" -o "$folder/$1" --module torch_kernels \
     -- "$python" "$here/server.py" "${@:2}"
 }
 

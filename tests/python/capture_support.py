@@ -11,7 +11,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 ROOT = Path(__file__).resolve().parents[2]
-HOOK = ROOT / "python/radiance_oracle/capture.py"
+HOOK = ROOT / "python/radiance_oracle/capture"
 EXAMPLE = ROOT / "examples/server"
 RADIANCE_DIFF = os.environ.get("RADIANCE_DIFF") or shutil.which("radiance-diff") or ROOT / "build/bin/radiance-diff"
 

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -44,10 +45,20 @@ def edit_kernel(folder, old, new):
     module.write_text(module.read_text().replace(old, new))
 
 
-def test_a_copied_hook_records_chosen_steps_and_changes_nothing(folder):
-    outcome = capture_program(
-        folder, CONV + "serve(4, 2)", "--steps", "1:3", hook=shutil.copy(HOOK, folder / "hook.py")
-    )
+def zipapp(folder):
+    assert run(sys.executable, HOOK, "--zipapp", folder / "capture.pyz").returncode == 0
+    return folder / "capture.pyz"
+
+
+def assert_check(folder, exit_code, *texts):
+    for form in ((), ("--json", "-"), ("--junit", "-"), ("--html", "-")):
+        verdict = radiance_diff("check", folder / "calls", *form)
+        assert verdict.returncode == exit_code, verdict.stdout
+        assert all(text in verdict.stdout for text in texts), verdict.stdout
+
+
+def test_the_zipapp_records_chosen_steps_and_changes_nothing(folder):
+    outcome = capture_program(folder, CONV + "serve(4, 2)", "--steps", "1:3", hook=zipapp(folder))
     assert outcome.stdout == run(sys.executable, folder / "program.py").stdout != ""
     recorded = calls(folder / "calls")
     assert [(call["meta"]["step"], call["meta"]["layer"]) for call in recorded] == [(1, 0), (1, 1), (2, 0), (2, 1)]
@@ -96,15 +107,32 @@ def test_the_cap_ends_the_capture_and_not_the_program(folder):
     outcome = capture_program(folder, CONV + "serve(9)", "--max-bytes", "10k")
     assert (outcome.returncode, outcome.stdout != "") == (0, True)
     assert outcome.stderr.count("the capture ends here") == 1
-    assert 0 < sum(path.stat().st_size for path in (folder / "calls").iterdir()) <= 10_000
+    assert 0 < sum(path.stat().st_size for path in (folder / "calls").glob("*.safetensors")) <= 10_000
+    assert_check(folder, 3, "--max-bytes")
 
 
-def test_a_failed_write_ends_the_capture_and_leaves_no_part_of_a_file(folder):
-    source = "import resource; serve(); resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)); serve(2)"
+@pytest.mark.parametrize("limit", [1000, 0])
+def test_a_failed_write_ends_the_capture_and_leaves_no_part_of_a_file(folder, limit):
+    source = f"import resource; serve(); resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit})); serve(2)"
     outcome = capture_program(folder, CONV + source)
     assert (outcome.returncode, outcome.stdout.count("\n")) == (0, 2)
     assert "the capture ends here, and the program goes on: cannot write" in outcome.stderr
-    assert len(list((folder / "calls").iterdir())) == 1
+    assert sorted(path.suffix for path in (folder / "calls").iterdir()) == [".json", ".safetensors"]
+    assert_check(folder, 3, "cut short")
+
+
+DEATHS = {
+    "killed by signal 9": "os.kill(os.getpid(), 9)",
+    "the recorder was killed": "os.kill(os.getppid(), 9)",
+    "died during a call": "causal_conv1d_update.__wrapped__.__globals__['torch'] = Fatal(); serve()",
+}
+
+
+@pytest.mark.parametrize("cause", DEATHS)
+def test_a_killed_recorder_is_not_green(folder, cause):
+    fatal = "import os\nclass Fatal:\n    def __getattr__(self, name): os._exit(0)\n"
+    capture_program(folder, CONV + fatal + "serve()\n" + DEATHS[cause], env={**os.environ, "TMPDIR": str(folder)})
+    assert_check(folder, 3, cause)
 
 
 def test_calls_that_cannot_be_judged_are_skipped_and_counted(folder):
@@ -125,10 +153,14 @@ serve()
     assert "skipped 2 calls: made during graph capture" in outcome.stderr
     assert "skipped 1 calls: causal_conv1d_update: no op has its argument novelty" in outcome.stderr
     assert len(calls(folder / "calls")) == 1
+    assert_check(folder, 0, "skipped 3 calls: made on dummy data")
+
+
+def with_zipapp(folder):
+    return {**os.environ, "PYTHONPATH": str(zipapp(folder))}
 
 
 def test_the_decorator_records_any_function(folder):
-    shutil.copy(HOOK, folder)
     source = """
 import torch
 from capture import capture, mark
@@ -154,24 +186,61 @@ try:
 except RuntimeError:
     print("the error is the program's own")
 """
-    outcome = capture_program(folder, source, "--op", "l2*", "--op", "gdn_*")
+    outcome = capture_program(folder, source, "--op", "l2*", "--op", "gdn_*", env=with_zipapp(folder))
     assert "the error is the program's own" in outcome.stdout, outcome.stderr
     norm, gates = calls(folder / "calls")
     assert (norm["params"], norm["meta"]["step"], gates["meta"]["layer"]) == ({"eps": 1e-3}, 40, 2)
     assert radiance_diff("check", folder / "calls").returncode == 0
 
 
-def test_a_signal_reaches_the_program(tmp_path):
-    program = "import signal, time; time.sleep(1); print(flush=True); signal.pause()"
+def test_the_decorator_drops_nothing_in_silence(folder):
+    source = """
+import numpy, torch
+from capture import capture, mark
+
+@capture("l2norm")
+def normalise(x, eps):
+    return x * (x.square().sum(-1, keepdim=True) + float(eps[0] if isinstance(eps, list) else eps)).rsqrt()
+
+mark(step=numpy.int64(3))
+x = torch.randn(5, 3, 16)
+for eps in (numpy.float32(0.5), numpy.array(0.5), torch.tensor(0.5), torch.tensor([0.5]), [0.5]):
+    normalise(x, eps)
+torch.compile(lambda x: normalise(x, 0.5), backend="eager", fullgraph=True)(x)
+try:
+    normalise(x, None)
+except TypeError:
+    pass
+"""
+    outcome = capture_program(folder, source, env=with_zipapp(folder))
+    assert outcome.returncode == 0, outcome.stderr
+    assert_check(folder, 2, "arguments/eps is a list", "it ran under torch.compile", "it raised TypeError")
+    assert "4 passed, 0 failed, 1 unreadable" in radiance_diff("check", folder / "calls").stdout
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGQUIT, signal.SIGRTMIN])
+def test_a_signal_reaches_the_program_and_a_second_capture_is_refused(tmp_path, number):
+    program = f"import os, signal; signal.signal({number:d}, lambda *_: os._exit(5)); print(flush=True); os.read(0, 1)"
     command = [sys.executable, HOOK, "-o", tmp_path, "--", sys.executable, "-c", program]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as launcher:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as launcher:
         launcher.stdout.readline()
-        launcher.terminate()
-        assert launcher.wait(60) == 128 + signal.SIGTERM
+        assert "another capture" in run(sys.executable, HOOK, "-o", tmp_path, "true").stderr
+        launcher.send_signal(number)
+        assert launcher.wait(60) == 5
+    assert run(sys.executable, HOOK, "-o", tmp_path, "true").returncode == 0
+
+
+def test_op_takes_every_op_of_the_catalogue(tmp_path):
+    ops = re.findall(r"^## (\w+)$", radiance_diff("ops", "--all").stdout, re.MULTILINE)
+    assert "l2norm" in ops
+    flags = [f"--op={op}" for op in ops]
+    outcome = run(sys.executable, HOOK, "-o", tmp_path, *flags, "--own-op", "swiglu", "true")
+    assert outcome.returncode == 0, outcome.stderr
 
 
 @pytest.mark.parametrize(
-    "words", [["--steps", "5:2", "true"], ["--max-bytes", "lots", "true"], [], ["no-such-program"]]
+    "words",
+    [["--steps", "5:2", "true"], ["--max-bytes", "lots", "true"], ["--op", "l2nrom", "true"], [], ["no-such-program"]],
 )
 def test_bad_usage_exits_2(tmp_path, words):
     assert run(sys.executable, HOOK, "-o", tmp_path, *words).returncode == 2
@@ -200,6 +269,20 @@ def test_convert_makes_a_capture_and_overwrites_nothing(tmp_path, convert):
     assert radiance_diff("check", tmp_path).returncode == 0
     assert calls(tmp_path)[0]["strides"]["inputs/x"] == [32, 1]
     assert convert(tmp_path / "call.pt", "-o", tmp_path / "call.safetensors") == 2
+
+
+def test_convert_drops_no_parameter(tmp_path, convert):
+    call = norm_call()
+    del call["params"]
+    for name, content, exit_code, text in (
+        ("among_inputs", call | {"inputs": call["inputs"] | {"eps": 0.5}}, 1, "1 failed"),
+        ("misnamed", call | {"parameters": {"eps": 0.5}}, 2, "parameters/eps is 0.5"),
+        ("at_the_top", call | {"eps": 0.5}, 2, "eps is an attribute of the root"),
+    ):
+        torch.save(content, tmp_path / f"{name}.pt")
+        assert convert(tmp_path / f"{name}.pt") == 0
+        verdict = radiance_diff("check", tmp_path / f"{name}.safetensors")
+        assert (verdict.returncode, text in verdict.stdout) == (exit_code, True), verdict.stdout
 
 
 def test_convert_runs_no_code(tmp_path, convert):

@@ -1,0 +1,218 @@
+"""The capture command: runs a program with the recorder in each of its Python processes."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import importlib.machinery
+import importlib.resources
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+import zipfile
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from .status import SETTINGS_VARIABLE, Settings, say
+
+DEFAULT_MAX_BYTES = 20 * 10**9
+# The catalogue's names, which a container without radiance-diff cannot ask for.
+BUILT_IN_OPS = (
+    *("causal_conv1d_prefill", "causal_conv1d_update", "skinny_gemm", "nvfp4_gemv", "l2norm", "gated_rmsnorm"),
+    *("gdn_gating", "gdn_decode", "gdn_prefill", "gdn_chunk_o", "gdn_cumsum", "gdn_kkt", "gdn_solve_tril", "gdn_wu"),
+    *("gdn_chunk_h", "gdn_conv_prep", "gdn_fused_update"),
+)
+# The usual ways to stop a server. Any other death is an accident.
+STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+# These end no process, or cannot be caught.
+UNFORWARDED_SIGNALS = {
+    *(signal.SIGCHLD, signal.SIGCONT, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGURG, signal.SIGWINCH),
+    *(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGKILL, signal.SIGSTOP),
+}
+
+# Python imports only the first sitecustomize on its path, so this one hands over to the next.
+SITECUSTOMIZE = """\
+import importlib.util, os, sys
+
+this = sys.modules.pop("sitecustomize")
+try:
+    import _radiance_capture
+
+    _radiance_capture.attach()
+finally:
+    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+    if importlib.util.find_spec("sitecustomize"):
+        import sitecustomize
+    else:
+        sys.modules["sitecustomize"] = this
+"""
+
+
+def _step_range(text: str) -> tuple[int, int | None]:
+    if text.isdecimal():
+        return int(text), int(text) + 1
+    match = re.fullmatch(r"(\d*):(\d*)", text)
+    if match is None or (match[2] and int(match[2]) <= int(match[1] or 0)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not A:B with A below B, A:, :B or one step")
+    return int(match[1] or 0), int(match[2]) if match[2] else None
+
+
+def _byte_count(text: str) -> int:
+    match = re.fullmatch(r"(\d+)([kmgt]?)b?", text.lower())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number of bytes, such as 500000, 800M or 20G")
+    return int(int(match[1]) * 1000 ** " kmgt".index(match[2] or " "))
+
+
+def _op_glob(text: str) -> str:
+    if not any(fnmatchcase(op, text) for op in BUILT_IN_OPS):
+        raise argparse.ArgumentTypeError(
+            f"{text!a} matches none of {', '.join(BUILT_IN_OPS)}. For an op of your own, use --own-op"
+        )
+    return text
+
+
+def _parse(argv: Sequence[str] | None) -> tuple[Settings, list[str]]:
+    parser = argparse.ArgumentParser(prog="capture", description="Runs a command and records its kernel calls.")
+    add = parser.add_argument
+    add("-o", "--output", metavar="DIR", help="a folder that has no captures yet")
+    add("--op", action="append", type=_op_glob, metavar="GLOB", help="only these ops (default: all but skinny_gemm)")
+    add("--own-op", action="append", dest="op", metavar="GLOB", help="the same, for ops that are not built in")
+    add("--steps", type=_step_range, default=(0, None), metavar="A:B", help="record steps A to B - 1; the first is 0")
+    add("--max-bytes", type=_byte_count, default=DEFAULT_MAX_BYTES, metavar="N", help="end there (default: 20G)")
+    add(
+        "--module", action="append", default=[], metavar="GLOB", help="also hook vLLM's function names in these modules"
+    )
+    add("--zipapp", metavar="FILE", help="write this command as one file, such as capture.pyz, and run nothing")
+    add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    options = parser.parse_args(argv)
+    if options.zipapp:
+        try:
+            _write_zipapp(options.zipapp)
+        except OSError as error:
+            parser.error(f"cannot write {options.zipapp}: {error.strerror}")
+        parser.exit()
+    if not options.output:
+        parser.error("give the folder to record into, with -o")
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        parser.error("give the command to run, after --")
+    if shutil.which(command[0]) is None:
+        parser.error(f"cannot run {command[0]}: there is no such program")
+    folder = Path(options.output).absolute()
+    settings = Settings(str(folder), options.op or [], options.steps, options.max_bytes, options.module)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        settings.claim_folder()
+    except OSError as error:
+        parser.error(f"cannot write to {folder}: {error.strerror}")
+    except ValueError as error:
+        parser.error(f"cannot record into {folder}: {error}")
+    return settings, command
+
+
+class Relay:
+    """Passes on each signal that would end the launcher and leave the command an orphan."""
+
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self._child: subprocess.Popen[bytes] | None = None
+        self._before = {number: signal.getsignal(number) for number in signal.valid_signals() - UNFORWARDED_SIGNALS}
+
+    def run(self, command: list[str], environment: Mapping[str, str]) -> int:
+        # The command inherits an ignored signal, as under nohup, only if it is still ignored here.
+        for number, handler in self._before.items():
+            if handler != signal.SIG_IGN:
+                signal.signal(number, self._forward)
+        child = subprocess.Popen(command, env=environment, close_fds=False)
+        self._child, early = child, list(self.received)
+        for number in self._before:
+            signal.signal(number, self._forward)
+        for number in early:
+            child.send_signal(number)
+        status = child.wait()
+        return status if status >= 0 else 128 - status
+
+    def close(self) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _forward(self, number: int, _: Any) -> None:
+        self.received.append(number)
+        # A terminal has sent its Ctrl-C to the child too, and a second one would cut a clean shutdown short.
+        with contextlib.suppress(OSError):
+            if number in (signal.SIGINT, signal.SIGQUIT) and os.tcgetpgrp(0) == os.getpgrp():
+                return
+        if self._child is not None:
+            self._child.send_signal(number)
+
+
+def _finish(settings: Settings, exit_code: int, received: Sequence[int]) -> None:
+    folder = Path(settings.folder)
+    for part in folder.glob(".step*.safetensors.*.tmp"):
+        part.unlink(missing_ok=True)
+    sizes = [file.stat().st_size for file in folder.glob("*.safetensors")]
+    say(f"recorded {len(sizes)} calls ({sum(sizes) / 1e6:.1f} MB) in {folder}")
+    death = exit_code - 128
+    with settings.status() as status:
+        status.finished = True
+        if death in signal.valid_signals() - STOP_SIGNALS:
+            status.ended = status.ended or f"the command was killed by signal {death}"
+        elif status.open_calls and STOP_SIGNALS & {death, *received}:
+            status.skip("in progress when the command was stopped", status.open_calls)
+        elif status.open_calls:
+            status.ended = status.ended or "a process died during a call"
+    for reason, count in status.skipped.items():
+        say(f"skipped {count} calls: {reason}")
+    if status.ended:
+        say(f"ended early: {status.ended}")
+    elif not sizes and not status.skipped:
+        say("no hooked function ran within --op and --steps. For kernels outside vllm and fla, see --module")
+
+
+def _sources() -> dict[str, bytes]:
+    """This package's files, be they in a folder or a zipapp."""
+    files = importlib.resources.files(__package__).iterdir()
+    return {file.name: file.read_bytes() for file in files if file.name.endswith(".py")}
+
+
+def _write_zipapp(path: str) -> None:
+    sources = _sources()
+    with zipfile.ZipFile(path, "x") as archive:
+        archive.writestr("__main__.py", sources.pop("__main__.py"))
+        for name, source in sources.items():
+            archive.writestr(f"capture/{name}", source)
+
+
+def _hook_into(workspace: str, settings: Settings) -> dict[str, str]:
+    """Returns an environment in which Python starts the recorder."""
+    package = Path(workspace, "_radiance_capture")
+    package.mkdir()
+    for name, source in _sources().items():
+        (package / name).write_bytes(source)
+    Path(workspace, "sitecustomize.py").write_text(SITECUSTOMIZE)
+    path = os.pathsep.join(filter(None, [workspace, os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, SETTINGS_VARIABLE: json.dumps(dataclasses.asdict(settings))}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the command's exit code."""
+    settings, command = _parse(argv)
+    exit_code = 2
+    with contextlib.closing(Relay()) as relay, tempfile.TemporaryDirectory(prefix="radiance-capture-") as workspace:
+        try:
+            exit_code = relay.run(command, _hook_into(workspace, settings))
+        except OSError as error:
+            say(f"cannot run {command[0]}: {error}")
+        try:
+            _finish(settings, exit_code, relay.received)
+        except OSError as error:
+            say(f"ended early: {error}")
+    return exit_code

@@ -1,0 +1,219 @@
+"""Records the calls of one process."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import re
+import shutil
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from .clock import Clock
+from .plan import Plan
+from .snapshot import Snapshot, write_atomically
+from .status import Settings, say
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# What is left free on the disk, for the server's own logs and caches.
+SPARE_BYTES = 256 * 2**20
+# vLLM runs its kernels on dummy data below these functions.
+WARM_UP_FUNCTIONS = ("_dummy_run", "profile_run", "compile_or_warm_up_model", "_warmup_prefill_kernels")
+
+# The launcher loads this package under one name, and a program that uses the decorator may import it under another.
+process: Any = sys.modules.setdefault("_radiance_capture_process", types.ModuleType("_radiance_capture_process"))
+vars(process).setdefault("recorder", None)
+
+
+signature_of = functools.cache(inspect.signature)
+
+
+def _arguments(signature: inspect.Signature, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    bound = signature.bind(*positional, **keywords)
+    bound.apply_defaults()
+    arguments = dict(bound.arguments)
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            arguments |= arguments.pop(name)
+    return arguments
+
+
+def calling_frames() -> list[types.FrameType]:
+    frames, frame = [], inspect.currentframe()
+    while frame is not None:
+        if os.path.dirname(frame.f_code.co_filename) != os.path.dirname(__file__):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+class Recorder:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.clock = Clock()
+        self.is_over = False
+        self._calls = 0
+        self._start_process()
+        os.register_at_fork(after_in_child=self._start_process)
+
+    def _start_process(self) -> None:
+        self._rank: int | None = None
+        self._lock = threading.RLock()
+        self._is_busy = False
+
+    def call(
+        self, function: Any, name: str, plan: Callable[[dict[str, Any]], list[Plan]], positional: Any, keywords: Any
+    ) -> Any:
+        snapshots: list[Snapshot] = []
+        moment: dict[str, Any] = {}
+        with self._guard(name) as is_outermost:
+            if is_outermost:
+                snapshots = self._before(name, _arguments(signature_of(function), positional, keywords), plan)
+            moment = {"step": self.clock.step, "layer": self.clock.layer}
+        with self._open_call(name) if snapshots else contextlib.nullcontext():
+            result = function(*positional, **keywords)
+            for snapshot in snapshots:
+                with self._guard(name):
+                    self._write(snapshot, result, {"source": f"{function.__module__}.{name}", **moment})
+        return result
+
+    @contextlib.contextmanager
+    def _open_call(self, name: str) -> Iterator[None]:
+        """A process that dies in here leaves its count behind."""
+        with self._guard(name), self.settings.status() as status:
+            status.open_calls += 1
+        try:
+            yield
+        except BaseException as error:
+            self.skip(f"{name}: it raised {type(error).__name__}")
+            raise
+        finally:
+            with self._guard(name), self.settings.status() as status:
+                status.open_calls -= 1
+
+    @contextlib.contextmanager
+    def _guard(self, name: str) -> Iterator[bool]:
+        """Nothing that goes wrong in recording reaches the program, and no call made for it is recorded."""
+        import torch
+
+        with self._lock, torch.no_grad():
+            was_busy, self._is_busy = self._is_busy, True
+            try:
+                yield not was_busy
+            except OSError as error:
+                self._end(f"cannot write to {self.settings.folder}: {error.strerror or error}")
+            except Exception as error:
+                self.skip(f"{name}: {error!r:.200}")
+            finally:
+                self._is_busy = was_busy
+
+    def _before(self, name: str, arguments: dict[str, Any], plan: Callable[[Any], list[Plan]]) -> list[Snapshot]:
+        import torch
+
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+            self.skip("made during graph capture. Replays are not seen either, so run the server eagerly")
+            return []
+        callers = calling_frames()
+        if any(frame.f_code.co_name in WARM_UP_FUNCTIONS for frame in callers):
+            self.skip("made on dummy data while the server warmed up")
+            return []
+        self.clock.tick(name, arguments, callers)
+        first, end = self.settings.steps
+        if self.clock.step < first or (end is not None and self.clock.step >= end):
+            return []
+        plans = plan(arguments)
+        for each in plans:
+            if not self.settings.ops and not self.settings.wants(each.op):
+                self.skip(f"{each.op} is recorded only when --op asks for it")
+        return [Snapshot(each) for each in plans if self.settings.wants(each.op)]
+
+    def _claim_rank(self) -> int:
+        """That of torch.distributed or torchrun; if another process has it, the next that is free."""
+        import torch
+
+        is_grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+        given = os.environ.get("RANK", "")
+        rank = torch.distributed.get_rank() if is_grouped else int(given) if given.isdecimal() else 0
+        with self.settings.status() as status:
+            while rank in status.ranks:
+                rank += 1
+            status.ranks.append(rank)
+        return rank
+
+    def _write(self, snapshot: Snapshot, result: Any, meta: dict[str, Any]) -> None:
+        import torch
+
+        if self.is_over:
+            return
+        if self._rank is None:
+            self._rank = self._claim_rank()
+        device = next((tensor.device for tensor in snapshot.live.values() if tensor.is_cuda), None)
+        meta |= {"rank": self._rank, "call": self._calls, "torch": torch.__version__}
+        meta["device"] = "cpu" if device is None else torch.cuda.get_device_name(device)
+        meta["version"] = getattr(sys.modules.get(meta["source"].partition(".")[0]), "__version__", None)
+        content = snapshot.complete(result, {key: value for key, value in meta.items() if value is not None})
+        disk = shutil.disk_usage(self.settings.folder)
+        with self.settings.status() as status:
+            end = status.ended
+            if status.bytes + len(content) > self.settings.max_bytes:
+                end = f"the next call would pass --max-bytes {self.settings.max_bytes}"
+            elif disk.free - len(content) < min(SPARE_BYTES, disk.total // 20):
+                end = f"the disk of {self.settings.folder} is nearly full"
+            elif not end:
+                status.bytes += len(content)
+        if end:
+            return self._end(end)
+        layer = f"-layer{meta['layer']:02}" if meta["layer"] is not None else ""
+        op = re.sub(r"\W", "_", snapshot.plan.op)
+        name = f"step{meta['step']:05}-call{self._calls:06}{layer}-rank{self._rank}-{op}.safetensors"
+        write_atomically(Path(self.settings.folder, name), content)
+        self._calls += 1
+
+    def skip(self, reason: str) -> None:
+        with self._lock, contextlib.suppress(OSError), self.settings.status() as status:
+            if reason not in status.skipped:
+                say(f"skipping calls: {reason}")
+            status.skip(reason)
+
+    def _end(self, reason: str) -> None:
+        self.is_over = True
+        is_news = True
+        with contextlib.suppress(OSError), self.settings.status() as status:
+            is_news = not status.ended
+            status.ended = status.ended or reason
+        if is_news:
+            say(f"the capture ends here, and the program goes on: {reason}")
+
+
+def _skip_compiled(name: str) -> bool:
+    if process.recorder is not None:
+        process.recorder.skip(f"{name}: it ran under torch.compile, where only its tracing is counted")
+    return True
+
+
+# What torch.compiler.assume_constant_result does, without importing torch: the compiler calls the function in earnest,
+# and leaves it out of the graph.
+vars(_skip_compiled)["_dynamo_marked_constant"] = True
+
+
+def recorded(function: Function, plan: Callable[[dict[str, Any]], list[Plan]]) -> Function:
+    name = getattr(function, "__name__", type(function).__name__)
+
+    @functools.wraps(function)
+    def wrapper(*positional: Any, **keywords: Any) -> Any:
+        import torch
+
+        # While torch.compile traces, tensors hold no data.
+        is_compiled = torch.compiler.is_compiling() and _skip_compiled(name)
+        if is_compiled or process.recorder is None or process.recorder.is_over:
+            return function(*positional, **keywords)
+        return process.recorder.call(function, name, plan, positional, keywords)
+
+    return cast(Function, wrapper)
