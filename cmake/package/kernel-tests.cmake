@@ -44,10 +44,10 @@ function(radiance_add_kernel_tests name)
 
   if(DEFINED arg_FIXTURES)
     cmake_path(ABSOLUTE_PATH arg_FIXTURES NORMALIZE OUTPUT_VARIABLE folder)
-    file(GLOB_RECURSE fixtures CONFIGURE_DEPENDS RELATIVE ${folder} ${folder}/*.h5 ${folder}/*.hdf5
-         ${folder}/*.safetensors)
+    file(GLOB_RECURSE fixtures FOLLOW_SYMLINKS CONFIGURE_DEPENDS RELATIVE ${folder} ${folder}/*.h5 ${folder}/*.hdf5
+         ${folder}/*.hdf ${folder}/*.safetensors)
     if(NOT fixtures)
-      message(FATAL_ERROR "${name}: there is no .h5, .hdf5 or .safetensors fixture in ${folder}")
+      message(FATAL_ERROR "${name}: there is no .h5, .hdf5, .hdf or .safetensors fixture in ${folder}")
     endif()
     foreach(fixture IN LISTS fixtures)
       _radiance_add_test(${name}.fixture.${fixture} fixture replay ${folder}/${fixture})

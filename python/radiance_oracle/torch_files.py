@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .capture.plan import describe, scalar
+from .capture.plan import describe, is_parameter, scalar
 from .capture.snapshot import host_copy, write_atomically
 
 
@@ -41,9 +41,8 @@ def _split_call(call: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[str, str]
         if not isinstance(call.get(group), Mapping):
             raise ValueError(f"it names an op, but its {group} are not a dict")
         for name, value in call[group].items():
-            plain = scalar(value)
-            if group == "inputs" and plain is not None:
-                if describe(params.setdefault(name, plain)) != plain:
+            if group == "inputs" and is_parameter(call["op"], value):
+                if describe(params.setdefault(name, scalar(value))) != scalar(value):
                     raise ValueError(f"inputs and params disagree on {name}")
             elif isinstance(value, torch.Tensor):
                 tensors[name] = value

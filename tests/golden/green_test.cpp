@@ -39,6 +39,19 @@ TEST(Green, NotesAndGapsSurviveAMergeAndReachEveryForm) {
     expect_in_every_form(whole, text);
 }
 
+TEST(Green, CtestSkipsAFixtureOnlyIfNoKernelServesIt) {
+  const TemporaryFolder folder;
+  for (const auto& [totals, exit_code] : {std::pair{"0 passed, 0 failed, 2 declined", 77},
+                                          {"1 passed, 0 failed, 1 declined", 0},
+                                          {"0 passed, 0 failed, 1 inconclusive", 3}}) {
+    const std::string program =
+        save(folder / "diff", fmt::format("[ $1 = kernels ] && exit\necho {}\nexit 3\n", totals));
+    fs::permissions(program, fs::perms::owner_all);
+    const std::string script = source_dir() / "cmake/package/run-test.sh";
+    EXPECT_EQ(run_program({"sh", script, program, "a.so", "emulator", "replay"}).exit_code, exit_code) << totals;
+  }
+}
+
 class Folders : public ::testing::Test {
  protected:
   std::string add(const std::string& name, Index step = 0, bool is_right = true) {
@@ -94,6 +107,13 @@ TEST_F(Folders, ARecordingThatWasCutShortIsNotGreenAndNoDifference) {
   }
   add("a/bad.safetensors", 0, false);
   EXPECT_EQ(radiance_diff({"check", folder / "a"}).exit_code, 1);
+}
+
+TEST_F(Folders, NotesOnPassesAreSummedUpInALongFolder) {
+  Capture capture = right_capture("causal_conv1d_prefill extra_rows=2 pad_rows=untouched");
+  capture.inputs.erase("out");
+  for (int i = 0; i < 70; ++i) write_capture(capture, folder / fmt::format("{}.safetensors", i));
+  EXPECT_TRUE(mentions(radiance_diff({"check", folder.path()}).output, "note on 70 passes: "));
 }
 
 TEST_F(Folders, AnEmptyFolderAmongOthersIsNotGreen) {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .plan import Plan, describe, gate_name, scalar
+from .plan import Plan, describe, gate_name, is_parameter
 from .recorder import Function, process, recorded
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def capture(
         scalars: dict[str, Any] = {}
         ignored: dict[str, Any] = {}
         for name, value in arguments.items():
-            if scalar(value) is not None:
+            if is_parameter(op, value):
                 scalars[name] = value
             elif isinstance(value, torch.Tensor):
                 inputs[name] = value

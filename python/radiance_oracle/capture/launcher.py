@@ -20,15 +20,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from .plan import BUILT_IN_OPS
 from .status import SETTINGS_VARIABLE, Settings, say
 
 DEFAULT_MAX_BYTES = 20 * 10**9
-# The catalogue's names, which a container without radiance-diff cannot ask for.
-BUILT_IN_OPS = (
-    *("causal_conv1d_prefill", "causal_conv1d_update", "skinny_gemm", "nvfp4_gemv", "l2norm", "gated_rmsnorm"),
-    *("gdn_gating", "gdn_decode", "gdn_prefill", "gdn_chunk_o", "gdn_cumsum", "gdn_kkt", "gdn_solve_tril", "gdn_wu"),
-    *("gdn_chunk_h", "gdn_conv_prep", "gdn_fused_update"),
-)
 # The usual ways to stop a server. Any other death is an accident.
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 # These end no process, or cannot be caught.
@@ -135,8 +130,8 @@ class Relay:
         self._child, early = child, list(self.received)
         for number in self._before:
             signal.signal(number, self._forward)
-        for number in early:
-            child.send_signal(number)
+        for pending in early:
+            child.send_signal(pending)
         status = child.wait()
         return status if status >= 0 else 128 - status
 

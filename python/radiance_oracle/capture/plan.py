@@ -11,6 +11,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
+# The catalogue's names, which a container without radiance-diff cannot ask for.
+BUILT_IN_OPS = (
+    *("causal_conv1d_prefill", "causal_conv1d_update", "skinny_gemm", "nvfp4_gemv", "l2norm", "gated_rmsnorm"),
+    *("gdn_gating", "gdn_decode", "gdn_prefill", "gdn_chunk_o", "gdn_cumsum", "gdn_kkt", "gdn_solve_tril", "gdn_wu"),
+    *("gdn_chunk_h", "gdn_conv_prep", "gdn_fused_update"),
+)
+
 
 class Unsupported(Exception):
     """No op describes the call. It is skipped and counted."""
@@ -40,6 +47,13 @@ def scalar(value: Any) -> bool | int | float | str | None:
     if isinstance(value, (bool, int, float, str)):
         return value
     return float(value) if isinstance(value, numbers.Real) else None
+
+
+def is_parameter(op: str, value: Any) -> bool:
+    """An op that is not built in may have a 0-d operand, so there `check` tells which a 0-d tensor is."""
+    import torch
+
+    return scalar(value) is not None and (op in BUILT_IN_OPS or not torch.is_tensor(value))
 
 
 def describe(value: Any) -> Any:
