@@ -143,7 +143,7 @@ void bind_session(nb::module_& module) {
       .def("attempt", &Rehearsal::attempt, "subjects"_a, "time_scale"_a, without_gil)
       .def("close", &Rehearsal::close);
   module.def("set_building", set_building, "is_building"_a);
-  module.attr("not_capturable") = not_capturable;
+  module.attr("not_capturable") = "not capturable";
 }
 
 }  // namespace
