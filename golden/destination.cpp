@@ -113,7 +113,7 @@ void write_text(const fs::path& path, std::string_view text) {
   check_text_destination(path);
   const bool is_file = !is_stream(path);
   // Any other name of the old file keeps the old text.
-  if (is_file) unlink(path.c_str());
+  if (is_file && fs::exists(path) && fs::hard_link_count(path) > 1) unlink(path.c_str());
   std::FILE* const file = std::fopen(path.c_str(), is_file ? "we" : "ae");
   if (file == nullptr) throw_system_error("write " + path.string());
   const bool is_whole = put(file);
