@@ -358,7 +358,13 @@ double Comparator::expect_noisy(const Region& region, const NoisyTile& tile) {
       found.unbounded += columns;
       continue;
     }
-    if (std::sqrt(size) + reach >= nothing) (std::sqrt(size) > reach ? found.telling : unsure) += columns;
+    const double bound = std::sqrt(size) + reach;
+    if (std::sqrt(size) > reach) {
+      found.telling += columns;
+    } else if (bound >= nothing) {
+      unsure += columns;
+      found.blind_squares += bound * bound;
+    }
     add_gain(output, tile, row, errors[row]);
     Region one_row = region;
     one_row.origin = region.position(row, 0);
@@ -373,6 +379,7 @@ double Comparator::expect_noisy(const Region& region, const NoisyTile& tile) {
   const bool zeros_fail = found.reference_squares > tile.noise.limit() * tile.noise.limit() * tile.noise.variance;
   found.blind = found.unbounded;
   (zeros_fail ? found.telling : found.blind) += unsure;
+  if (zeros_fail) found.blind_squares = 0;
   output.screen += found;
   return found.error_squares;
 }

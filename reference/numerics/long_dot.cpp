@@ -91,6 +91,8 @@ double LongDot::running_squares(Index cell, double norm) const {
 // The typical radius with 16-bit partials: the drift of f32, and two deviations of the partials' noise. Rounding x has
 // a variance of 0.18 (e x)^2 on average over a binade, where e is the unit roundoff.
 //  - Contiguous partials, however many, have squares that sum to about norm^2 + sum^2.
+//  - Where the terms mostly have one sign, partials are alike, and the running sums of one binade round alike. Up to
+//    half of them share a binade, which multiplies their variance by as much.
 //  - P splits shorten the f32 accumulators, and so what they visibly drift, by sqrt(P) at least. The noise grows as
 //    that shrinks, so their sum is largest with one split or with all.
 double LongDot::typical_with_partials(Index cell, double norm, double visible_drift) const {
@@ -98,7 +100,8 @@ double LongDot::typical_with_partials(Index cell, double norm, double visible_dr
   const auto noise = [&](double of_running_sums) {
     return ulp(*accumulation_.partials, 1) * std::sqrt(0.18 * (norm * norm + sum_square + of_running_sums));
   };
-  return larger(visible_drift + noise(sum_square), visible_drift / 4 + noise(running_squares(cell, norm)));
+  const double alike = 2 * std::abs(sum_.mid[cell]) > magnitude_.mid[cell] ? splits_in_place / 2 : 1;
+  return larger(visible_drift + noise(sum_square), visible_drift / 4 + noise(alike * running_squares(cell, norm)));
 }
 
 // The proven radius lets every partial sum be as large as S, the sum of magnitudes. The other two take them as they

@@ -172,6 +172,7 @@ std::optional<Screen> screen_rough_dots(const Tile& left, const Tile& right, con
   Screen found = screen(observed, inner, to, true);
   found.telling = telling;
   found.blind = static_cast<double>(inner.size()) - telling;
+  found.blind_squares = infinity;
   found.untruncated = rounded_up;
   return found;
 }

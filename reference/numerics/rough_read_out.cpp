@@ -119,6 +119,7 @@ std::optional<Screen> screen_rough_read_out(const ReadOut& terms, const Tile& ob
   }
   found.telling = static_cast<double>(telling);
   found.blind = static_cast<double>(tokens * values.columns - telling);
+  found.blind_squares = infinity;
   return found.outside == 0 ? std::optional(found) : std::nullopt;
 }
 

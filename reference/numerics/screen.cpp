@@ -28,6 +28,7 @@ Screen glance(const double* observed, Row expected, Index count, const Rounder r
   Doubles bounded{};
   Doubles telling{};
   Doubles blind{};
+  Doubles blind_squares{};
   Doubles inexact{};
   Doubles error_squares{};
   Doubles reference_squares{};
@@ -44,7 +45,9 @@ Screen glance(const double* observed, Row expected, Index count, const Rounder r
     bounded = bound < infinity ? bounded + 1 : bounded;
     const auto tells = magnitude(mid) - radius > becomes_zero;
     telling = tells ? telling + 1 : telling;
-    blind = (tells ? zero : bound) < nothing ? blind : blind + 1;
+    const Doubles unseen = tells ? zero : bound;
+    blind = unseen < nothing ? blind : blind + 1;
+    blind_squares += unseen * unseen;
     inexact = radius != 0 ? inexact + 1 : inexact;
     error_squares = counts ? error_squares + error * error : error_squares;
     reference_squares = counts ? reference_squares + mid * mid : reference_squares;
@@ -55,7 +58,8 @@ Screen glance(const double* observed, Row expected, Index count, const Rounder r
           .blind = sum(blind),
           .inexact = sum(inexact),
           .error_squares = sum(error_squares),
-          .reference_squares = sum(reference_squares)};
+          .reference_squares = sum(reference_squares),
+          .blind_squares = sum(blind_squares)};
 }
 
 double count_outside(const double* observed, Row expected, Index count, const Rounder round) {
@@ -157,6 +161,7 @@ Screen screen_each(const double* observed, Row expected, Index count, Narrow to,
       ++found.telling;
     } else if (std::max(-allowed.low(i), allowed.high(i)) >= nothing) {
       ++found.blind;
+      found.blind_squares += ball.bound() * ball.bound();
     }
     if (ball.radius != 0) ++found.inexact;
     if (value != nearest) ++found.misrounded;
@@ -217,6 +222,7 @@ Screen& Screen::operator+=(const Screen& other) {
   untruncated += other.untruncated;
   error_squares += other.error_squares;
   reference_squares += other.reference_squares;
+  blind_squares += other.blind_squares;
   radius_used = std::max(radius_used, other.radius_used);
   ulps = std::max(ulps, other.ulps);
   smallest_misrounded = std::min(smallest_misrounded, other.smallest_misrounded);

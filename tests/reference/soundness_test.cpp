@@ -21,9 +21,7 @@ std::uint64_t any_seed() {
   return *rc::gen::noShrink(rc::gen::resize(rc::kNominalSize, rc::gen::arbitrary<std::uint64_t>()));
 }
 
-Call gemm_by(const Case& generated, const Evaluation& evaluation, Rounding rounding = Rounding::nearest_even,
-             test::Partials partials = {}) {
-  Capture capture = make_fixture(generated).call.capture();
+Call gemm_by(const Capture& capture, const Evaluation& evaluation, Rounding rounding, test::Partials partials) {
   const std::vector<double> x = capture.inputs.at("x").values();
   const std::vector<double> weight = capture.inputs.at("weight").values();
   const Tensor& out = capture.outputs.at("out");
@@ -41,25 +39,54 @@ Call gemm_by(const Case& generated, const Evaluation& evaluation, Rounding round
   return test::call_of(capture);
 }
 
-RC_GTEST_PROP(Soundness, EveryF32EvaluationOfAGemmPasses, ()) {
-  const Case generated = *cases_of(find_op("skinny_gemm"), {.budget = 1 << 15});
-  const Verdict verdict = judge(gemm_by(generated, Evaluation::draw(any_seed())));
-  RC_ASSERT_FALSE(verdict.is_wrong());
+Call gemm_by(const Case& generated, const Evaluation& evaluation, Rounding rounding = Rounding::nearest_even,
+             test::Partials partials = {}) {
+  return gemm_by(make_fixture(generated).call.capture(), evaluation, rounding, partials);
 }
 
-// The other radii allow two roundings of each term. Where nothing cancels, a reduction in place may pass them.
-RC_GTEST_PROP(Soundness, DeclaredPartialsLeaveFewStragglers, ()) {
+// An infinite radius admits everything, so only hostile values may leave an element without a bound.
+void assert_admitted(const Case& generated, const Verdict& verdict) {
+  for (const Finding& finding : verdict.findings) RC_FAIL(finding.summary);
+  if (generated.settings.at("values") == "hostile") return;
+  const OutputSummary& output = *std::ranges::find(verdict.outputs, "out", &OutputSummary::operand);
+  RC_ASSERT(output.unbounded == 0);
+  RC_ASSERT(verdict.status == Status::pass || output.checked < 8);
+}
+
+RC_GTEST_PROP(Soundness, EveryF32EvaluationOfAGemmPasses, ()) {
+  const Case generated = *cases_of(find_op("skinny_gemm"), {.budget = 1 << 15});
+  assert_admitted(generated, judge(gemm_by(generated, Evaluation::draw(any_seed()))));
+}
+
+RC_GTEST_PROP(Soundness, EveryEvaluationWithDeclaredPartialsPasses, ()) {
   const Narrowing many_outputs{{"m", {"16"}}, {"n", {"40"}}, {"k", {"40", "256", "520", "1024"}}};
   const Case generated = *cases_of(find_op("skinny_gemm"), {.narrowing = many_outputs, .reaches_far = false});
   Random random(any_seed());
   const test::Partials partials{parse_format(generated.settings.at("dtype")).value(), random.chance(0.5)};
   const Evaluation evaluation{Evaluation::draw(random.bits()).how,
                               static_cast<std::size_t>(random.between(2, partials.in_place ? 32 : 128))};
-  const Verdict verdict =
-      judge(gemm_by(generated, evaluation, Rounding::nearest_even, partials), {.recipe = "narrow-partials"});
-  for (const Finding& finding : verdict.findings) {
-    RC_LOG() << evaluation.splits << " splits: " << finding.summary;
-    RC_ASSERT(partials.in_place && finding.kind == "value");
+  RC_LOG() << evaluation.splits << " splits";
+  const Call call = gemm_by(generated, evaluation, Rounding::nearest_even, partials);
+  assert_admitted(generated, judge(call, {.recipe = "narrow-partials"}));
+}
+
+// Where nothing cancels, the running sums are large, and with equal partials they round one way.
+TEST(Soundness, SplitsInPlacePassWhereNothingCancels) {
+  for (const char* dtype : {"bf16", "f16"}) {
+    const Capture capture = test::right_capture(std::string("skinny_gemm m=16 n=40 k=512 dtype=") + dtype);
+    for (const bool are_equal : {false, true}) {
+      for (const char* name : {"x", "weight"}) {
+        const Tensor& tensor = capture.inputs.at(name);
+        for (Index i = 0; i < tensor.size(); ++i)
+          tensor.set({i / 512, i % 512}, std::abs(tensor.value({i / 512, are_equal ? 0 : i % 512})));
+      }
+      for (const std::size_t splits : {16, 23, 32}) {
+        const Call call = gemm_by(capture, {test::Summation::sequential, splits}, Rounding::nearest_even,
+                                  {parse_format(dtype).value(), true});
+        const Verdict verdict = judge(call, {.recipe = "narrow-partials"});
+        EXPECT_EQ(verdict.status, Status::pass) << dtype << splits << are_equal << verdict.findings.at(0).summary;
+      }
+    }
   }
 }
 
@@ -92,7 +119,7 @@ RC_GTEST_PROP(Soundness, EveryF32EvaluationOfAConvolutionPasses, ()) {
               activates ? sum * (1 / (1 + std::exp2(-1.442695F * sum))) : sum);
     }
   }
-  RC_ASSERT_FALSE(judge(right, {.recipe = "plain"}).is_wrong());
+  assert_admitted(generated, judge(right, {.recipe = "plain"}));
 }
 
 // Each function, at the limit of its documented error in either direction, on a value anywhere in its argument's ball.
@@ -113,15 +140,23 @@ RC_GTEST_PROP(Soundness, FunctionsHoldTheirWorstFastIntrinsic, ()) {
     const Balls ball = Balls::allocate(1, 1);
     ball.radius[0] = random.pick<double>({0, 1e-6, 1e-3, 0.2});
     ball.mid[0] = x + random.sign() * ball.radius[0];
-    const auto holds = [](const Balls& result, float value) {
-      return !(std::abs(value - result.mid[0]) > result.radius[0]);
+    // A radius must also be of use: at most a few times what the argument's own moves the result.
+    const auto holds = [&](const Balls& result, float value) {
+      const double useful = (4 * ball.radius[0] + 1e-3) * (std::abs(result.mid[0]) + 1);
+      return std::abs(value - result.mid[0]) <= result.radius[0] && result.radius[0] <= useful;
     };
-    RC_ASSERT(holds(exp(ball), fast_exp(x)));
+    if (x < 88) RC_ASSERT(holds(exp(ball), fast_exp(x)));
+    if (x > 88.73) RC_ASSERT(exp(ball).radius[0] == HUGE_VAL);
     RC_ASSERT(holds(sigmoid(ball), fast_divide(1, 1 + fast_exp(-x))));
     RC_ASSERT(holds(silu(ball), fast_divide(x, 1 + fast_exp(-x))));
     RC_ASSERT(holds(softplus(ball), x > 20 ? x : fast_log(1 + fast_exp(x))));
     RC_ASSERT(holds(softplus(ball), std::max(x, 0.0F) + fast_log(1 + fast_exp(-std::abs(x)))));
-    if (x > 0) RC_ASSERT(holds(rsqrt(ball), fast_divide(1, off(std::sqrt(double{x}), 2))));
+    if (x <= 0) continue;
+    ball.radius[0] *= x;
+    ball.mid[0] = x + random.sign() * ball.radius[0];
+    const Balls root = rsqrt(ball);
+    RC_ASSERT(std::abs(fast_divide(1, off(std::sqrt(double{x}), 2)) - root.mid[0]) <= root.radius[0]);
+    RC_ASSERT(root.radius[0] <= (ball.radius[0] / x + 1e-6) * root.mid[0]);
   }
 }
 

@@ -85,6 +85,7 @@ struct Design {
   /// The factor for a row. `count` is 1 for an l2norm.
   float (*inverse_norm)(float squares, float count, float eps) = nullptr;
   Hook normalized = nullptr;
+  Hook weighted = nullptr;  ///< The normalised row times its weight.
 
   // The delta rule, token by token.
   Recurrence recurrence = Recurrence::decay_first;

@@ -115,17 +115,6 @@ void add_stages(Subjects& subjects) {
   read.legal("scaled-scores-in-base-two", {.pair_decay = in_base_two, .scales_scores = true, .scores = to_dtype});
 }
 
-// Everything that enters a matrix product is rounded to the activations' format, or cut to TF32 if that is f32.
-Design narrowing_pipeline(Design design) {
-  const Hook narrow = [](Matrix& values, const Task& task) {
-    (task.dtype == Format::f32 ? to_tf32 : to_dtype)(values, task);
-  };
-  design.inverse = design.operands = design.scores = narrow;
-  design.handed_on = to_dtype;
-  if (design.mixing_keys == nullptr) design.mixing_keys = narrow;
-  return design;
-}
-
 void add_prefill(Subjects& subjects) {
   const Table prefill(subjects, "gdn_prefill");
   prefill.legal("plain", {});

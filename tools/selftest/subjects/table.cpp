@@ -37,6 +37,16 @@ void to_tf32(Matrix& values, const Task& /*task*/) {
   for (float& value : values.values) value = std::bit_cast<float>(std::bit_cast<std::uint32_t>(value) & ~0x1FFFU);
 }
 
+Design narrowing_pipeline(Design design) {
+  const Hook narrow = [](Matrix& values, const Task& task) {
+    (task.dtype == Format::f32 ? to_tf32 : to_dtype)(values, task);
+  };
+  design.inverse = design.operands = design.scores = narrow;
+  design.handed_on = to_dtype;
+  if (design.mixing_keys == nullptr) design.mixing_keys = narrow;
+  return design;
+}
+
 void assume_dense(Launch& launch, const char* operand) {
   if (launch.find(operand) != nullptr) launch.operands[operand].strides = dense_strides(launch[operand].shape);
 }

@@ -34,6 +34,8 @@ void add_schedule_subjects(Subjects& subjects);
 void to_dtype(Matrix& values, const Task& task);
 void to_bf16(Matrix& values, const Task& task);
 void to_tf32(Matrix& values, const Task& task);
+/// Everything that enters a matrix product is rounded to the activations' format, or cut to TF32 if that is f32.
+Design narrowing_pipeline(Design design);
 
 // Slips of a launcher.
 void assume_dense(Launch& launch, const char* operand);

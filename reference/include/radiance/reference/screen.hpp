@@ -28,8 +28,9 @@ struct Screen {
   double untruncated = 0;  ///< Of a rough screen: certainly not the truncated midpoint.
   double error_squares = 0;
   double reference_squares = 0;
-  double radius_used = 0;  ///< The largest share of its radius that any element needed.
-  double ulps = 0;         ///< The largest distance from the rounded midpoint.
+  double blind_squares = 0;  ///< Of the largest values that the blind but bounded outputs could have had, or more.
+  double radius_used = 0;    ///< The largest share of its radius that any element needed.
+  double ulps = 0;           ///< The largest distance from the rounded midpoint.
   double smallest_misrounded = std::numeric_limits<double>::infinity();  ///< In magnitude.
   double largest_misrounded = 0;
 

@@ -46,8 +46,11 @@ void gated_rmsnorm(Task& task) {
   const Matrix rows = normalized(task, task["x"][task.tokens].read(), weights.columns, task.real("eps"));
   const Matrix gates =
       mapped(task["z"][task.tokens].read(), task.launch.word("activation") == "silu" ? math.silu : math.sigmoid);
+  const Matrix weighted =
+      task.through(task.design.weighted,
+                   tabulate(rows.rows, rows.columns, [&](Index i, Index j) { return rows(i, j) * weights[j]; }));
   task["out"][task.tokens].write(
-      tabulate(rows.rows, rows.columns, [&](Index i, Index j) { return rows(i, j) * weights[j] * gates(i, j); }));
+      tabulate(rows.rows, rows.columns, [&](Index i, Index j) { return weighted(i, j) * gates(i, j); }));
 }
 
 }  // namespace radiance::selftest
