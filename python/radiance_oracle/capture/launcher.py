@@ -181,7 +181,7 @@ def _sources() -> dict[str, bytes]:
 def _write_zipapp(path: str) -> None:
     sources = _sources()
     with zipfile.ZipFile(path, "x") as archive:
-        archive.writestr("__main__.py", sources.pop("__main__.py"))
+        archive.writestr("__main__.py", sources["__main__.py"])
         for name, source in sources.items():
             archive.writestr(f"capture/{name}", source)
 
