@@ -138,10 +138,17 @@ void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOption
   const Op& op = call.op();
 
   if (!options.recipe.empty()) {
+    const Recipe asked = parse_recipe(op, options.recipe).with(options.profile);
+    if (asked.steps != failed.steps) {
+      verdict.notes.push_back(fmt::format("the bounds of {} are too wide to show this, so it was judged as {} too",
+                                          asked.text(), failed.text()));
+    }
     for (const Recipe& recipe : known_recipes(call, options.profile)) {
-      if (try_recipe(call, options, recipe).holds())
+      const Fit fit = try_recipe(call, options, recipe);
+      if (is_truncated(fit)) break;
+      if (fit.holds())
         return verdict.notes.push_back(
-            fmt::format("it fits the recipe {}, but {} was asked for", recipe.text(), failed.text()));
+            fmt::format("it fits the recipe {}, but {} was asked for", recipe.text(), asked.text()));
     }
   }
   for (const StepSpec& step : steps_that_matter(call)) {
@@ -162,7 +169,7 @@ void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOption
       if (!fit.holds()) continue;
       const Comparator& comparator = *fit.comparator;
       // A step that only widens the bounds admits many faults, so it is no more than a hint.
-      const bool matches = std::ranges::all_of(outputs_of(op), [&](Operand operand) {
+      const bool matches = !comparator.has_noise() && std::ranges::all_of(outputs_of(op), [&](Operand operand) {
         const Screen& screen = comparator[operand].screen;
         return call.output(operand)->format == Format::f32 ||
                10 * screen.misrounded <= static_cast<double>(comparator[operand].covered);

@@ -13,6 +13,8 @@ using namespace numerics;
 using Doubles = Lanes<double>;
 constexpr Index lanes = width<double>;
 constexpr Doubles zero{};
+// Far above what flushing adds to any radius, and far below any value that matters.
+constexpr double underflow = 0x1p-100;
 
 double sum(Doubles values) {
   Doubles vectors[1] = {values};
@@ -21,8 +23,8 @@ double sum(Doubles values) {
 }
 
 // Most outputs are the rounded midpoint, which every ball allows. This pass shows that cheaply.
-Screen glance(const double* observed, Row expected, Index count, const Rounder round, double nothing,
-              double* __restrict nearest) {
+Screen glance(const double* observed, Row expected, Index count, const Rounder round, double* __restrict nearest) {
+  const double nothing = std::max(round.smallest(), underflow);
   const double becomes_zero = round.reach() * round.smallest();
   Doubles misrounded{};
   Doubles bounded{};
@@ -209,8 +211,7 @@ std::vector<Index> find_outside(const Balls& observed, const double* mid, const 
   return outside;
 }
 
-// Far above what flushing adds to any radius, and far below any value that matters.
-double negligible(Format format) { return std::max(ulp(format, 0), 0x1p-100); }
+double negligible(Format format) { return std::max(ulp(format, 0), underflow); }
 
 Screen& Screen::operator+=(const Screen& other) {
   outside += other.outside;
@@ -234,10 +235,9 @@ Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool prop
   constexpr Index run = 1024;
   alignas(vector_bytes) std::array<double, run> nearest;
   const std::optional<Rounder> round = overflows_to_infinity(to) ? std::optional(Rounder(to)) : std::nullopt;
-  const double nothing = negligible(to.format);
   Screen total;
   const auto add = [&](const double* values, Row balls, Index count) {
-    Screen found = round ? glance(values, balls, count, *round, nothing, nearest.data()) : Screen();
+    Screen found = round ? glance(values, balls, count, *round, nearest.data()) : Screen();
     if (!round || found.unbounded > 0) {
       found = screen_each(values, balls, count, to, propagates_nan);
     } else if (found.misrounded > 0) {
