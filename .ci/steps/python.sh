@@ -20,18 +20,27 @@ git -C source -c user.name=ci -c user.email=ci@example.invalid commit --quiet --
 "$python" -m pip wheel --quiet --no-deps --wheel-dir wheels ./source
 "$python" -m pip install --quiet --force-reinstall --no-deps wheels/*.whl
 
+site_of() { "$1" -c 'import site; print(site.getsitepackages()[0])'; }
+
 # Without torch, the program runs. With the main environment's torch lent to it, so do Python kernels.
 try_install() {
-  "$python" -m venv "$1"
+  [[ -d $1 ]] || "$python" -m venv "$1"
   "$1/bin/pip" install --quiet "$2"
   rm -rf source/build
   "$1/bin/radiance-diff" run --op l2norm --cases 20
-  "$python" -c 'import site; print(site.getsitepackages()[0])' \
-    >"$("$1/bin/python" -c 'import site; print(site.getsitepackages()[0])')/torch.pth"
+  site_of "$python" >"$(site_of "$1/bin/python")/torch.pth"
   "$1/bin/python" -m radiance_oracle run torch --device cpu --cases 20
 }
 try_install from-wheel wheels/*.whl
 try_install from-git "git+file://$work/source"
+
+# Conda's packages need its own libstdc++, which is newer than the system's. ICU is a small one that does.
+micromamba create --yes --quiet --prefix "$work/conda" --channel conda-forge pip icu \
+  "python=$("$python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')"
+try_install conda wheels/*.whl
+for order in "radiance_oracle, torch" "torch, radiance_oracle"; do
+  conda/bin/python -c "import $order, ctypes, ssl; ctypes.CDLL('$work/conda/lib/libicui18n.so')"
+done
 
 cd "$root"
 "$python" -m pytest --quiet -p no:cacheprovider --ignore-glob '*/test_capture*' tests/python

@@ -52,11 +52,23 @@ JudgeOptions options_for(const Kernel& kernel, const Device& device, JudgeOption
   return options;
 }
 
+// A result that was widened to fill its buffer is held to the precision of its own format.
+Call as_returned(const Call& call, const Device& device) {
+  const std::map<std::string, Format> formats = device.returned_formats();
+  if (formats.empty()) return call;
+  Capture capture = call.capture();
+  for (const auto& [output, format] : formats) {
+    for (Tensor* tensor : {&capture.outputs.at(output), &capture.inputs.at(output)})
+      *tensor = Tensor::from_values(format, tensor->shape, tensor->values());
+  }
+  return {call.op(), std::move(capture)};
+}
+
 // Runs a case's launches until one is wrong. The case's own call is `own`; `other` is a second one for the same
 // buffers.
 class Examination {
  public:
-  Examination(const Fixture& fixture, const Kernel& kernel, Device& device, std::optional<JudgeOptions> options)
+  Examination(const Fixture& fixture, const Kernel& kernel, Device& device, JudgeOptions options)
       : fixture_(fixture),
         kernel_(kernel),
         device_(device),
@@ -81,6 +93,7 @@ class Examination {
     });
     if (judge_error_) std::rethrow_exception(judge_error_);
     Trial trial = wrong_ ? std::move(*wrong_) : mishap ? Trial{std::move(*mishap)} : std::move(own_.value().trial);
+    if (trial.call) trial.call = as_returned(*trial.call, device_);
     trial.verdict.notes.insert(trial.verdict.notes.end(), notes_.begin(), notes_.end());
     trial.verdict.marks.insert(trial.verdict.marks.end(), marks_.begin(), marks_.end());
     return trial;
@@ -227,7 +240,7 @@ class Examination {
   // An error of the judge's is not to be blamed on the kernel.
   Verdict judged(const Call& call) {
     try {
-      return options_ ? judge(call, *options_) : Verdict();
+      return judge(as_returned(call, device_), options_);
     } catch (...) {
       judge_error_ = std::current_exception();
       throw;
@@ -253,7 +266,7 @@ class Examination {
   const Fixture& fixture_;
   const Kernel& kernel_;
   Device& device_;
-  std::optional<JudgeOptions> options_;  ///< Without them, values are not judged.
+  JudgeOptions options_;
   std::string law_;
   Index rounds_;
   std::optional<First> own_;
@@ -306,10 +319,6 @@ Trial run_trial(const Fixture& fixture, const Kernel& kernel, Device& device, Ju
 
 Verdict try_kernel(const Fixture& fixture, const Kernel& kernel, Device& device, JudgeOptions options) {
   return run_trial(fixture, kernel, device, std::move(options)).verdict;
-}
-
-Verdict rehearse_kernel(const Fixture& fixture, const Kernel& kernel, Device& device) {
-  return Examination(fixture, kernel, device, std::nullopt).run().verdict;
 }
 
 Verdict try_same_bits(const Fixture& fixture, const Kernel& left, const Kernel& right, Device& device,

@@ -3,11 +3,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <chrono>
 #include <deque>
 #include <set>
 
-#include "diagnose.hpp"
+#include "explain.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/fixtures/coverage.hpp"
 #include "radiance/reference/catalog.hpp"
@@ -15,46 +14,21 @@
 namespace radiance {
 namespace {
 
-// A hang costs a timeout and a GPU fault a new context, so their shrinking is bounded.
-constexpr Index most_hangs_while_shrinking = 12;
-constexpr double time_scale_while_shrinking_a_hang = 0.1;
-constexpr std::chrono::seconds longest_shrinking_of_a_crash{20};
-
-std::string kind_of(const Verdict& verdict, const Finding& finding) {
-  return is_hang(verdict) ? "hang" : finding.kind + " " + finding.operand;
-}
-
-bool fails_as(const Verdict& verdict, const std::string& kind) {
-  return std::ranges::any_of(verdict.findings,
-                             [&](const Finding& finding) { return kind_of(verdict, finding) == kind; });
-}
-
-// A request is the run's number, whether a failure is to be explained, and the case line.
-std::string request_for(Index run, bool explains, const Case& generated) {
-  return fmt::format("{}\n{:d}\n{}", run, explains, generated.text());
-}
-
-Verdict serve(const std::vector<KernelRun>& runs, Device& device, const std::string& request) {
-  const std::vector<std::string> parts = split(request, "\n");
-  const KernelRun& run = runs[parse_integer(parts[0], "the run")];
-  JudgeOptions options = run.options.judge;
-  if (parts[1] == "0") options.explain = options.detail = false;
-  const Fixture fixture = make_fixture(parse_case(find_op(run.kernel.op), case_line_of(request)));
-  return run.twin ? try_same_bits(fixture, run.kernel, *run.twin, device, options)
-                  : try_kernel(fixture, run.kernel, device, options);
-}
+// How many further cases may be drawn in place of one that was declined.
+constexpr Index most_redraws = 10;
 
 // The cases of one kernel, or of one pair.
 class Campaign {
  public:
-  Campaign(const KernelRun& run, Index number, Device& device, Workers& workers)
+  Campaign(const KernelRun& run, Index number, Device& device, Workers& workers, Report& report)
       : run_(run),
         options_(run.options),
         op_(find_op(run.kernel.op)),
-        number_(number),
         device_(device),
         workers_(workers),
-        name_(run.twin ? run.kernel.name + " against " + run.twin->name : run.kernel.name) {
+        report_(report),
+        name_(run.name()),
+        attempts_(run, number, workers) {
     if (run.twin && run.twin->op != op_.name)
       throw InputError(fmt::format("{} is a kernel of {}, but {} is one of {}", run.kernel.name, op_.name,
                                    run.twin->name, run.twin->op));
@@ -66,33 +40,86 @@ class Campaign {
     }
   }
 
-  // Workers run ahead, but results are taken in order, so that it makes no difference which comes first.
-  void run(Report& report) {
-    const GenerateOptions generate = run_.only ? GenerateOptions() : generate_options();
-    const Index end = run_.only ? 1 : options_.cases;
-    std::deque<std::pair<Case, Workers::Ticket>> ahead;
-    Index next = run_.only ? 0 : options_.shard.index - 1;
-    for (Index failures = 0; failures < options_.failure_limit && !workers_.has_lost_device(); ahead.pop_front()) {
-      for (; next < end && std::ssize(ahead) < 48 * workers_.width(); next += options_.shard.count) {
-        const Case generated = run_.only ? *run_.only : generate_case(op_, options_.seed, next, generate);
-        ahead.emplace_back(generated, workers_.submit(request_for(number_, true, generated)));
-      }
-      if (ahead.empty()) break;
-      const auto& [generated, ticket] = ahead.front();
-      Verdict verdict = workers_.wait(ticket);
-      Result& result =
-          report.results.emplace_back(Result{op_.name, name_, generated.text(), false, std::move(verdict)});
-      if (!run_.only) count_features(generated, result.verdict, report.coverage[name_]);
-      if (result.verdict.is_wrong()) {
-        ++failures;
-        explain(generated, result);
-      }
-      if (options_.on_result) options_.on_result(result);
+  void run() {
+    const std::size_t before = report_.results.size();
+    if (run_.only.empty()) {
+      run_generated();
+    } else {
+      run_series(std::ssize(run_.only), [&](Index place) { return run_.only[place]; }, true);
     }
-    for (const auto& [generated, ticket] : ahead) workers_.cancel(ticket);
+    if (report_.results.size() > before) return;
+    const char* const cause = workers_.has_lost_device() ? "an earlier kernel left the device unusable"
+                                                         : "no case falls to this run or shard";
+    report_.results.push_back({op_.name, name_, "", false, {.status = Status::declined, .notes = {cause}}});
   }
 
  private:
+  // The cases drawn in place of case `index` are index + cases, index + 2 cases, ..., so no two shards share one.
+  void run_generated() {
+    const GenerateOptions generate = generate_options();
+    const Shard& shard = options_.shard;
+    const auto draw = [&](Index place, Index round) {
+      return generate_case(op_, options_.seed, shard.index - 1 + place * shard.count + round * options_.cases,
+                           generate);
+    };
+    const Index count = shard_size(options_);
+    std::vector<Index> open = run_series(count, [&](Index place) { return draw(place, 0); }, true);
+    const Index declined = std::ssize(open);
+    if (2 * declined <= count || !goes_on()) return;
+    const Index listed = std::ssize(report_.results);
+    Index drawn = 0;
+    for (Index round = 1; round <= most_redraws && goes_on(); ++round) {
+      drawn += std::ssize(open);
+      std::vector<Index> again = run_series(std::ssize(open), [&](Index i) { return draw(open[i], round); }, false);
+      for (Index& place : again) place = open[place];
+      open = std::move(again);
+    }
+    note(
+        fmt::format("{} declined {} of {} cases, so {} further cases were drawn, of which it served {}. Declare or pin "
+                    "what it serves to test it fully",
+                    name_, declined, count, drawn, std::ssize(report_.results) - listed));
+  }
+
+  // Workers run ahead, but results are taken in order, so that it makes no difference which comes first. Gives the
+  // places of the cases that were declined.
+  std::vector<Index> run_series(Index count, const std::function<Case(Index)>& case_at, bool lists_declined) {
+    std::vector<Index> declined;
+    std::deque<std::pair<Case, Workers::Ticket>> ahead;
+    const Index reach = run_.only.empty() ? 48 * workers_.width() : 1;
+    for (Index place = 0; place < count && goes_on(); ++place, ahead.pop_front()) {
+      for (Index next = place + std::ssize(ahead); next < std::min(count, place + reach); ++next) {
+        const Case generated = case_at(next);
+        ahead.emplace_back(generated, attempts_.submit(generated));
+      }
+      Attempt attempt = attempts_.wait(ahead.front().first, ahead.front().second);
+      if (!attempt.untested.empty()) note(name_ + " " + attempt.untested);
+      const bool is_declined = attempt.verdict.status == Status::declined;
+      if (is_declined) declined.push_back(place);
+      if (!is_declined || lists_declined) add_result(std::move(attempt));
+    }
+    for (const auto& [generated, ticket] : ahead) workers_.cancel(ticket);
+    return declined;
+  }
+
+  void add_result(Attempt attempt) {
+    Result& result =
+        report_.results.emplace_back(Result{op_.name, name_, attempt.tried.text(), false, attempt.verdict});
+    if (run_.only.empty()) count_features(attempt.tried, result.verdict, report_.coverage[name_]);
+    if (result.verdict.is_wrong()) {
+      ++failures_;
+      const bool shrinks = options_.shrink && kinds_shrunk_.insert(kind_of(result.verdict)).second;
+      if (shrinks || (!options_.rerun_command.empty() && failures_ <= most_reruns)) {
+        for (const std::string& advice : explain(attempts_, attempt, serves_, shrinks, result)) note(advice);
+      }
+    }
+    if (options_.on_result) options_.on_result(result);
+  }
+
+  bool goes_on() const { return failures_ < options_.failure_limit && !workers_.has_lost_device(); }
+  void note(const std::string& text) {
+    if (!contains(report_.notes, text)) report_.notes.push_back(text);
+  }
+
   bool is_emulated() const { return device_.backend() == "emulator"; }
   // A device that workers can open must not be opened here first.
   bool has_pages() const { return device_.most_workers() > 0 || device_.page_bytes() > 0; }
@@ -142,68 +169,15 @@ class Campaign {
     }
   }
 
-  void explain(const Case& failing, Result& result) {
-    const auto set_rerun = [&](const std::string& line) {
-      if (!options_.rerun_command.empty())
-        result.rerun = fmt::format("{} --case {}", options_.rerun_command, shell_word(line));
-    };
-    set_rerun(result.subject);
-    if (workers_.has_lost_device())
-      return result.verdict.notes.push_back("this left the device unusable in this process, so the run ends here");
-    const std::string kind = kind_of(result.verdict, result.verdict.findings.front());
-    if (!options_.shrink || !kinds_shrunk_.insert(kind).second) return;
-    shrink_and_diagnose(failing, kind, result);
-    set_rerun(result.shrunk->line);
-  }
-
-  void shrink_and_diagnose(const Case& failing, const std::string& kind, Result& result) {
-    const auto deadline = std::chrono::steady_clock::now() + longest_shrinking_of_a_crash;
-    Index hangs = 0;
-    std::map<Settings, Verdict> tried{{failing.settings, result.verdict}};
-    const Verdict unknown{.status = Status::inconclusive};
-    const auto verdict_on = [&](const Case& candidate) -> const Verdict& {
-      if (const auto known = tried.find(candidate.settings); known != tried.end()) return known->second;
-      const bool is_late = result.verdict.status == Status::crashed && std::chrono::steady_clock::now() > deadline;
-      if (is_late || hangs >= most_hangs_while_shrinking || workers_.has_lost_device()) return unknown;
-      Verdict verdict =
-          workers_.run(request_for(number_, false, candidate), kind == "hang" ? time_scale_while_shrinking_a_hang : 1);
-      hangs += is_hang(verdict) ? 1 : 0;
-      return tried[candidate.settings] = std::move(verdict);
-    };
-    Case smallest =
-        shrink(failing, [&](const Case& candidate) { return fails_as(verdict_on(candidate), kind); }, serves_);
-    Verdict verdict = tried.at(smallest.settings);
-    if (!workers_.has_lost_device() && (kind != "hang" || smallest.settings != failing.settings)) {
-      Verdict again = workers_.run(request_for(number_, true, smallest));
-      if (again.is_wrong()) {
-        verdict = std::move(again);
-      } else if (kind == "hang") {
-        // It was only too slow for the shortened timeout.
-        smallest = failing;
-        verdict = result.verdict;
-      } else {
-        result.shrunk = Shrunk{smallest.text(), verdict};
-        return result.verdict.notes.push_back(
-            "it does not fail on every run, which points to a race. Raise `repeats` in the case line");
-      }
-    }
-    result.shrunk = Shrunk{smallest.text(), std::move(verdict)};
-    const auto passes = [&](const Case& changed) {
-      const Verdict& outcome = verdict_on(changed);
-      return outcome.status == Status::pass && !contains(outcome.marks, mark::law_not_tested);
-    };
-    std::ranges::move(
-        diagnose(failing, result.verdict.findings.front(), smallest, result.shrunk->verdict, serves_, passes),
-        std::back_inserter(result.verdict.notes));
-  }
-
   const KernelRun& run_;
   const RunOptions& options_;
   const Op& op_;
-  Index number_;
   Device& device_;
   Workers& workers_;
+  Report& report_;
   std::string name_;
+  Attempts attempts_;
+  Index failures_ = 0;
   Narrowing serves_;
   std::set<std::string> kinds_shrunk_;
 };
@@ -215,8 +189,9 @@ std::string identity_of(const std::vector<KernelRun>& runs, const Device& device
     const RunOptions& options = run.options;
     digest =
         digest.fork(fmt::format("{} {} {} {} {} {} {} {}", run.kernel.name, run.twin ? run.twin->name : "",
-                                run.only ? run.only->text() : "", options.cases, options.seed, options.generate.budget,
-                                options.judge.recipe, options.judge.max_ulp.value_or(-1)));
+                                run.only.empty() ? "" : run.only.back().text(), options.cases, options.seed,
+                                options.generate.budget, options.judge.recipe, options.judge.max_ulp.value_or(-1)));
+    if (!options.generate.reaches_far) digest = digest.fork("near");
     for (const auto& [name, values] : options.generate.narrowing) digest = digest.fork(name + "=" + join(values, " "));
   }
   return fmt::format("{} cases of {} kernels on {}, seed {}, settings {:016x}", runs.front().options.cases, runs.size(),
@@ -225,7 +200,9 @@ std::string identity_of(const std::vector<KernelRun>& runs, const Device& device
 
 }  // namespace
 
-std::string case_line_of(const std::string& request) { return request.substr(request.rfind('\n') + 1); }
+Index shard_size(const RunOptions& options) {
+  return std::max<Index>(options.cases - options.shard.index + options.shard.count, 0) / options.shard.count;
+}
 
 Narrowing intersect(const Op& op, const Narrowing& left, const Narrowing& right) {
   Narrowing both;
@@ -250,20 +227,24 @@ Report run_kernels(const std::vector<KernelRun>& runs, Device& device) {
   if (runs.empty()) return report;
   report.shard = runs.front().options.shard;
   if (report.shard.run.empty()) report.shard.run = identity_of(runs, device);
-  Workers workers(
-      device, [&](const std::string& request) { return serve(runs, device, request); }, runs.front().options.isolation);
+  Isolation isolation = runs.front().options.isolation;
+  if (runs.front().only.size() > 1 && isolation.workers != 0) isolation.workers = 1;
+  Workers workers(device, [&](const std::string& request) { return serve(runs, device, request); }, isolation);
   try {
     for (Index number = 0; number < std::ssize(runs); ++number)
-      Campaign(runs[number], number, device, workers).run(report);
+      Campaign(runs[number], number, device, workers, report).run();
   } catch (const Interrupted&) {
     // What is left is no shard of any run.
     report.shard.run.clear();
+    report.is_cut_short = true;
   }
+  // A worker may have been the first to open it.
+  report.device = device.description();
   return report;
 }
 
 Result run_case(const Case& generated, const Kernel& kernel, Device& device, const RunOptions& options) {
-  Report report = run_kernels({{.kernel = kernel, .options = options, .only = generated}}, device);
+  Report report = run_kernels({{.kernel = kernel, .options = options, .only = {generated}}}, device);
   if (report.results.empty()) throw Interrupted();
   return std::move(report.results.front());
 }

@@ -10,7 +10,7 @@ struct Request {
   Index threads = 1;  ///< For the judge.
 };
 
-enum class Error : std::uint8_t { none, input, no_device, other };
+enum class Error : std::uint8_t { none, input, no_device, escape, other };
 
 struct Reply {
   Verdict verdict;

@@ -35,6 +35,8 @@ protocol::Reply reply_of(const std::function<Verdict()>& task) {
     return {{}, protocol::Error::input, error.what()};
   } catch (const NoDevice& error) {
     return {{}, protocol::Error::no_device, error.what()};
+  } catch (const Escape& escape) {
+    return {{}, protocol::Error::escape, escape.cause};
   } catch (const std::exception& error) {
     return {{}, protocol::Error::other, error.what()};
   }

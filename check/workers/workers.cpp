@@ -24,6 +24,7 @@ protocol::Reply crash(std::string summary) {
 Verdict unwrap(protocol::Reply reply) {
   if (reply.error == protocol::Error::input) throw InputError(reply.message);
   if (reply.error == protocol::Error::no_device) throw NoDevice(reply.message);
+  if (reply.error == protocol::Error::escape) throw Escape{reply.message};
   if (reply.error == protocol::Error::other) throw std::runtime_error(reply.message);
   return std::move(reply.verdict);
 }
@@ -61,7 +62,27 @@ class Workers::Pool {
     }
     // The workers go on while the caller deals with this reply.
     hand_out(ticket);
-    return unwrap(std::move(replies_.extract(ticket).mapped()));
+    Answer answer = std::move(replies_.extract(ticket).mapped());
+    latest_ = answer.history;
+    return unwrap(std::move(answer.reply));
+  }
+
+  std::vector<std::string> earlier_requests() const {
+    return {latest_.requests->begin(), latest_.requests->begin() + latest_.count};
+  }
+
+  std::optional<Verdict> run_afresh(const std::vector<std::string>& requests, double time_scale) {
+    if (width_ == 0) return std::nullopt;
+    Pool fresh(device_, serve_, isolation_);
+    fresh.width_ = 1;
+    std::optional<Verdict> verdict;
+    try {
+      for (const std::string& request : requests) verdict = fresh.wait(fresh.submit(request, time_scale));
+    } catch (const NoDevice&) {
+      // The device has no room for one more context.
+      return std::nullopt;
+    }
+    return verdict;
   }
 
   void cancel(Ticket ticket) {
@@ -76,10 +97,22 @@ class Workers::Pool {
     double time_scale;
   };
 
+  // The first `count` requests that one process served.
+  struct History {
+    std::shared_ptr<std::vector<std::string>> requests = std::make_shared<std::vector<std::string>>();
+    Index count = 0;
+  };
+
+  struct Answer {
+    protocol::Reply reply;
+    History history;
+  };
+
   struct Worker {
     Worker(Device& device, const Serve& serve) : process(device, serve) {}
 
     WorkerProcess process;
+    History history;  ///< Before the request in hand.
     bool is_ready = false;
     std::optional<Ticket> ticket;
     bool is_cancelled = false;
@@ -87,11 +120,6 @@ class Workers::Pool {
   };
 
   Verdict serve_here(const Job& job) {
-    if (isolation_.rehearse) {
-      std::vector<std::string> requests{job.request};
-      for (const auto& [ticket, later] : queue_) requests.push_back(later.request);
-      if (std::optional<Verdict> verdict = isolation_.rehearse(requests, job.time_scale)) return std::move(*verdict);
-    }
     Verdict verdict = serve_(job.request);
     has_lost_device_ = verdict.is_wrong() && !is_usable(device_);
     return verdict;
@@ -106,11 +134,15 @@ class Workers::Pool {
       worker.ticket = job.key();
       worker.is_cancelled = false;
       worker.time_scale = job.mapped().time_scale;
+      worker.history.count = std::ssize(*worker.history.requests);
+      worker.history.requests->push_back(job.mapped().request);
       protocol::send(worker.process.socket(), protocol::Request{job.mapped().request, threads});
     }
     // GPU contexts are slow to open and hold each other up, so the pool at most doubles at a time.
     const Index ready = std::ranges::count(workers_, true, &Worker::is_ready);
-    const Index wanted = std::min({width_, ready + std::ssize(queue_), std::max<Index>(2 * opened_, 1)});
+    // A device may know its room only once a worker has opened it.
+    const Index wanted =
+        std::min({width_, device_.most_workers(), ready + std::ssize(queue_), std::max<Index>(2 * opened_, 1)});
     while (std::ssize(workers_) < wanted) workers_.emplace_back(device_, serve_);
   }
 
@@ -143,9 +175,10 @@ class Workers::Pool {
     if (!worker.is_ready && reply.error != protocol::Error::none) {
       // The device may have no room for one more context.
       width_ = std::ssize(workers_) - 1;
-      if (width_ == 0) throw NoDevice("a worker process cannot open the device: " + reply.message);
+      if (width_ == 0) throw NoDevice("a worker process cannot start: " + reply.message);
       return false;
     }
+    if (reply.is_last && reply.verdict.is_wrong()) reply.verdict.marks.emplace_back(mark::died);
     const bool stays = !reply.is_last && !(worker.is_ready && isolation_.is_single_use);
     opened_ += std::exchange(worker.is_ready, true) ? 0 : 1;
     finish(worker, std::move(reply));
@@ -166,8 +199,11 @@ class Workers::Pool {
   }
 
   void finish(Worker& worker, protocol::Reply reply) {
-    if (worker.ticket && !worker.is_cancelled) replies_.emplace(*worker.ticket, std::move(reply));
+    const bool has_died = is_hang(reply.verdict) || contains(reply.verdict.marks, mark::died);
+    if (worker.ticket && !worker.is_cancelled)
+      replies_.emplace(*worker.ticket, Answer{std::move(reply), worker.history});
     worker.ticket.reset();
+    if (has_died && isolation_.on_death) isolation_.on_death();
   }
 
   Device& device_;
@@ -178,7 +214,8 @@ class Workers::Pool {
   bool has_lost_device_ = false;
   Ticket next_ticket_ = 0;
   std::map<Ticket, Job> queue_;
-  std::map<Ticket, protocol::Reply> replies_;
+  std::map<Ticket, Answer> replies_;
+  History latest_;
   std::list<Worker> workers_;
   std::list<Worker> leaving_;
   Index opened_ = 0;  ///< How many workers have ever been ready.
@@ -195,6 +232,10 @@ Workers::Ticket Workers::submit(std::string request, double time_scale) {
 }
 Verdict Workers::wait(Ticket ticket) { return pool_->wait(ticket); }
 void Workers::cancel(Ticket ticket) { pool_->cancel(ticket); }
+std::vector<std::string> Workers::earlier_requests() const { return pool_->earlier_requests(); }
+std::optional<Verdict> Workers::run_afresh(const std::vector<std::string>& requests, double time_scale) {
+  return pool_->run_afresh(requests, time_scale);
+}
 
 Verdict isolate(Device& device, const std::function<Verdict()>& task, const Isolation& isolation) {
   return Workers(device, [&](const std::string&) { return task(); }, isolation).run("");

@@ -1,8 +1,7 @@
 // radiance_oracle._native. Reports cross into Python as JSON, so that they can be pickled.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/function.h>
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -10,10 +9,13 @@
 #include <algorithm>
 #include <array>
 
+#include "python_device.hpp"
 #include "radiance/check/json.hpp"
+#include "radiance/check/run.hpp"
 #include "radiance/core/error.hpp"
+#include "radiance/golden/destination.hpp"
+#include "radiance/jobs/save.hpp"
 #include "radiance/reference/catalog.hpp"
-#include "rehearsal.hpp"
 #include "session.hpp"
 
 namespace nb = nanobind;
@@ -29,11 +31,16 @@ void bind_errors(nb::module_& module) {
       "The requested device is absent or unusable.";
   nb::exception<Decline>(module, "Decline").attr("__doc__") =
       "Raised by a kernel that does not serve a call. Neither a pass nor a failure.";
+  static PyObject* const escape_type =
+      PyErr_NewException("radiance_oracle._native.Escape", PyExc_BaseException, nullptr);
+  module.attr("Escape") = nb::handle(escape_type);
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);
     } catch (const Interruption& interruption) {
-      interruption.restore();
+      interruption.error->restore();
+    } catch (const Escape& escape) {
+      PyErr_SetString(escape_type, escape.cause.c_str());
     }
   });
 }
@@ -68,22 +75,19 @@ void bind_catalog(nb::module_& module) {
   module.def("ops", all_ops, nb::rv_policy::reference, "Every op of the catalogue.");
   module.def("find_op", find_op, nb::rv_policy::reference, "name"_a);
   module.def("intersect", intersect, "op"_a, "left"_a, "right"_a);
-  module.def(
-      "preset",
-      [](const Op& op, const std::string& model, Index tensor_parallel, Index tokens) {
-        const Model shapes = find_model(model, tensor_parallel);
-        return op.preset ? op.preset(shapes, tokens) : Narrowing();
-      },
-      "op"_a, "model"_a, "tensor_parallel"_a, "tokens"_a);
 }
 
-std::string join_reports(const std::vector<std::string>& texts) {
-  Report joined;
+std::string join_reports(const std::vector<std::string>& texts, const std::vector<std::string>& notes) {
+  Report joined{.notes = notes};
   for (const std::string& text : texts) {
     Report part = report_from_json(text);
     if (joined.device.empty()) joined.device = part.device;
     if (joined.shard.run.empty()) joined.shard = part.shard;
     joined.coverage.merge(part.coverage);
+    joined.is_cut_short |= part.is_cut_short;
+    for (const std::string& note : part.notes) {
+      if (!contains(joined.notes, note)) joined.notes.push_back(note);
+    }
     std::ranges::move(part.results, std::back_inserter(joined.results));
   }
   return to_json(joined);
@@ -104,46 +108,15 @@ void bind_reports(nb::module_& module) {
   module.def("to_text", [](std::string_view json) { return to_text(report_from_json(json)); }, "json"_a);
   module.def("to_junit", [](std::string_view json) { return to_junit(report_from_json(json)); }, "json"_a);
   module.def("to_html", [](std::string_view json) { return to_html(report_from_json(json)); }, "json"_a);
-  module.def("join", join_reports, "reports"_a);
+  module.def("join", join_reports, "reports"_a, "notes"_a);
   module.def("single_result", single_result, "op"_a, "kernel"_a, "case"_a, "message"_a, "crashed"_a);
   module.def("printable", printable, "text"_a);
 }
 
-void bind_session(nb::module_& module) {
-  nb::class_<PythonKernel>(module, "Kernel")
-      .def(nb::init<std::string, std::string, nb::object, std::string, Narrowing, std::vector<std::string>>(), "name"_a,
-           "op"_a, "launch"_a, "recipe"_a, "serves"_a, "laws"_a);
-  nb::class_<RunOptions>(module, "RunOptions")
-      .def(
-          "__init__",
-          [](RunOptions* options, Index cases, Index seed, Narrowing narrowing, bool reaches_far,
-             std::optional<Index> max_ulp, Index failure_limit, bool shrink, Index shard_index, Index shard_count,
-             std::string rerun_command) {
-            new (options) RunOptions{.cases = cases,
-                                     .seed = static_cast<std::uint64_t>(seed),
-                                     .shard = {shard_index, shard_count},
-                                     .generate = {.narrowing = std::move(narrowing), .reaches_far = reaches_far},
-                                     .judge = {.max_ulp = max_ulp},
-                                     .failure_limit = failure_limit,
-                                     .shrink = shrink,
-                                     .rerun_command = std::move(rerun_command)};
-          },
-          "cases"_a, "seed"_a, "narrowing"_a, "reaches_far"_a, "max_ulp"_a.none(), "failure_limit"_a, "shrink"_a,
-          "shard_index"_a, "shard_count"_a, "rerun_command"_a);
-  const nb::call_guard<nb::gil_scoped_release> without_gil;
-  nb::class_<Session>(module, "Session")
-      .def(nb::init<nb::object, bool, Session::Rehearse>(), "memory"_a, "has_pages"_a, "rehearse"_a)
-      .def("run", &Session::run, "kernel"_a, "baseline"_a.none(), "options"_a, "case"_a.none(), "progress"_a,
-           without_gil)
-      .def("replay", &Session::replay, "kernel"_a, "paths"_a, without_gil)
-      .def("record", &Session::record, "kernel"_a, "case"_a, "path"_a, "meta"_a, without_gil);
-  nb::class_<Rehearsal>(module, "Rehearsal")
-      .def(nb::init<nb::object, nb::object, Index, std::optional<double>>(), "memory"_a, "prepare"_a, "workers"_a,
-           "timeout"_a.none())
-      .def("attempt", &Rehearsal::attempt, "subjects"_a, "time_scale"_a, without_gil)
-      .def("close", &Rehearsal::close);
-  module.def("set_building", set_building, "is_building"_a);
-  module.attr("not_capturable") = "not capturable";
+void bind_destinations(nb::module_& module) {
+  module.def("clear_reports", clear_reports, "reports"_a, "inputs"_a);
+  module.def("write_text", write_text, "path"_a, "text"_a);
+  module.def("prepare_failure_folder", prepare_failure_folder, "folder"_a);
 }
 
 }  // namespace
@@ -156,5 +129,6 @@ NB_MODULE(_native, module) {
   radiance::python::bind_errors(module);
   radiance::python::bind_catalog(module);
   radiance::python::bind_reports(module);
+  radiance::python::bind_destinations(module);
   radiance::python::bind_session(module);
 }

@@ -7,7 +7,9 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <csignal>
 #include <cstring>
+#include <utility>
 
 #include "radiance/core/error.hpp"
 #include "radiance/fixtures/case.hpp"
@@ -22,21 +24,52 @@ void in_python(const std::function<void()>& work) {
   try {
     work();
   } catch (nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) throw Interruption{std::make_shared<nb::python_error>(std::move(error))};
     const nb::bytes text(nb::str(error.value()).attr("encode")("utf-8", "backslashreplace"));
+    if (!error.matches(PyExc_Exception)) {
+      const auto part = [&](const char* name) { return nb::cast<std::string>(error.type().attr(name)) + "\n"; };
+      const Escape escape{part("__module__") + part("__qualname__") + text.c_str()};
+      throw Interruption{escape, std::make_shared<nb::python_error>(std::move(error))};
+    }
     if (error.matches(nb::module_::import_("radiance_oracle._native").attr("Decline"))) throw Decline(text.c_str());
     throw DeviceError(text.c_str());
   }
 }
 
-PythonDevice::PythonDevice(nb::object memory, bool has_pages)
-    : memory_(std::move(memory)),
-      description_(nb::cast<std::string>(memory_.attr("description"))),
-      profile_(nb::cast<std::string>(memory_.attr("profile"))),
-      ordinal_(nb::cast<int>(memory_.attr("ordinal"))),
-      has_pages_(has_pages) {
+PythonDevice::PythonDevice(nb::object memory, nb::object prepare)
+    : memory_(std::move(memory)), prepare_(std::move(prepare)), ordinal_(nb::cast<int>(memory_.attr("ordinal"))) {
   const auto vendor = nb::cast<std::string>(memory_.attr("vendor"));
   if (!vendor.empty()) vendor_ = vendor == "amd" ? Vendor::amd : Vendor::nvidia;
+}
+
+template <class T>
+T PythonDevice::ask(const char* attribute) const {
+  T value{};
+  in_python([&] { value = nb::cast<T>(memory_.attr(attribute)); });
+  return value;
+}
+
+std::string PythonDevice::description() const { return ask<std::string>("description"); }
+std::string PythonDevice::profile() const { return ask<std::string>("profile"); }
+Index PythonDevice::most_workers() const { return ask<Index>("most_workers"); }
+
+pid_t PythonDevice::fork_worker() {
+  const nb::gil_scoped_acquire gil;
+  PyOS_BeforeFork();
+  const pid_t process = fork();
+  is_new_worker_ = process == 0;
+  is_new_worker_ ? PyOS_AfterFork_Child() : PyOS_AfterFork_Parent();
+  // The worker's kernel thread is not the one in which Python handles signals.
+  if (is_new_worker_) std::signal(SIGINT, [](int) { kill(getppid(), SIGINT); });
+  return process;
+}
+
+void* PythonDevice::stream() {
+  if (!std::exchange(is_new_worker_, false)) return nullptr;
+  // Never released, so that the worker is one Python thread throughout.
+  PyGILState_Ensure();
+  PyEval_SaveThread();
+  in_python([&] { prepare_(); });
+  return nullptr;
 }
 
 Pages& PythonDevice::pages() {
@@ -125,7 +158,7 @@ std::function<void()> PythonDevice::capture(const std::function<void()>& enqueue
   return [replay] { in_python(replay); };
 }
 
-Kernel PythonDevice::bind(const PythonKernel& kernel) const {
+Kernel PythonDevice::bind(const PythonKernel& kernel) {
   const auto launch = [this, &kernel](const Launch& arguments) {
     const std::string line = settings_.empty() ? "" : Case{&find_op(kernel.op), settings_}.text();
     in_python([&] {
@@ -134,7 +167,9 @@ Kernel PythonDevice::bind(const PythonKernel& kernel) const {
         operands[operand.c_str()] =
             memory_.attr("view")(*locate(tensor.data), name(tensor.format), tensor.shape, tensor.strides);
       }
-      kernel.launch(operands, arguments.params, line);
+      returned_formats_.clear();
+      for (const auto& [output, format] : nb::cast<Settings>(kernel.launch(operands, arguments.params, line)))
+        returned_formats_[output] = parse_format(format).value();
     });
   };
   return {.name = kernel.name,

@@ -1,91 +1,107 @@
 #include "session.hpp"
 
-#include <algorithm>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
+#include "python_device.hpp"
 #include "radiance/check/json.hpp"
-#include "radiance/core/error.hpp"
-#include "radiance/golden/files.hpp"
+#include "radiance/jobs/case_choice.hpp"
+#include "radiance/jobs/replay.hpp"
+#include "radiance/jobs/save.hpp"
 #include "radiance/reference/catalog.hpp"
-#include "rehearsal.hpp"
+
+namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace radiance::python {
 namespace {
 
-// Generated cases keep to what a kernel serves, but case lines and captures come from anywhere.
-std::optional<Verdict> refuse(const PythonKernel& kernel, const Settings& settings) {
-  for (const auto& [name, value] : settings) {
-    const std::vector<std::string>* served = allowed_values(kernel.serves, name);
-    if (served == nullptr || contains(*served, value)) continue;
-    return Verdict{.status = Status::declined,
-                   .notes = {name + " is " + value + ", and the kernel serves " + join(*served, ", ")}};
-  }
-  return std::nullopt;
+bool stop_on_ctrl_c() {
+  in_python([] {
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  });
+  return false;
 }
+
+// A kernel, and perhaps the baseline whose bits it must match. The methods are called without the GIL.
+class Session {
+ public:
+  Session(std::vector<PythonKernel> kernels, nb::object memory, nb::object prepare, Index workers,
+          std::optional<double> timeout, const std::function<void()>& on_death)
+      : kernels_(std::move(kernels)),
+        device_(std::move(memory), std::move(prepare)),
+        isolation_{workers, timeout, stop_on_ctrl_c, [on_death] { in_python(on_death); }} {}
+
+  std::string run(const CaseChoice& choice, std::optional<Index> max_ulp, const std::string& rerun_command,
+                  const std::string& save_to, const std::function<void(const std::string&)>& on_case,
+                  const std::function<void(Index, Index, Index)>& progress) {
+    KernelRun run = choice.plan(device_.bind(kernels_.front()));
+    if (kernels_.size() > 1) run.twin = device_.bind(kernels_.back());
+    RunOptions& options = run.options;
+    options.judge.max_ulp = max_ulp;
+    options.excuses_gaps = isolation_.workers != 0;
+    options.rerun_command = rerun_command;
+    options.isolation = isolation_;
+    options.on_case = [&](const std::string& line) { in_python([&] { on_case(line); }); };
+    const Index total = run.only.empty() ? shard_size(options) : std::ssize(run.only);
+    Index done = 0;
+    Index failed = 0;
+    options.on_result = [&](const Result& result) {
+      failed += result.verdict.is_wrong() ? 1 : 0;
+      ++done;
+      in_python([&] { progress(done, std::max(done, total), failed); });
+    };
+    Report report = run_kernels({run}, device_);
+    if (!save_to.empty()) save_failures(report, {run}, save_to, device_);
+    return to_json(report);
+  }
+
+  std::string replay(const std::vector<std::string>& paths) {
+    return to_json(replay_captures({device_.bind(kernels_.front())}, paths, device_,
+                                   {.isolation = isolation_, .lists_other_ops = false}));
+  }
+
+  std::string record(const std::string& line, const std::string& path, const Settings& meta) {
+    const Kernel kernel = device_.bind(kernels_.front());
+    const Verdict verdict = record_case(kernel, {parse_case(find_op(kernel.op), line)}, path, meta, device_,
+                                        {.judge = {.explain = false}, .isolation = isolation_});
+    return to_json(Report{device_.description(), {{kernel.op, kernel.name, line, false, verdict}}});
+  }
+
+ private:
+  std::vector<PythonKernel> kernels_;
+  PythonDevice device_;
+  Isolation isolation_;
+};
 
 }  // namespace
 
-std::optional<Verdict> Session::rehearse(const std::vector<std::string>& subjects, double time_scale) const {
-  const std::optional<std::string> result = rehearse_(subjects, time_scale);
-  return result ? std::optional(result_from_json(*result).verdict) : std::nullopt;
-}
-
-std::string Session::run(const PythonKernel& kernel, const PythonKernel* baseline, RunOptions options,
-                         const std::optional<std::string>& line, const std::function<void(Index, Index)>& progress) {
-  Index done = 0;
-  Index failed = 0;
-  options.on_result = [&](const Result& result) {
-    failed += result.verdict.is_wrong() ? 1 : 0;
-    in_python([&] { progress(++done, failed); });
-  };
-  options.isolation.rehearse = [&](std::vector<std::string> requests, double time_scale) {
-    std::ranges::transform(requests, requests.begin(), case_line_of);
-    return rehearse(requests, time_scale);
-  };
-  KernelRun run{device_.bind(kernel), std::move(options)};
-  if (baseline != nullptr) run.twin = device_.bind(*baseline);
-  if (line) {
-    run.only = parse_case(find_op(kernel.op), *line);
-    if (const std::optional<Verdict> refusal = refuse(kernel, run.only->settings))
-      return to_json(Report{device_.description(), {{kernel.op, kernel.name, run.only->text(), false, *refusal}}});
-  }
-  return to_json(run_kernels({run}, device_));
-}
-
-std::string Session::replay(const PythonKernel& kernel, const std::vector<std::string>& paths) {
-  Report report{device_.description()};
-  for (const std::filesystem::path& path : find_captures(paths)) {
-    Result result{kernel.op, kernel.name, path.string(), true};
-    try {
-      Capture capture = read_capture(path);
-      if (capture.op != kernel.op) continue;
-      result.meta = capture.meta;
-      const Call call(find_op(kernel.op), std::move(capture));
-      Settings conventions = call.capture().params;
-      // A recorded number is what "auto" stood for, so it cannot be matched as a word.
-      std::erase_if(conventions,
-                    [&](const auto& param) { return call.op().find_param(param.first)->automatic != nullptr; });
-      std::optional<Verdict> verdict = refuse(kernel, conventions);
-      if (!verdict) verdict = rehearse({std::string(capture_mark) + path.string()});
-      result.verdict = verdict ? *verdict : try_kernel(make_fixture(call), device_.bind(kernel), device_);
-    } catch (const InputError& error) {
-      result.verdict = {.status = Status::unreadable, .notes = {error.what()}};
-    }
-    report.results.push_back(std::move(result));
-  }
-  return to_json(report);
-}
-
-void Session::record(const PythonKernel& kernel, const std::string& line, const std::string& path,
-                     const Settings& meta) {
-  const Case recorded = parse_case(find_op(kernel.op), line);
-  const Fixture fixture = make_fixture(recorded);
-  const std::optional<Verdict> mishap = rehearse({recorded.text()});
-  const Trial trial = mishap ? Trial{*mishap} : run_trial(fixture, device_.bind(kernel), device_, {.explain = false});
-  if (trial.verdict.status == Status::declined) throw Decline(trial.verdict.notes.front());
-  Capture capture = trial.call.value_or(fixture.call).capture();
-  capture.meta = meta;
-  capture.meta.insert({{"source", kernel.name}, {"device", device_.description()}, {"case", recorded.text()}});
-  write_capture(capture, path, Existing::replace);
+void bind_session(nb::module_& module) {
+  nb::class_<PythonKernel>(module, "Kernel")
+      .def(nb::init<std::string, std::string, nb::object, std::string, Narrowing, std::vector<std::string>>(), "name"_a,
+           "op"_a, "launch"_a, "recipe"_a, "serves"_a, "laws"_a);
+  nb::class_<CaseChoice>(module, "CaseChoice")
+      .def(nb::init<std::optional<Index>, std::optional<Index>, std::optional<Index>, std::optional<Index>,
+                    std::optional<Index>, std::string, std::string, std::vector<std::string>, std::vector<std::string>,
+                    bool, bool>(),
+           "cases"_a = nb::none(), "seed"_a = nb::none(), "tp"_a = nb::none(), "tokens"_a = nb::none(),
+           "failure_limit"_a = nb::none(), "model"_a = "", "shard"_a = "", "lines"_a = nb::tuple(),
+           "assignments"_a = nb::tuple(), "skips_shrinking"_a = false, "skips_far_offsets"_a = false)
+      .def("narrowing", &CaseChoice::narrowing, "op"_a)
+      .def("check_assignments", &CaseChoice::check_assignments, "ops"_a);
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  nb::class_<Session>(module, "Session")
+      .def(nb::init<std::vector<PythonKernel>, nb::object, nb::object, Index, std::optional<double>,
+                    const std::function<void()>&>(),
+           "kernels"_a, "memory"_a, "prepare"_a, "workers"_a, "timeout"_a.none(), "on_death"_a)
+      .def("run", &Session::run, "choice"_a, "max_ulp"_a.none(), "rerun_command"_a, "save_to"_a, "on_case"_a,
+           "progress"_a, without_gil)
+      .def("replay", &Session::replay, "paths"_a, without_gil)
+      .def("record", &Session::record, "case"_a, "path"_a, "meta"_a, without_gil);
+  module.def("set_building", set_building, "is_building"_a);
 }
 
 }  // namespace radiance::python

@@ -6,7 +6,7 @@ from .call import Call
 from .capture import capture, mark
 from .declare import Kernel, kernel
 from .program import check
-from .report import Report, Result
+from .report import NotCheckedWarning, Report, Result
 from .runner import assert_correct, assert_same_bits, record, replay, run
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "InputError",
     "Kernel",
     "NoDevice",
+    "NotCheckedWarning",
     "Op",
     "Report",
     "Result",

@@ -6,11 +6,11 @@ from torch import Tensor
 from .memory import TorchMemory
 
 version: str
-not_capturable: str
 
 class InputError(ValueError): ...
 class NoDevice(RuntimeError): ...
 class Decline(Exception): ...
+class Escape(BaseException): ...
 
 class Operand:
     @property
@@ -54,60 +54,65 @@ def find_op(name: str) -> Op: ...
 def intersect(
     op: Op, left: Mapping[str, Sequence[str]], right: Mapping[str, Sequence[str]]
 ) -> dict[str, list[str]]: ...
-def preset(op: Op, model: str, tensor_parallel: int, tokens: int) -> dict[str, list[str]]: ...
 def to_text(json: str) -> str: ...
 def to_junit(json: str) -> str: ...
 def to_html(json: str) -> str: ...
-def join(reports: Sequence[str]) -> str: ...
+def join(reports: Sequence[str], notes: Sequence[str]) -> str: ...
 def single_result(op: str, kernel: str, case: str, message: str, crashed: bool) -> str: ...
 def printable(text: str) -> str: ...
+def clear_reports(reports: Sequence[str], inputs: Sequence[str]) -> None: ...
+def write_text(path: str, text: str) -> None: ...
+def prepare_failure_folder(folder: str) -> None: ...
 
 class Kernel:
     def __init__(
         self,
         name: str,
         op: str,
-        launch: Callable[[Mapping[str, Tensor], Mapping[str, str], str], None],
+        launch: Callable[[Mapping[str, Tensor], Mapping[str, str], str], dict[str, str]],
         recipe: str,
         serves: Mapping[str, Sequence[str]],
         laws: Sequence[str],
     ) -> None: ...
 
-class RunOptions:
+class CaseChoice:
     def __init__(
         self,
-        cases: int,
-        seed: int,
-        narrowing: Mapping[str, Sequence[str]],
-        reaches_far: bool,
-        max_ulp: int | None,
-        failure_limit: int,
-        shrink: bool,
-        shard_index: int,
-        shard_count: int,
-        rerun_command: str,
+        cases: int | None = ...,
+        seed: int | None = ...,
+        tp: int | None = ...,
+        tokens: int | None = ...,
+        failure_limit: int | None = ...,
+        model: str = ...,
+        shard: str = ...,
+        lines: Sequence[str] = ...,
+        assignments: Sequence[str] = ...,
+        skips_shrinking: bool = ...,
+        skips_far_offsets: bool = ...,
     ) -> None: ...
+    def narrowing(self, op: Op) -> dict[str, list[str]]: ...
+    def check_assignments(self, ops: Sequence[str]) -> None: ...
 
 class Session:
     def __init__(
-        self, memory: TorchMemory, has_pages: bool, rehearse: Callable[[list[str], float], str | None]
+        self,
+        kernels: Sequence[Kernel],
+        memory: TorchMemory,
+        prepare: Callable[[], None],
+        workers: int,
+        timeout: float | None,
+        on_death: Callable[[], None],
     ) -> None: ...
     def run(
         self,
-        kernel: Kernel,
-        baseline: Kernel | None,
-        options: RunOptions,
-        case: str | None,
-        progress: Callable[[int, int], None],
+        choice: CaseChoice,
+        max_ulp: int | None,
+        rerun_command: str,
+        save_to: str,
+        on_case: Callable[[str], object],
+        progress: Callable[[int, int, int], object],
     ) -> str: ...
-    def replay(self, kernel: Kernel, paths: Sequence[str]) -> str: ...
-    def record(self, kernel: Kernel, case: str, path: str, meta: Mapping[str, str]) -> None: ...
-
-class Rehearsal:
-    def __init__(
-        self, memory: TorchMemory, prepare: Callable[[], list[Kernel]], workers: int, timeout: float | None
-    ) -> None: ...
-    def attempt(self, subjects: Sequence[str], time_scale: float) -> str: ...
-    def close(self) -> None: ...
+    def replay(self, paths: Sequence[str]) -> str: ...
+    def record(self, case: str, path: str, meta: Mapping[str, str]) -> str: ...
 
 def set_building(is_building: bool) -> None: ...

@@ -14,15 +14,14 @@ class Call:
     `case` is the case line, or empty for a recorded call.
     """
 
-    __slots__ = ("_read", "_values", "case", "op", "stream")
-    _read: set[str]
+    __slots__ = ("_values", "case", "op", "stream")
     _values: Mapping[str, Any]
     op: str
     case: str
     stream: int
 
-    def __init__(self, op: str, case: str, values: Mapping[str, Any], stream: int, read: set[str]) -> None:
-        for name, value in {"op": op, "case": case, "_values": values, "stream": stream, "_read": read}.items():
+    def __init__(self, op: str, case: str, values: Mapping[str, Any], stream: int) -> None:
+        for name, value in {"op": op, "case": case, "_values": values, "stream": stream}.items():
             object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
@@ -30,7 +29,6 @@ class Call:
             raise AttributeError(name)
         if name not in self._values:
             raise AttributeError(f"{self.op} has no operand or parameter {name!r}; it has {', '.join(self._values)}")
-        self._read.add(name)
         return self._values[name]
 
     def __setattr__(self, name: str, value: Any) -> None:

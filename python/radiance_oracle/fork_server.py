@@ -6,17 +6,24 @@ Multiprocessing's fork server would do, but that it runs the user's script again
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import os
+import pickle
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from multiprocessing import Pipe
+from multiprocessing import Pipe, reduction
 from multiprocessing.connection import Connection
-from typing import Any
 
-from . import pickling, worker
-from ._native import InputError, NoDevice
-from .memory import TorchMemory
+import cloudpickle
+
+from . import pickling
+from ._native import NoDevice
+from .declare import Kernel
+from .isolation import Hooks, Job
+from .report import Report
 
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 
@@ -30,70 +37,62 @@ def _start() -> tuple[subprocess.Popen[bytes], Connection]:
     with theirs:
         command = [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)]
         # A session of its own keeps Ctrl-C from it.
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
-        )
+        null = subprocess.DEVNULL
+        process = subprocess.Popen(command, stdin=null, stdout=null, pass_fds=[theirs.fileno()], start_new_session=True)
     return process, ours
 
 
-class RemoteRehearsal:
-    """Does what _native.Rehearsal does, in a fork server."""
-
-    def __init__(self, memory: TorchMemory, kernels: bytes, workers: int, timeout: float | None) -> None:
-        try:
-            self._process, self._connection = _idle.pop()
-        except IndexError:
-            self._process, self._connection = _start()
-        self._opening: tuple[Any, ...] | None = (memory, kernels, workers, timeout)
-        self._is_in_step = True
-
-    def attempt(self, subjects: Sequence[str], time_scale: float) -> str:
-        self._is_in_step = False
-        try:
-            if self._opening:
-                self._connection.send((os.getcwd(), dict(os.environ), sys.path, *self._opening))
-                self._opening = None
-            self._connection.send((subjects, time_scale))
-            answer = self._connection.recv()
-        except (EOFError, OSError) as error:
+def host(job: Job, kernels: Sequence[Kernel], hooks: Hooks) -> Report:
+    """Does what `job.host` does, in a fork of the server. Only workers unpack the functions, which may open a GPU."""
+    try:
+        functions, imported = pickling.pack([kernel.function for kernel in kernels])
+        order = cloudpickle.dumps((job, [dataclasses.replace(kernel, function=print) for kernel in kernels]))
+    except Exception as error:
+        raise NoDevice(f"{type(error).__name__}: {error}") from error
+    process, server = _idle.pop() if _idle else _start()
+    try:
+        for descriptor in (1, 2):
+            reduction.send_handle(server, descriptor, process.pid)
+        server.send((os.getcwd(), dict(os.environ), sys.path, order, functions, len(hooks)))
+        while isinstance(answer := server.recv(), tuple):
+            hooks[answer[0]](*answer[1:])
+    except BaseException as error:
+        with server, contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        if isinstance(error, EOFError | ConnectionError):
             raise NoDevice("the process that starts workers has ended") from error
-        self._is_in_step = True
-        if isinstance(answer, Exception):
-            raise answer
-        return str(answer)
-
-    def close(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
-            if self._is_in_step and not self._opening:
-                self._connection.send(None)
-                # By then the workers have given back their share of the GPU.
-                self._connection.recv()
-            if self._is_in_step:
-                _idle.append((self._process, self._connection))
-                return
-        self._process.kill()
-        self._process.wait()
-        self._connection.close()
+        raise
+    _idle.append((process, server))
+    if isinstance(answer, BaseException):
+        raise answer
+    note = f"workers took these from a fresh import, since they cannot be copied: {', '.join(imported)}"
+    return Report(answer).noting(note) if imported else Report(answer)
 
 
-def _serve_run(caller: Connection) -> None:
-    folder, environment, sys.path[:], memory, kernels, workers, timeout = caller.recv()
-    os.chdir(folder)
-    os.environ.clear()
-    os.environ.update(environment)
-    with contextlib.closing(worker.rehearsal(memory, lambda: pickling.unpack(kernels), workers, timeout)) as rehearsal:
-        while request := caller.recv():
-            try:
-                caller.send(rehearsal.attempt(*request))
-            except (InputError, NoDevice) as error:
-                caller.send(error)
-    caller.send(None)
+def _serve_job(caller: Connection) -> None:
+    for descriptor in (1, 2):
+        os.dup2(reduction.recv_handle(caller), descriptor)
+    folder, environment, sys.path[:], order, functions, count = caller.recv()
+    hooks = [functools.partial(lambda *message: caller.send(message), number) for number in range(count)]
+    try:
+        os.chdir(folder)
+        os.environ.clear()
+        os.environ.update(environment)
+        job, kernels = pickle.loads(order)
+        caller.send(job.host(kernels, lambda: pickling.unpack(functions), hooks))
+    except BaseException as error:
+        caller.send(error)
 
 
 def serve(descriptor: int) -> None:
+    """Each job has a fork of its own, so that it leaves nothing to the next."""
     caller = Connection(descriptor)
-    with contextlib.suppress(EOFError, OSError):
-        while True:
-            _serve_run(caller)
-    # Tearing torch down would keep the caller's pipes open for a while.
-    os._exit(0)
+    while child := os.fork():
+        if os.waitpid(child, 0)[1] != 0:
+            os._exit(0)
+    try:
+        _serve_job(caller)
+        os._exit(0)
+    finally:
+        os._exit(1)

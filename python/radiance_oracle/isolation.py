@@ -1,152 +1,133 @@
-"""Keeps a kernel's crashes and hangs out of the caller's process.
-
-Each case is first rehearsed in a worker. If the worker lives, the case runs in the caller's process for its verdict,
-because only there does the function have its side effects and all of torch's settings.
-"""
+"""Runs kernels in worker processes, where each launch is judged and where a crash or a hang costs one case."""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import dataclasses
+import faulthandler
 import os
-import threading
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
-from . import _native, worker
+import torch
+
+from . import _native, torch_settings
 from ._native import InputError, NoDevice
-from .binding import Relearned
-from .declare import Kernel, Narrowing
+from .binding import Binding
+from .build_watch import excuse_builds
+from .declare import Function, Kernel
 from .memory import TorchMemory
+from .report import Report
+
+Hooks: TypeAlias = Sequence[Callable[..., object]]
+
+_for_life = contextlib.ExitStack()
+_is_worker = False
 
 
-class _Rehearsal(Protocol):
-    def attempt(self, subjects: Sequence[str], time_scale: float) -> str: ...
-    def close(self) -> None: ...
+class NoWorkers(NoDevice):
+    """The kernel cannot be brought into a worker."""
 
 
-class Isolation:
-    """With `learns`, a kernel that touches unmapped gaps meets no more of them. Otherwise such a case is declined."""
+class NeverReturned(BaseException):
+    """Two workers died or hung before any launch had returned."""
 
-    def __init__(
-        self,
-        kernels: Sequence[Kernel],
-        memory: TorchMemory,
-        workers: int | None,
-        timeout: float | None,
-        *,
-        learns: bool,
-    ) -> None:
-        if worker.is_worker:
-            raise InputError("the kernel's module starts a run when it is imported")
-        self._kernels = kernels
-        self._memory = memory
-        self._learns = learns
-        self._obstacle = ""
-        self._stuck = ""
-        self._doubts_fork = False
-        self._ways = iter(()) if workers == 0 else self._find_ways(workers, timeout)
-        self._rehearsal = next(self._ways, None)
-        self.reaches_far = all(kernel.far_offsets for kernel in kernels)
-        self.narrowing: Narrowing = {}
-        self._gap_notes: list[str] = []
 
-    def _find_ways(self, workers: int | None, timeout: float | None) -> Iterator[_Rehearsal]:
-        workers = workers or min(max(len(os.sched_getaffinity(0)) - 1, 1), self._memory.room_for_workers())
-        # Neither a GPU runtime nor a thread that the kernel may wait for survives a fork.
-        if not self._memory.vendor and threading.active_count() == 1:
-            self._doubts_fork = True
-            yield worker.rehearsal(self._memory, lambda: self._kernels, workers, timeout)
-        self._doubts_fork = False
-        for with_globals in (True, False):
-            try:
-                from . import fork_server, pickling
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What is to be done with a kernel, in a form that another process can be sent."""
 
-                kernels = pickling.pack(self._kernels, with_globals=with_globals)
-            except Exception as error:
-                self._obstacle = f"{type(error).__name__}: {error}"
-            else:
-                yield fork_server.RemoteRehearsal(self._memory, kernels, workers, timeout)
+    work: Callable[[_native.Session, Hooks], str]
+    device: torch.device
+    workers: int
+    timeout: float | None
+    settings: dict[str, Any] = dataclasses.field(default_factory=torch_settings.read)
+    gives_up_early: bool = False
 
-    @property
-    def is_exposed(self) -> bool:
-        """Whether the kernel could not be isolated, so that it must not meet unmapped pages."""
-        return self._rehearsal is None and bool(self._obstacle)
+    def host(self, kernels: Sequence[Kernel], load: Callable[[], Sequence[Function]], hooks: Hooks) -> str:
+        """Does the work with forks of this process, which get their functions from `load`."""
+        memory = TorchMemory(self.device)
+        bindings = [Binding(kernel, memory) for kernel in kernels]
+        deaths = 0
 
-    def notes(self) -> list[str]:
-        exposed = (
-            f"{self._kernels[0].name} cannot run in a worker ({self._obstacle}), so it met no guard pages and no far "
-            "offsets. With workers=0 it meets them in this process"
-        )
-        return [exposed] if self.is_exposed else self._gap_notes
+        def prepare() -> None:
+            _become_worker(stdout)
+            torch_settings.apply(self.settings)
+            _for_life.enter_context(memory.current())
+            for binding, function in zip(bindings, load(), strict=True):
+                binding.function = function
 
-    def rehearse(self, subjects: list[str], time_scale: float) -> str | None:
-        """The result of the first subject, if it must not run in this process."""
-        self._stuck = self._memory.why_not_capturable = ""
-        if self._rehearsal is None:
-            return None
-        try:
-            text = self._rehearsal.attempt(subjects, time_scale)
-        except NoDevice as error:
-            raise self._try_another_way(str(error)) from None
-        if self._doubts_fork and json.loads(text)["status"] == "crashed":
-            text = self._second_opinion(subjects[0], time_scale) or text
-        self._doubts_fork = False
-        result = json.loads(text)
-        if result["status"] == "declined" and self._learns:
-            raise self._avoid_gaps(subjects[0])
-        if result["status"] != "pass":
-            return text
-        for note in result["notes"]:
-            if note.startswith(worker.STUCK):
-                self._stuck = note
-            elif note.startswith(_native.not_capturable):
-                # A capture that breaks leaves torch's allocator in a bad way, so it is not repeated here.
-                self._memory.why_not_capturable = note.partition(": ")[2]
-        return None
+        def on_death() -> None:
+            nonlocal deaths
+            deaths += 1
+            if self.gives_up_early and deaths == 2 and not memory.shared.has_returned:
+                raise NeverReturned
 
-    def _second_opinion(self, subject: str, time_scale: float) -> str | None:
-        """Some thread pools, such as JAX's, end or hang in any forked child. Then workers are started another way."""
-        other = next(self._ways, None)
-        if other is None:
-            return None
-        with contextlib.ExitStack() as unless_kept, contextlib.suppress(NoDevice):
-            unless_kept.callback(other.close)
-            text = other.attempt([subject], time_scale)
-            result = json.loads(text)
-            if result["status"] == "pass" and not any(note.startswith(worker.STUCK) for note in result["notes"]):
-                unless_kept.pop_all()
-                self.close()
-                self._rehearsal = other
-                return text
-        return None
+        with (
+            open(os.dup(1), "w", buffering=1) as stdout,
+            contextlib.nullcontext() if self.workers else memory.current(),
+        ):
+            natives = [binding.native() for binding in bindings]
+            return self.work(_native.Session(natives, memory, prepare, self.workers, self.timeout, on_death), hooks)
 
-    def saw_return(self) -> None:
-        """The kernel has returned in this process."""
-        if self._stuck:
-            raise self._try_another_way(self._stuck)
 
-    def _try_another_way(self, obstacle: str) -> Relearned:
-        self._obstacle = obstacle.splitlines()[0]
-        self._stuck = ""
-        self.close()
-        self._rehearsal = next(self._ways, None)
-        return Relearned()
+def _become_worker(stdout: Any) -> None:
+    global _is_worker
+    _is_worker = True
+    faulthandler.disable()
+    # The caller's streams may be buffers in its memory. They are kept, or else they would be flushed a second time.
+    _for_life.callback(id, (sys.stdin, sys.stdout, sys.stderr))
+    sys.stdin, sys.stdout, sys.stderr = open(os.devnull), stdout, open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
+    excuse_builds()
+    torch.set_num_threads(1)
 
-    def _avoid_gaps(self, line: str) -> Relearned:
-        name = self._kernels[0].name
-        if "slot_reach=" in line and not self.narrowing:
-            self.narrowing = {"slot_reach": ["0"]}
-            self._gap_notes.append(f"{name} touches slots that no sequence owns, so far slots were not tested")
-        elif self.reaches_far:
-            self._gap_notes.append(f"{name} touches the gaps between rows, so far offsets were not tested")
-            self.reaches_far = False
-        else:
-            # The caller has pinned the gaps.
-            self._learns = False
-        return Relearned()
 
-    def close(self) -> None:
-        rehearsal, self._rehearsal = self._rehearsal, None
-        if rehearsal is not None:
-            rehearsal.close()
+def _in_some_worker(job: Job, kernels: Sequence[Kernel], hooks: Hooks) -> Report:
+    """A fork has all of the caller's state, so it comes first. But a GPU runtime does not survive one."""
+
+    def forked(job: Job) -> Report:
+        return Report(job.host(kernels, lambda: [kernel.function for kernel in kernels], hooks))
+
+    def sent(job: Job) -> Report:
+        from . import fork_server
+
+        return fork_server.host(job, kernels, hooks)
+
+    if not job.workers:
+        return forked(job)
+    name = kernels[0].name
+    wary = dataclasses.replace(job, gives_up_early=True)
+    try:
+        with contextlib.suppress(NoDevice):
+            if job.device.type == "cpu" or not torch.cuda.is_initialized():
+                return forked(wary)
+    except NeverReturned:
+        # Nor do threads, so a kernel that waits for a pool of them, as JAX does, dies or hangs in every fork.
+        with contextlib.suppress(NoDevice, NeverReturned):
+            if not (report := sent(wary)).counts["crashed"]:
+                return report.noting(f"{name} dies or hangs in a fork of this process, so a copy ran in a new one")
+        return forked(job)
+    try:
+        return sent(job)
+    except NoDevice as error:
+        raise NoWorkers(f"{name} cannot run in a worker ({error}). With workers=0 it runs in this process") from None
+
+
+def _subclasses(kind: type[BaseException]) -> Iterator[type[BaseException]]:
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from _subclasses(subclass)
+
+
+def perform(job: Job, kernels: Sequence[Kernel], hooks: Hooks = ()) -> Report:
+    """The hooks are called in this process, wherever the job is done."""
+    if _is_worker:
+        raise InputError("a run cannot start inside a kernel, or while a worker imports the kernel's module")
+    try:
+        return _in_some_worker(job, kernels, hooks)
+    except _native.Escape as escape:
+        # Such as pytest.skip's exception, which cannot be pickled.
+        *names, message = str(escape).split("\n", 2)
+        kinds = (kind for kind in _subclasses(BaseException) if [kind.__module__, kind.__qualname__] == names)
+        raise next(kinds, BaseException)(message) from None

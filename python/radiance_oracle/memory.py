@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import mmap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 
@@ -18,9 +20,10 @@ _ALIGNMENT = 256
 _broken_graphs: list[torch.cuda.CUDAGraph] = []
 
 
-def _find_device(wanted: str | torch.device | None) -> torch.device:
+def find_device(wanted: str | torch.device | None) -> torch.device:
+    """Without starting the GPU runtime, which forks of this process could then not use."""
     if wanted is None:
-        wanted = "cuda" if torch.cuda.is_available() else "cpu"
+        wanted = "cuda" if torch.cuda.device_count() else "cpu"
     try:
         device = torch.device(wanted)
     except RuntimeError as error:
@@ -33,7 +36,8 @@ def _find_device(wanted: str | torch.device | None) -> torch.device:
         raise NoDevice(f"torch {torch.__version__} sees {torch.cuda.device_count()} GPUs, so there is no {device}")
     if device.type == "cpu":
         return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return torch.device("cuda", current if device.index is None else device.index)
 
 
 @functools.cache
@@ -56,26 +60,31 @@ def _refusing_to_wait() -> Iterator[None]:
             torch.cuda.set_sync_debug_mode(earlier)
 
 
-class TorchMemory:
-    """It holds nothing of the device's, so a worker can be sent a copy."""
+class _Shared(ctypes.Structure):
+    """What workers tell the process that forked them."""
 
-    def __init__(self, device: str | torch.device | None) -> None:
-        self.device = _find_device(device)
-        self.ordinal = self.device.index or 0
-        self._is_gpu = self.device.type == "cuda"
+    _fields_ = (("name", ctypes.c_char * 256), ("room", ctypes.c_int), ("has_returned", ctypes.c_bool))
+
+
+class TorchMemory:
+    """The device is not opened before `current`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.ordinal = device.index or 0
+        self._is_gpu = device.type == "cuda"
         self.vendor = ("amd" if torch.version.hip else "nvidia") if self._is_gpu else ""
-        self.description = f"the CPU (torch {torch.__version__})"
         self.profile = ""
-        self.why_not_capturable = ""
-        """If it is known, no capture is tried."""
-        if self._is_gpu:
-            try:
-                self.synchronize()
-            except RuntimeError as error:
-                raise NoDevice(f"this process cannot use {self.device}; after a GPU fault, start a new one") from error
-            properties = torch.cuda.get_device_properties(self.device)
-            self.description = f"{properties.name} (torch {torch.__version__})"
-            self.profile = "rdna3" if getattr(properties, "gcnArchName", "").startswith("gfx11") else ""
+        self.shared = _Shared.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Shared)))
+        self.shared.name = str(device).encode() if self._is_gpu else b"the CPU"
+
+    @property
+    def description(self) -> str:
+        return f"{self.shared.name.decode()} (torch {torch.__version__})"
+
+    @property
+    def most_workers(self) -> int:
+        return self.shared.room or 256
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -83,13 +92,17 @@ class TorchMemory:
         if not self._is_gpu:
             yield
             return
-        with torch.cuda.device(self.device), torch.cuda.stream(_side_stream(self.ordinal)):
+        try:
             self.synchronize()
+        except RuntimeError as error:
+            raise NoDevice(f"this process cannot use {self.device}: {error}") from error
+        properties = torch.cuda.get_device_properties(self.device)
+        self.profile = "rdna3" if getattr(properties, "gcnArchName", "").startswith("gfx11") else ""
+        self.shared.name = properties.name.encode()
+        # Each worker takes about 1 GiB, and most of the memory is left to the kernels.
+        self.shared.room = self.shared.room or max(torch.cuda.mem_get_info(self.device)[0] >> 32, 1)
+        with torch.cuda.device(self.device), torch.cuda.stream(_side_stream(self.ordinal)):
             yield
-
-    def room_for_workers(self) -> int:
-        """Each takes about 1 GiB, and most of the memory is left to the caller. More than 8 only take turns."""
-        return min(max(torch.cuda.mem_get_info(self.device)[0] >> 32, 1), 8) if self._is_gpu else 8
 
     def stream(self) -> int:
         return torch.cuda.current_stream(self.device).cuda_stream if self._is_gpu else 0
@@ -130,8 +143,6 @@ class TorchMemory:
             self.synchronize()
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
-        if self.why_not_capturable:
-            raise RuntimeError(self.why_not_capturable)
         if not _broken_graphs:
             # Frees the memory of earlier graphs.
             torch.cuda.empty_cache()

@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib.machinery
 import importlib.util
 import io
 import linecache
+import multiprocessing.synchronize
 import pickle
+import pkgutil
 import sys
+import threading
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import cloudpickle
 import torch
 
-from .declare import Kernel
+from .declare import Function, Kernel
+from .module_copies import ModuleCopies, is_installed
 
 _Source = tuple[str, list[str]]
+
+# What belongs to one process. The worker makes a new one.
+_MADE_ANEW: dict[type, Any] = {
+    type(threading.Lock()): threading.Lock,
+    type(threading.RLock()): threading.RLock,
+    multiprocessing.synchronize.Lock: threading.Lock,
+    multiprocessing.synchronize.RLock: threading.RLock,
+    ThreadPoolExecutor: ThreadPoolExecutor,
+    torch.cuda.Stream: torch.cuda.Stream,
+    torch.cuda.Event: torch.cuda.Event,
+}
 
 
 def _extension(name: str, path: str) -> types.ModuleType:
@@ -65,7 +82,26 @@ def _jitted(kind: Any, function: types.FunctionType, source: _Source, options: d
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Adds what kernels are made of: Triton functions, extensions built on the spot, and ctypes libraries."""
 
+    def __init__(self, file: io.BytesIO, places: dict[int, str]) -> None:
+        super().__init__(file)
+        self._places = places
+        self.imports: set[str] = set()
+        self.taken: set[str] = set()
+
+    def persistent_id(self, value: Any) -> str | None:
+        if place := self._places.get(id(value)):
+            self.taken.add(place)
+        return place
+
     def reducer_override(self, value: Any) -> Any:
+        if type(value) in _MADE_ANEW:
+            return _MADE_ANEW[type(value)], ()
+        if type(value) is threading.local:
+            return threading.local, (), vars(value)
+        if isinstance(value, types.FunctionType) and "ops" in value.__code__.co_names:
+            # What is under torch.ops was put there by some import.
+            modules = [held.__name__ for held in value.__globals__.values() if isinstance(held, types.ModuleType)]
+            self.imports.update({*modules, value.__module__} - {"__main__"})
         if isinstance(value, ctypes.CDLL):
             used = {name: symbol for name, symbol in vars(value).items() if isinstance(symbol, value._FuncPtr)}
             signatures = {name: (symbol.argtypes, symbol.restype) for name, symbol in used.items()}
@@ -83,30 +119,82 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def _own_module(kernel: Kernel) -> types.ModuleType | None:
-    function = kernel.function.func if isinstance(kernel.function, functools.partial) else kernel.function
-    module = sys.modules.get(getattr(function, "__module__", ""))
-    return None if module is None or module.__name__.partition(".")[0] == __package__ else module
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, place: str) -> Any:
+        return pkgutil.resolve_name(place)
 
 
-def pack(kernels: Sequence[Kernel], *, with_globals: bool) -> bytes:
-    """`with_globals` sends what the kernels use of their own modules, as it is now. Else the worker imports those."""
-    modules = {module for module in map(_own_module, kernels) if module and with_globals}
-    modules = {module for module in modules if module.__name__ not in cloudpickle.list_registry_pickle_by_value()}
-    file = io.BytesIO()
-    pickle.dump(sorted(torch.ops.loaded_libraries), file)
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        _Pickler(file).dump(kernels)
-    finally:
+@contextlib.contextmanager
+def _by_value(modules: Iterable[types.ModuleType]) -> Iterator[None]:
+    with contextlib.ExitStack() as registered:
         for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
+            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                registered.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def _dumps(value: Any, *modules: types.ModuleType) -> bytes:
+    with _by_value(modules):
+        _Pickler(file := io.BytesIO(), {}).dump(value)
     return file.getvalue()
 
 
-def unpack(parcel: bytes) -> list[Kernel]:
-    file = io.BytesIO(parcel)
-    for library in pickle.load(file):
+def _users_modules(functions: Sequence[Function]) -> dict[str, types.ModuleType]:
+    """The functions' own modules, and the loose files that are no part of an installed package."""
+    own = {getattr(f.func if isinstance(f, functools.partial) else f, "__module__", "") for f in functions}
+    modules = {}
+    for name, module in list(sys.modules.items()):
+        if type(module) is types.ModuleType and module.__name__ == name and not name.startswith(f"{__package__}."):
+            file = vars(module).get("__file__") or ""
+            is_loose = file.endswith(f"/{name}.py") and not is_installed(file) and name not in sys.stdlib_module_names
+            if (name in own or is_loose) and name != "__main__":
+                modules[name] = module
+    return modules
+
+
+def _find_unpicklable(modules: Iterable[types.ModuleType]) -> dict[int, str]:
+    """Globals, by id, with their places. Functions come last, since most fail only for the data that they use."""
+    places: dict[int, str] = {}
+    held = [(f"{module.__name__}:{name}", value) for module in modules for name, value in vars(module).items()]
+    ranks = {types.FunctionType: 1, type: 1, Kernel: 2, types.ModuleType: 2}
+    for place, value in sorted(held, key=lambda entry: ranks.get(type(entry[1]), 0)):
+        try:
+            _Pickler(io.BytesIO(), places).dump(value)
+        except Exception:
+            places[id(value)] = place
+    return places
+
+
+def pack(functions: Sequence[Function]) -> tuple[bytes, list[str]]:
+    """Sends what the functions use of the user's modules, as it is now.
+
+    Also gives the globals that cannot be pickled, which a worker takes from a fresh import instead.
+    """
+    modules = _users_modules(functions)
+    users = {*modules, "__main__"}
+    with _by_value(modules.values()):
+        try:
+            (pickler := _Pickler(body := io.BytesIO(), {})).dump(functions)
+        except Exception:
+            (pickler := _Pickler(body := io.BytesIO(), _find_unpicklable(modules.values()))).dump(functions)
+        copies = ModuleCopies(users, _dumps)
+        finders = []
+        for finder in sys.meta_path:
+            if finder.__module__ in users:
+                with contextlib.suppress(Exception):
+                    finders.append(_dumps(finder))
+    parts = copies, finders, sorted(torch.ops.loaded_libraries), sorted(pickler.imports), body
+    return pickle.dumps(parts), sorted(pickler.taken)
+
+
+def unpack(parcel: bytes) -> list[Function]:
+    copies, finders, libraries, imports, body = pickle.loads(parcel)
+    copies.install()
+    sys.meta_path[:0] = map(pickle.loads, finders)
+    for library in libraries:
         torch.ops.load_library(library)
-    return list(pickle.load(file))
+    for name in imports:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    return list(_Unpickler(io.BytesIO(body.getvalue())).load())

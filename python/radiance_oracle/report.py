@@ -5,10 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from . import _native
+
+
+class NotCheckedWarning(UserWarning):
+    """A run passed, but left something unchecked."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,19 +32,18 @@ class Result:
 
 
 class Report:
-    """True if at least one case passed and none failed. `str(report)` explains."""
+    """True if nothing failed and every kernel passed a case. `str(report)` explains."""
 
-    def __init__(self, json_text: str, notes: Sequence[str] = ()) -> None:
+    def __init__(self, json_text: str) -> None:
         self._json = json_text
-        self.notes = list(notes)
 
     @classmethod
     def joined(cls, reports: Iterable[Report]) -> Report:
-        parts = list(reports)
-        return cls(
-            _native.join([part._json for part in parts]),
-            list(dict.fromkeys(note for part in parts for note in part.notes)),
-        )
+        return cls(_native.join([report._json for report in reports], []))
+
+    def noting(self, note: str) -> Report:
+        """The same report, with one more note."""
+        return Report(_native.join([self._json], [note]))
 
     @functools.cached_property
     def _data(self) -> dict[str, Any]:
@@ -48,7 +51,7 @@ class Report:
 
     @property
     def exit_code(self) -> int:
-        """0: ok. 1: a wrong result or a crash. 2: unreadable input. 3: nothing was shown."""
+        """0: ok. 1: a wrong result or a crash. 2: unreadable input. 3: not everything was checked."""
         return int(self._data["exit_code"])
 
     @property
@@ -59,6 +62,18 @@ class Report:
     def counts(self) -> dict[str, int]:
         """The number of results of each status."""
         return dict(self._data["counts"])
+
+    @property
+    def notes(self) -> list[str]:
+        """About the whole run or folder."""
+        return list(self._data["notes"])
+
+    @property
+    def not_covered(self) -> dict[str, list[str]]:
+        """By kernel, the features that no passing case had."""
+        coverage = self._data["coverage"].items()
+        gaps = {kernel: [feature for feature, cases in counts.items() if not cases] for kernel, counts in coverage}
+        return {kernel: features for kernel, features in gaps.items() if features}
 
     @property
     def results(self) -> list[Result]:
@@ -79,7 +94,7 @@ class Report:
         return [result for result in self.results if result.status in ("fail", "crashed")]
 
     def to_json(self) -> str:
-        return json.dumps(self._data | {"notes": self.notes}, indent=2) + "\n"
+        return self._json
 
     def to_junit(self) -> str:
         return _native.to_junit(self._json)
@@ -91,7 +106,7 @@ class Report:
         return self.ok
 
     def __str__(self) -> str:
-        return "".join([_native.to_text(self._json), *(f"note: {_native.printable(note)}\n" for note in self.notes)])
+        return _native.to_text(self._json)
 
     def __repr__(self) -> str:
         return f"<Report: {', '.join(f'{count} {status}' for status, count in self.counts.items() if count)}>"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import dataclasses
 import faulthandler
 import fnmatch
 import glob
@@ -18,14 +20,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from . import _native, adapters
 from ._native import InputError, NoDevice
-from .declare import Kernel
+from .declare import Kernel, Narrowing
 from .report import Report
 from .runner import run
 
-# A worker is forked from a process that has imported torch but has touched neither a GPU nor OpenMP.
+# Each kernel's process is forked from a process that has imported torch but has touched neither a GPU nor OpenMP.
 _WORKERS = multiprocessing.get_context("forkserver")
 _WORKERS.set_forkserver_preload(["torch", __name__])
 
@@ -50,33 +53,44 @@ def _shard(text: str) -> tuple[int, int]:
     return int(index), int(count)
 
 
+class _Ended(Exception):
+    """A process ended without an answer."""
+
+
+def _report_parser(**options: Any) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m radiance_oracle run", **options)
+    for form in ("json", "junit", "html"):
+        parser.add_argument(
+            f"--{form}", default="", metavar="FILE", help="write the report to this file, or - for standard output"
+        )
+    return parser
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m radiance_oracle run", description="Test Python kernels.")
+    parser = _report_parser(description="Test Python kernels.")
     add = parser.add_argument
     add("source", help=f"{', '.join(adapters.NAMES)}, or a module or .py file with @radiance_oracle.kernel functions")
-    add("--op", help="only the kernels of this op")
+    add("--op", help="only the kernels of this op; a glob will do")
     add("--kernel", metavar="GLOB", default="*", help="only the kernels with such a name")
     add("--list", action="store_true", help="name the kernels and stop")
-    add("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
+    add("--device", "--backend", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     add("--cases", type=int, metavar="N", help="cases per kernel (default 100; 3 with --model)")
     add("--seed", type=int, default=0, help="selects another series of cases")
-    add("--case", metavar="LINE", help="run this one case line")
+    add("--case", action="append", metavar="LINE", help="run this case line instead; several run in order")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="keep cases to this value; may be repeated")
     add("--model", help="use the shapes and pitches of this model")
     add("--tp", type=int, help="the model's tensor-parallel size")
     add("--tokens", type=int, help="the length of the model's prefill")
     add("--recipe", default="", help="accept only this arithmetic")
     add("--max-ulp", type=int, metavar="N", help="also fail an element N ULPs past the correctly rounded value")
-    add("--failure-limit", type=int, default=3, metavar="N", help="stop a kernel after N failures (default 3)")
+    add("--max-failures", "--failure-limit", dest="failure_limit", type=int, metavar="N", help="per kernel (default 3)")
     add("--no-shrink", action="store_true", help="report failures as they were found")
     add("--shard", type=_shard, default=(1, 1), metavar="K/N", help="run every Nth case, from the Kth")
     add("--jobs", type=int, default=1, metavar="N", help="kernels to test at once")
-    add("--workers", type=int, metavar="N", help="processes that try each kernel's cases first; 0 for a debugger")
+    add("--workers", type=int, metavar="N", help="processes that run each kernel's cases; 0 for a debugger")
     add("--timeout", type=float, metavar="SECONDS", help="when a small launch counts as hung (default 20)")
     add("--no-far-offsets", action="store_true", help="for kernels that keep 32-bit offsets on purpose")
-    add("--save", metavar="DIR", help="save failing cases there as captures")
-    for form in ("json", "junit", "html"):
-        add(f"--{form}", metavar="FILE", help="write the report to this file, or - for standard output")
+    add("--save-failures", "--save", metavar="DIR", help="save failing cases there as captures")
     return parser
 
 
@@ -103,42 +117,45 @@ def _load(source: str) -> list[Kernel]:
             namespace = vars(importlib.import_module(source))
     except InputError:
         raise
+    except SystemExit as error:
+        raise NoDevice(f"{source} exits when it is imported ({error.code}), so no kernel was run") from None
     except Exception as error:
         raise InputError(f"cannot load {source}: {type(error).__name__}: {error}") from error
-    return [value for value in namespace.values() if isinstance(value, Kernel)]
+    kernels: dict[str, Kernel] = {}
+    for variable, value in namespace.items():
+        if isinstance(value, Kernel) and value not in kernels.values():
+            # Under one name, a kernel that passed would cover for one that showed nothing.
+            name = f"{value.name}.{variable}" if value.name in kernels else value.name
+            kernels[name] = dataclasses.replace(value, name=name)
+    return list(kernels.values())
 
 
-def _settings(assignments: list[str], op: str) -> dict[str, list[str]]:
-    """Those that the op has."""
-    settings: dict[str, list[str]] = {}
-    for assignment in assignments:
-        name, _, value = assignment.partition("=")
-        if name in {"layout", *_native.find_op(op).settings} - {"seed"}:
-            settings.setdefault(name, []).append(value)
-    return settings
-
-
-def _select(arguments: argparse.Namespace) -> dict[int, Kernel]:
-    """The kernels to run, by their place in the source."""
-    op = arguments.op or next(iter((arguments.case or "").split()), None)
-    if op is not None:
-        _native.find_op(op)
+def _select(arguments: argparse.Namespace, _: Callable[[str], None]) -> list[tuple[int, str, str]]:
+    """The kernels to run: the place of each in the source, its op and its name."""
     everything = _load(arguments.source)
-    kernels = {
-        place: kernel
+    sources = [
+        file
+        for module in list(sys.modules.values())
+        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
+    ]
+    _native.clear_reports([arguments.json, arguments.junit, arguments.html], sources)
+    op = arguments.op or next(iter(" ".join(arguments.case or ()).split()), "*")
+    if op == glob.escape(op):
+        _native.find_op(op)
+    # Only the op's name leaves this process.
+    selected = [
+        (place, kernel.op[:], kernel.name)
         for place, kernel in enumerate(everything)
-        if op in (None, kernel.op) and fnmatch.fnmatchcase(kernel.name, arguments.kernel)
-    }
-    if not kernels:
+        if fnmatch.fnmatchcase(kernel.op, op) and fnmatch.fnmatchcase(kernel.name, arguments.kernel)
+    ]
+    if not selected:
         names = ", ".join(kernel.name for kernel in everything) or "no function declared with @radiance_oracle.kernel"
         raise InputError(f"no kernel is selected; {arguments.source} has {names}")
-    for assignment in arguments.set:
-        if "=" not in assignment or not any(_settings([assignment], kernel.op) for kernel in kernels.values()):
-            raise InputError(f"--set {assignment} is not NAME=VALUE for any setting of the selected kernels")
-    return kernels
+    _native.CaseChoice(assignments=arguments.set).check_assignments([op for _, op, _ in selected])
+    return selected
 
 
-def _rerun_command(arguments: argparse.Namespace, kernel: Kernel) -> str:
+def _rerun_command(arguments: argparse.Namespace, kernel: Kernel, settings: Narrowing) -> str:
     words = ["python", "-m", "radiance_oracle", "run", arguments.source, "--kernel", glob.escape(kernel.name)]
     for flag, value in {
         "--device": arguments.device,
@@ -148,12 +165,15 @@ def _rerun_command(arguments: argparse.Namespace, kernel: Kernel) -> str:
     }.items():
         if value not in (None, ""):
             words += [flag, str(value)]
+    # Some settings are declarations too, without which the case would be declined.
+    words += [f"--set={name}={value}" for name, values in settings.items() for value in values]
     return shlex.join(words)
 
 
-def _run_kernel(arguments: argparse.Namespace, kernel: Kernel, on_case: Callable[[str], None]) -> Report:
+def _run_kernel(arguments: argparse.Namespace, place: int, on_case: Callable[[str], None]) -> Report:
+    kernel = _load(arguments.source)[place]
     described = _native.find_op(kernel.op)
-    settings = _native.intersect(described, _settings(arguments.set, kernel.op), {})
+    settings = _native.intersect(described, _native.CaseChoice(assignments=arguments.set).narrowing(described), {})
     try:
         _native.intersect(described, settings, kernel.serves)
     except InputError as error:
@@ -169,30 +189,31 @@ def _run_kernel(arguments: argparse.Namespace, kernel: Kernel, on_case: Callable
         far_offsets=not arguments.no_far_offsets,
         shard=arguments.shard,
         on_case=on_case,
-        save_to=arguments.save,
-        rerun_command=_rerun_command(arguments, kernel),
+        save_to=arguments.save_failures,
+        rerun_command=_rerun_command(arguments, kernel, settings),
         **options,
     )
     if arguments.source in adapters.NAMES:
-        report.notes.insert(0, f"{arguments.source} {importlib.import_module(arguments.source).__version__}")
+        return report.noting(f"{arguments.source} {importlib.import_module(arguments.source).__version__}")
     return report
 
 
-def _work(arguments: argparse.Namespace, place: int, parent: Connection) -> None:
-    """Sends each case line before it runs, so that a crash has a case, and at last a report or an error."""
+def _work(task: Callable[..., object], arguments: tuple[object, ...], parent: Connection) -> None:
+    """Sends each case line before it runs, so that a crash has a case, and at last the outcome or an error."""
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Standard output may carry a report.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     try:
-        parent.send(_run_kernel(arguments, _load(arguments.source)[place], parent.send))
+        parent.send(task(*arguments, parent.send))
     except (InputError, NoDevice) as error:
         parent.send(error)
 
 
-def _run_isolated(arguments: argparse.Namespace, place: int, kernel: Kernel) -> Report:
+def _in_a_process(task: Callable[..., Any], *arguments: object) -> Any:
+    """The user's module is never imported here, where it could end the command or write into a report."""
     reader, writer = _WORKERS.Pipe(duplex=False)
-    worker = _WORKERS.Process(target=_work, args=(arguments, place, writer))
+    worker = _WORKERS.Process(target=_work, args=(task, arguments, writer))
     worker.start()
     writer.close()
     case = ""
@@ -202,46 +223,65 @@ def _run_isolated(arguments: argparse.Namespace, place: int, kernel: Kernel) -> 
     except EOFError:
         worker.join()
         code = worker.exitcode or 0
-        message = f"its process ended: {signal.strsignal(-code) if code < 0 else f'exit code {code}'}"
-        return Report(_native.single_result(kernel.op, kernel.name, case, message, crashed=True))
-    worker.join()
+        raise _Ended(case, signal.strsignal(-code) if code < 0 else f"exit code {code}") from None
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
 
 
-def _deliver(report: Report, arguments: argparse.Namespace) -> None:
-    forms = {"json": report.to_json, "junit": report.to_junit, "html": report.to_html}
-    paths = {form: getattr(arguments, form) for form in forms}
-    print(report, end="", file=sys.stderr if "-" in paths.values() else sys.stdout)
-    for form, path in paths.items():
-        if path == "-":
-            print(forms[form](), end="")
-        elif path is not None:
-            try:
-                Path(path).write_text(forms[form](), encoding="utf-8")
-            except OSError as error:
-                raise InputError(f"cannot write {path}: {error.strerror}") from error
+def _test(arguments: argparse.Namespace, place: int, op: str, name: str) -> Report:
+    try:
+        return _in_a_process(_run_kernel, arguments, place)
+    except _Ended as ended:
+        case, cause = ended.args
+        return Report(_native.single_result(op, name, case, f"its process ended: {cause}", crashed=True))
+
+
+def _deliver(report: Report, arguments: argparse.Namespace) -> int:
+    forms = [(arguments.json, report.to_json), (arguments.junit, report.to_junit), (arguments.html, report.to_html)]
+    print(report, end="", flush=True, file=sys.stderr if any(path == "-" for path, _ in forms) else sys.stdout)
+    exit_code = report.exit_code
+    for path, form in forms:
+        # One report that cannot be written does not cost the others.
+        try:
+            if path:
+                _native.write_text(path, form())
+        except InputError as error:
+            print(f"radiance_oracle: {_native.printable(str(error))}", file=sys.stderr)
+            exit_code = 2
+    return exit_code
+
+
+def _clear_reports(argv: list[str]) -> None:
+    """Before anything else can fail, bad usage included."""
+    with contextlib.suppress(argparse.ArgumentError):
+        reports, others = _report_parser(add_help=False, exit_on_error=False, allow_abbrev=False).parse_known_args(argv)
+        _native.clear_reports(list(vars(reports).values()), others)
 
 
 def main(argv: list[str]) -> int:
+    if not {"-h", "--help"} & {*argv}:
+        _clear_reports(argv)
     arguments = _parser().parse_args(argv)
     if arguments.jobs < 1:
         raise InputError("--jobs must be at least 1")
     if importlib.util.find_spec("torch") is None:
         raise InputError("running Python kernels needs torch, which is not installed in this environment")
-    kernels = _select(arguments)
-    if arguments.list:
-        print(*(f"{kernel.name:<40}{kernel.op}" for kernel in kernels.values()), sep="\n")
-        return 0
+    if arguments.save_failures:
+        _native.prepare_failure_folder(arguments.save_failures)
     # So that the workers are ended too.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     pool = ThreadPoolExecutor(arguments.jobs)
     try:
-        report = Report.joined(pool.map(lambda place: _run_isolated(arguments, place, kernels[place]), kernels))
+        kernels = _in_a_process(_select, arguments)
+        if arguments.list:
+            print(*(f"{name:<40}{op}" for _, op, name in kernels), sep="\n")
+            return 0
+        report = Report.joined(pool.map(lambda kernel: _test(arguments, *kernel), kernels))
+    except _Ended as ended:
+        raise NoDevice(f"{arguments.source} ends its process when it is imported ({ended.args[1]})") from None
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         for worker in _WORKERS.active_children():
             worker.kill()
-    _deliver(report, arguments)
-    return report.exit_code
+    return _deliver(report, arguments)

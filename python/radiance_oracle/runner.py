@@ -3,79 +3,56 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+import warnings
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _native
-from ._native import Decline, InputError
+from ._native import InputError
 from .declare import Function, Kernel, Values, kernel, narrowing
 from .progress import Progress
-from .report import Report
+from .report import NotCheckedWarning, Report
 
 if TYPE_CHECKING:
     import torch
 
-    from .harness import Harness
+    from .isolation import Hooks
 
 Device: TypeAlias = "str | torch.device | None"
 Location: TypeAlias = str | os.PathLike[str]
 
-_PREFILL_TOKENS = 3296
 
-
-def _harness(
-    kernels: Sequence[Kernel], device: Device, workers: int | None, timeout: float | None, *, learns: bool
-) -> contextlib.AbstractContextManager[Harness]:
+def _perform(
+    work: Callable[[_native.Session, Hooks], str],
+    kernels: Sequence[Kernel],
+    device: Device,
+    workers: int | None,
+    timeout: float | None,
+    hooks: Hooks = (),
+) -> Report:
     # Imported here because the rest of the package works without torch.
-    from .harness import open_harness
+    from . import isolation, memory
 
     if workers is not None and workers < 0:
         raise InputError(f"workers must be at least 0, not {workers}")
     if timeout is not None and not timeout > 0:
         raise InputError(f"timeout must be above 0 seconds, not {timeout}")
-    return open_harness(kernels, device, workers, timeout, learns=learns)
+    # On a GPU, more than 8 only take turns.
+    workers = min(len(os.sched_getaffinity(0)), 8) if workers is None else workers
+    try:
+        return isolation.perform(isolation.Job(work, memory.find_device(device), workers, timeout), kernels, hooks)
+    except isolation.NoWorkers as error:
+        return Report(_native.single_result(kernels[0].op, kernels[0].name, "", str(error), crashed=False))
 
 
-def _require_positive(**numbers: int | None) -> None:
-    for name, number in numbers.items():
-        if number is not None and number < 1:
-            raise InputError(f"{name} must be at least 1, not {number}")
-
-
-def _preset(
-    op: str, model: str | None, tp: int | None, tokens: int, settings: Mapping[str, Values]
-) -> dict[str, list[str]]:
-    if model is None:
-        if tp is not None:
-            raise InputError("tp goes with model")
-        return {}
-    described = _native.find_op(op)
-    open_settings = {"layout", *described.settings} - narrowing(op, settings).keys()
-    preset = _native.preset(described, model, tp or 1, tokens)
-    return {name: values for name, values in preset.items() if name in open_settings}
-
-
-def _save_failures(report: Report, harness: Harness, folder: Location) -> None:
-    """Saves each shrunk case, or else the first failure. A baseline's results go into a file of their own."""
-    for result in [result for result in report.failures if result.shrunk] or report.failures[:1]:
-        line = result.shrunk or result.case
-        digest = hashlib.sha256(f"{result.kernel} {line}".encode()).hexdigest()[:10]
-        for binding, suffix in zip(harness.bindings, ("", "-baseline"), strict=False):
-            path = Path(folder, f"{result.op}-{digest}{suffix}.h5").absolute()
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                harness.perform(
-                    functools.partial(
-                        _native.Session.record, kernel=binding.native(), case=line, path=str(path), meta={}
-                    )
-                )
-                report.notes.append(f"case={line!r} is saved as {path}")
-            except (OSError, InputError, Decline) as error:
-                report.notes.append(f"case={line!r} could not be saved: {error}")
+def _warning_under_pytest(report: Report) -> Report:
+    """Pytest shows nothing else of a test that passes."""
+    if report.ok and "PYTEST_CURRENT_TEST" in os.environ:
+        gaps = [f"{name}: not covered: {'; '.join(features)}" for name, features in report.not_covered.items()]
+        for text in report.notes + gaps:
+            warnings.warn(_native.printable(text), NotCheckedWarning, stacklevel=3)
+    return report
 
 
 def run(
@@ -85,7 +62,7 @@ def run(
     device: Device = None,
     cases: int | None = None,
     seed: int = 0,
-    case: str | None = None,
+    case: str | Sequence[str] | None = None,
     model: str | None = None,
     tp: int | None = None,
     same_bits_as: Function | None = None,
@@ -110,7 +87,7 @@ def run(
         device: "cpu", "cuda" or "cuda:N". By default the GPU, if torch has one.
         cases: How many to generate: by default 100, or 3 with `model`.
         seed: Selects another series of cases.
-        case: Run this one case line instead.
+        case: Run this case line instead, or these in order and in one process.
         model: Use the shapes and pitches of this model, on one of `tp` ranks, with a prefill of `tokens`.
         same_bits_as: Compare with this kernel, bit for bit, instead of with the reference.
         recipe: As for `kernel`.
@@ -120,12 +97,12 @@ def run(
         failure_limit: Stop after this many failures.
         shrink: Whether to look for the smallest case that fails in the same way.
         shard: (K, N) runs every Nth case, from the Kth.
-        workers: How many processes try each case before this one does, so that a crash or a hang costs only that
-            case. By default one per spare core, up to 8. With 0 there is no such protection, as a debugger wants.
+        workers: How many processes run the kernel, so that a crash or a hang costs only that case. By default one per
+            core, up to 8. With 0 it runs in this process, where its side effects stay and a debugger can follow it.
         timeout: The seconds after which a small launch counts as hung, by default 20. Compiling does not count.
         save_to: A folder in which to save failing cases as captures.
         progress: Whether a long run reports to standard error.
-        on_case: Called with each case line before the case is tried.
+        on_case: Called in this process with each case line, before its verdict is awaited.
         rerun_command: Printed with each failure, followed by `--case LINE`.
         **settings: The values that cases keep to, as for `kernel`.
 
@@ -133,36 +110,30 @@ def run(
         InputError: For an unknown op, setting or value.
         NoDevice: If `device` is absent.
     """
-    _require_positive(cases=cases, tp=tp, failure_limit=failure_limit)
-    index, count = shard
-    if not 1 <= index <= count:
-        raise InputError(f"shard must be (K, N) with K from 1 to N, not {shard}")
-    cases = cases or (3 if model else 100)
     # With a model, `tokens` is the length of the prefill, unless the op has an axis of that name.
-    is_prefill = model is not None and "tokens" not in _native.find_op(op).settings
-    tokens = int(str(settings.pop("tokens", _PREFILL_TOKENS))) if is_prefill else _PREFILL_TOKENS
-    preset = _preset(op, model, tp, tokens, settings)
+    is_prefill = model is not None and "tokens" in settings.keys() - _native.find_op(op).settings.keys()
+    choice: dict[str, Any] = {"tokens": int(str(settings.pop("tokens")))} if is_prefill else {}
     declare = kernel(op, name=None, recipe=recipe, laws=laws, far_offsets=far_offsets, **settings)
     kernels = [declare(function), *([] if same_bits_as is None else [declare(same_bits_as)])]
-    with (
-        _harness(kernels, device, workers, timeout, learns=case is None) as harness,
-        contextlib.closing(Progress(kernels[0].name, len(range(index - 1, cases, count)), enabled=progress)) as shown,
-    ):
+    choice |= {
+        "cases": cases,
+        "seed": seed,
+        "tp": tp,
+        "failure_limit": failure_limit,
+        "model": model or "",
+        "shard": "/".join(map(str, shard)),
+        "lines": [case] if isinstance(case, str) else list(case or ()),
+        "assignments": [f"{name}={value}" for name, values in narrowing(op, settings).items() for value in values],
+        "skips_shrinking": not shrink,
+        "skips_far_offsets": not all(each.far_offsets for each in kernels),
+    }
+    folder = "" if save_to is None else os.path.abspath(save_to)
 
-        def job(session: _native.Session) -> str:
-            reaches_far = harness.isolation.reaches_far
-            options = _native.RunOptions(
-                cases, seed, preset, reaches_far, max_ulp, failure_limit, shrink, index, count, rerun_command
-            )
-            candidate, *baseline = (binding.native(harness.isolation.narrowing) for binding in harness.bindings)
-            return session.run(candidate, next(iter(baseline), None), options, case, shown)
+    def work(session: _native.Session, hooks: Hooks) -> str:
+        return session.run(_native.CaseChoice(**choice), max_ulp, rerun_command, folder, *hooks)
 
-        report = Report(harness.perform(job, on_case), harness.notes())
-        if any("overflows 32 bits" in note for result in report.failures for note in result.details["notes"]):
-            report.notes.append("a kernel that keeps 32-bit offsets on purpose declares far_offsets=False")
-        if save_to is not None:
-            _save_failures(report, harness, save_to)
-    return report
+    with contextlib.closing(Progress(kernels[0].name, enabled=progress)) as shown:
+        return _warning_under_pytest(_perform(work, kernels, device, workers, timeout, [on_case or str, shown]))
 
 
 def assert_correct(op: str, function: Function, **options: Any) -> Report:
@@ -196,12 +167,30 @@ def replay(
 ) -> Report:
     """Runs a kernel on the recorded inputs and strides of each capture of `op` among files and folders."""
     names = [os.fspath(path) for path in paths]
-    with _harness([kernel(op, recipe=recipe)(function)], device, workers, timeout, learns=False) as harness:
-        return Report(harness.perform(lambda session: session.replay(harness.bindings[0].native(), names)))
+    kernels = [kernel(op, recipe=recipe)(function)]
+    # One is enough, since files are replayed in order.
+    workers = 1 if workers is None else workers
+    return _warning_under_pytest(_perform(lambda session, _: session.replay(names), kernels, device, workers, timeout))
 
 
-def record(op: str, function: Function, case: str, path: Location, *, device: Device = None, **meta: object) -> None:
-    """Runs a kernel on one case line and saves the call as an HDF5 capture, with `meta` as its provenance."""
-    provenance = {name: str(value) for name, value in meta.items()}
-    with _harness([kernel(op)(function)], device, 0, None, learns=False) as harness:
-        harness.perform(lambda session: session.record(harness.bindings[0].native(), case, os.fspath(path), provenance))
+def record(
+    op: str,
+    function: Function,
+    case: str,
+    path: Location,
+    *,
+    device: Device = None,
+    workers: int | None = None,
+    timeout: float | None = None,
+    **meta: object,
+) -> None:
+    """Runs a kernel on one case line and saves the call as a new capture, with `meta` as its provenance.
+
+    If the kernel raises or crashes, the outputs are saved as they were before, with a warning.
+    """
+    arguments = case, os.fspath(path), {name: str(value) for name, value in meta.items()}
+    report = _perform(lambda session, _: session.record(*arguments), [kernel(op)(function)], device, workers, timeout)
+    if report.counts["declined"]:
+        raise _native.NoDevice(report.results[0].details["notes"][0])
+    if report.counts["crashed"]:
+        warnings.warn(f"{path} holds no results, since the kernel crashed:\n{report}", stacklevel=2)

@@ -17,3 +17,19 @@ def python():
         return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, check=False)
 
     return run
+
+
+@pytest.fixture
+def _sent(monkeypatch):
+    """Forks of this process cannot open the device, as when it has used a GPU. So kernels are sent to workers."""
+
+    def refuse(_):
+        raise RuntimeError("this fork cannot open the device")
+
+    monkeypatch.setattr("radiance_oracle.isolation._become_worker", refuse)
+
+
+@pytest.fixture(params=["forked", "sent"])
+def _either_way(request):
+    if request.param == "sent":
+        request.getfixturevalue("_sent")

@@ -82,6 +82,53 @@ def test_exit_codes(command, line, code, message):
     assert message in finished.stdout + finished.stderr
 
 
+@pytest.mark.parametrize("ending", ["sys.exit(0)", "os._exit(0)"])
+def test_a_file_that_exits_on_import_shows_nothing_and_leaves_no_old_report(command, ending):
+    Path("quits.py").write_text(f"import os, sys\n{ending}\n")
+    Path("report.json").write_text('{"ok": true}')
+    finished = command("run quits.py --json report.json")
+    assert (finished.returncode, Path("report.json").exists()) == (3, False)
+    assert "when it is imported" in finished.stderr
+
+
+def test_a_namesake_does_not_cover_for_a_kernel_that_showed_nothing(command):
+    Path("twins.py").write_text(
+        "import mine\nfirst = mine.ro.kernel('l2norm')(lambda call: mine.right(call))\n"
+        "second = mine.ro.kernel('l2norm', dtype='f16')(lambda call: mine.right(call))\n"
+    )
+    assert command("run twins.py --device cpu --cases 1 --set dtype=bf16").returncode == 3
+
+
+def test_bad_usage_leaves_no_old_report(command):
+    Path("report.xml").write_text("<testsuites/>")
+    assert command("run mine.py --cases many --junit report.xml").returncode == 2
+    assert not Path("report.xml").exists()
+
+
+@pytest.mark.parametrize("line", ["mine.py --json x.safetensors", "mine.py --html link", "mine --junit mine.py"])
+def test_a_report_overwrites_neither_data_nor_input(command, line):
+    Path("x.safetensors").write_text("precious")
+    Path("link").symlink_to("x.safetensors")
+    finished = command(f"run {line} --device cpu --cases 1")
+    assert (finished.returncode, "would overwrite" in finished.stderr, "chatter" in finished.stderr) == (2, True, False)
+    assert (Path("x.safetensors").read_text(), Path("mine.py").read_text()) == ("precious", KERNELS)
+
+
+def test_a_report_that_cannot_be_written_is_exit_2(command):
+    finished = command("run mine.py --kernel right --backend cpu --cases 1 --max-failures 1 --json /dev/full")
+    assert (finished.returncode, "1 passed" in finished.stdout) == (2, True)
+
+
+def test_a_rerun_brings_the_earlier_calls_that_it_needs(command):
+    Path("tires.py").write_text(
+        "from mine import ro, right\ncalls = []\n@ro.kernel('l2norm')\ndef tires(call):\n"
+        "    calls.append(0)\n    return right(call) * (1 if len(calls) < 3 else 2)\n"
+    )
+    line = "run tires.py --kernel tires --device cpu --workers 1 --max-failures 1 --set launch=eager --set repeats=1"
+    rerun = json.loads(command(f"{line} --json -").stdout)["results"][-1]["rerun"]
+    assert "2 passed, 1 failed" in command(rerun.removeprefix("python -m radiance_oracle")).stdout
+
+
 def test_the_package_imports_without_torch(python):
     assert python("-c", "import sys, radiance_oracle; sys.exit('torch' in sys.modules)").returncode == 0
 

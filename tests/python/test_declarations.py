@@ -14,9 +14,8 @@ def observe(op, look, **options):
 
     def spy(call):
         seen.append(look(call))
-        raise ro.Decline("only looking")
 
-    ro.run(op, spy, **{"device": "cpu", "cases": 40, **options})
+    ro.run(op, spy, **{"device": "cpu", "cases": 40, "workers": 0, "failure_limit": 1000, "shrink": False, **options})
     return set(seen)
 
 
@@ -74,14 +73,14 @@ def test_a_case_that_the_kernel_does_not_serve_is_declined():
     assert ro.run("l2norm", narrow, device="cpu", case="l2norm channels=32").counts["declined"] == 1
 
 
-def test_a_kernel_that_never_reads_a_switch_is_tested_at_its_default():
+def test_a_kernel_that_ignores_a_switch_fails_unless_it_declares_or_declines():
     def silu_only(call):
         return (plain.normalized(call) * functional.silu(call.z.float())).to(call.x.dtype)
 
     report = ro.run("gated_rmsnorm", silu_only, device="cpu", cases=20)
-    assert report.counts["pass"] == 20
-    assert "never reads call.activation, so only silu was tested" in str(report)
-    assert not ro.run("gated_rmsnorm", silu_only, device="cpu", cases=20, activation="sigmoid").ok
+    assert report.exit_code == 1
+    assert 'declare activation="silu"' in str(report)
+    assert ro.run("gated_rmsnorm", silu_only, device="cpu", cases=20, activation="silu").ok
     assert ro.run("gated_rmsnorm", plain.gated_rmsnorm, device="cpu", cases=20).notes == []
 
 
@@ -100,8 +99,7 @@ def test_a_kernel_may_choose_an_open_output_dtype(value):
         return {"g": g, "beta": beta if value == "f32" else beta.to(call.b.dtype)}
 
     report = ro.run("gdn_gating", own_beta, device="cpu", cases=30)
-    assert report.ok
-    assert f"sets its own beta_dtype: {value}" in str(report)
+    assert (report.ok, report.counts["declined"]) == (True, 0)
     assert not ro.run("gdn_gating", own_beta, device="cpu", cases=30, beta_dtype=["f32", "dtype"]).ok
 
 

@@ -1,5 +1,7 @@
 """Faults that take a GPU, in Triton kernels. This process must outlive them all."""
 
+from pathlib import Path
+
 import plain_kernels as plain
 import pytest
 import torch
@@ -39,6 +41,23 @@ def test_a_right_triton_kernel_meets_everything():
     assert (report.counts["pass"], report.notes) == (100, [])
     for feature in ("launch=graph", "fence=end", "offsets past 2^31"):
         assert feature not in str(report)
+
+
+@pytest.mark.parametrize("start", ["", "torch.cuda.is_available()", "torch.ones(1, device='cuda')"])
+def test_workers_start_whatever_the_caller_has_done_with_the_gpu(python, start):
+    script = f"""
+import sys, threading, torch, radiance_oracle as ro
+sys.path.insert(0, {str(Path(plain.__file__).parent)!r})
+import plain_kernels as plain
+lock = threading.Lock()
+{start}
+def locked(call):
+    with lock:
+        return plain.l2norm(call)
+report = ro.run("l2norm", locked, cases=6)
+print(report.counts["pass"], report.notes, "on the CPU" in str(report))
+"""
+    assert python("-c", script).stdout == "6 [] False\n"
 
 
 def test_a_dropped_read_past_the_end_faults_and_is_shrunk():

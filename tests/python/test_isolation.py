@@ -4,10 +4,7 @@ import ctypes
 import itertools
 import os
 import subprocess
-import sys
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import plain_kernels as plain
@@ -15,20 +12,6 @@ import pytest
 import torch
 
 import radiance_oracle as ro
-
-
-@pytest.fixture(params=["forked", "sent"])
-def _either_way(request):
-    """A process with a second thread sends its kernels to workers, as one with a GPU does."""
-    done = threading.Event()
-    thread = threading.Thread(target=done.wait)
-    if request.param == "sent":
-        thread.start()
-    yield
-    done.set()
-    if thread.is_alive():
-        thread.join()
-
 
 either_way = pytest.mark.usefixtures("_either_way")
 
@@ -154,59 +137,6 @@ def test_metadata_cached_by_address_is_caught():
     assert run(remembers, "gdn_cumsum", launch="eager").ok
 
 
-@either_way
-def test_a_kernel_keeps_its_side_effects_and_operands(capfd):
-    kept = []
-
-    def keeps(call):
-        print("once")
-        kept.append((call.x, call.x.clone()))
-        return plain.l2norm(call)
-
-    assert run(keeps, cases=8, launch="eager", repeats=1).ok
-    assert capfd.readouterr() == ("once\n" * 8, "")
-    assert all(torch.equal(operand, copy) for operand, copy in kept)
-
-
-def test_a_kernel_that_cannot_be_sent_still_runs():
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        report = run(lambda call: pool.submit(plain.l2norm, call).result())
-    assert report.counts["pass"] == 40
-    assert "cannot run in a worker" in report.notes[0]
-    assert "fence=end" in str(report).partition("not covered")[2]
-
-
-def test_a_kernel_that_works_only_in_its_own_process_still_runs():
-    home = os.getpid()
-
-    def homebound(call):
-        assert os.getpid() == home, "no licence here"
-        return plain.l2norm(call)
-
-    report = run(homebound)
-    assert report.counts["pass"] == 40
-    assert "no licence here" in report.notes[0]
-
-
-def test_a_library_that_cannot_be_forked_is_no_fault(monkeypatch):
-    monkeypatch.setattr(sys, "pool_started_in", os.getpid(), raising=False)
-
-    def uses_the_pool(call):
-        if getattr(sys, "pool_started_in", os.getpid()) != os.getpid():
-            os.abort()
-        return plain.l2norm(call)
-
-    report = run(uses_the_pool)
-    assert (report.counts["pass"], report.notes) == (40, [])
-
-
-def test_exiting_is_a_crash_and_skipping_takes_effect_in_the_caller():
-    assert "SystemExit: 0" in str(run(lambda call: sys.exit(0)))
-    with pytest.raises(pytest.skip.Exception):
-        run(lambda call: pytest.skip())
-
-
 def test_changing_the_nans_of_an_unused_slot_fails_and_is_explained():
     def through_f32(call):
         plain.conv_prefill(call)
@@ -243,11 +173,12 @@ def test_torch_compile_never_falls_back_to_eager_mode():
 
 
 SCRIPT = """
-import ctypes, threading, torch, triton, triton.language as tl
+import ctypes, torch, triton, triton.language as tl
 import radiance_oracle as ro
 
 print("the script ran")
-threading.Thread(target=threading.Event().wait, daemon=True).start()
+import radiance_oracle.isolation
+ro.isolation._become_worker = None  # No fork of this process can start, so the kernel is sent.
 libc = ctypes.CDLL("libc.so.6")
 libc.memchr.argtypes = [ctypes.POINTER(ctypes.c_char), ctypes.c_int, ctypes.c_size_t]
 absolute = libc.labs

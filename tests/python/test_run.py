@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import plain_kernels as plain
@@ -110,8 +111,8 @@ def test_declining_is_no_pass():
     def declines(call):
         raise ro.Decline("128 channels only")
 
-    report = run(plain.l2norm, declines)
-    assert (report.exit_code, report.counts["declined"]) == (3, 30)
+    report = run(plain.l2norm, declines, cases=5)
+    assert (report.exit_code, report.counts["declined"]) == (3, 5)
     with pytest.raises(AssertionError, match="128 channels only"):
         ro.assert_correct("l2norm", declines, device="cpu", cases=2)
 
@@ -144,6 +145,57 @@ def test_a_recording_is_checked():
     assert ro.check("absent.h5").exit_code == 2
 
 
+def test_a_recording_overwrites_nothing():
+    Path("weights.safetensors").write_bytes(b"precious")
+    Path("link.h5").symlink_to("absent.h5")
+    for path in ("weights.safetensors", "link.h5"):
+        with pytest.raises(ro.InputError, match=path):
+            ro.record("l2norm", lambda call: Path("ran").touch(), "l2norm", path, device="cpu")
+    assert sorted(os.listdir()) == ["link.h5", "weights.safetensors"]
+    assert Path("weights.safetensors").read_bytes() == b"precious"
+
+
+def test_two_failing_lambdas_do_not_share_a_file():
+    for function in (lambda call: plain.l2norm(call) * 2, lambda call: plain.l2norm(call) * 3):
+        run(plain.l2norm, function, case="l2norm", save_to="saved")
+    assert ro.check("saved").counts["fail"] == 2
+
+
+def test_replay_honours_the_recipe_of_a_fixture():
+    def truncates(call):
+        x = call.x.float()
+        exact = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + call.eps)
+        return (exact.view(torch.int32) & -65536).view(torch.float32).to(call.x.dtype)
+
+    line = "l2norm rows=20 channels=64 dtype=bf16 values=ordinary"
+    ro.record("l2norm", truncates, line, "free.h5", device="cpu")
+    ro.record("l2norm", truncates, line, "fixture.h5", device="cpu", **{"fixture.recipe": "truncate"})
+    assert not ro.replay("l2norm", truncates, "free.h5", device="cpu").ok
+    assert ro.replay("l2norm", truncates, "fixture.h5", device="cpu").ok
+    assert ro.replay("l2norm", plain.l2norm, "fixture.h5", device="cpu").ok
+
+
+def test_replay_names_what_it_passes_over():
+    Path("calls").mkdir()
+    Path("calls/dump.npy").touch()
+    ro.record("l2norm", plain.l2norm, "l2norm", "calls/norm.h5", device="cpu")
+    with pytest.warns(ro.NotCheckedWarning, match=r"dump\.npy"):
+        ro.replay("l2norm", plain.l2norm, "calls", device="cpu")
+
+
+def test_what_was_not_checked_reaches_the_warnings():
+    def bf16_only(call):
+        if call.x.dtype != torch.bfloat16:
+            raise ro.Decline("bf16 only")
+        return plain.l2norm(call)
+
+    with pytest.warns(ro.NotCheckedWarning) as caught:
+        report = ro.assert_correct("l2norm", bf16_only, device="cpu", cases=20, dtype=["bf16", "f16", "f32", "f32"])
+    assert report.counts["pass"] > 15
+    assert "further cases were drawn" in str(caught[0].message)
+    assert "dtype=f16" in str(caught[1].message).partition("not covered")[2]
+
+
 def test_same_bits():
     def divides(call):
         x = call.x.float()
@@ -173,23 +225,22 @@ def test_the_same_seed_gives_the_same_cases_and_shards_split_them():
     assert lines(shard=(2, 3)) == lines()[1::3]
 
 
-def test_ctrl_c_stops_a_run():
-    calls = []
+@pytest.mark.usefixtures("_either_way")
+@pytest.mark.parametrize("workers", [None, 0])
+def test_ctrl_c_stops_a_run(workers):
+    caller = os.getpid()
 
     def interrupted(call):
-        calls.append(call)
-        if len(calls) == 5:
-            os.kill(os.getpid(), signal.SIGINT)
-        return plain.l2norm(call)
+        os.kill(caller, signal.SIGINT)
+        time.sleep(1000)
 
     # A background job starts with SIGINT ignored.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            run(plain.l2norm, interrupted, cases=100)
+            run(plain.l2norm, interrupted, cases=1, workers=workers)
     finally:
         signal.signal(signal.SIGINT, inherited)
-    assert len(calls) == 5
 
 
 def test_a_long_run_shows_progress(monkeypatch, capsys):

@@ -1,17 +1,15 @@
 #pragma once
 
 #include "command.hpp"
-#include "radiance/check/run.hpp"
+#include "radiance/jobs/case_choice.hpp"
 #include "report_options.hpp"
 
 namespace radiance::cli {
 
 /// The flags that choose generated cases and say how they are run.
-struct CaseOptions {
-  std::optional<Index> cases, seed, tensor_parallel, tokens, workers, failure_limit;
-  std::string line, model, shard, timeout;
-  std::vector<std::string> assignments;
-  bool skips_shrinking = false;
+struct CaseOptions : CaseChoice {
+  std::optional<Index> workers;
+  std::string timeout;
 
   void declare(const Command& command);
   /// Throws an InputError for flags that contradict each other, and for a setting that none of the kernels has.

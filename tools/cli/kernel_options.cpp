@@ -25,7 +25,8 @@ void declare_op_plugin(const Command& command) {
 void KernelOptions::declare(const Command& command) {
   command.option("--op", op, "Only kernels of this op; a glob will do");
   command.option("--kernel", kernel, "Only kernels whose name matches this glob");
-  command.option("--backend", backend, "emulator, cuda or hip. By default a GPU if there is one, else the emulator");
+  command.option("--backend,--device", backend,
+                 "emulator, cuda or hip. By default a GPU if there is one, else the emulator");
   command.option("--plugin", plugins, "Take the kernels from this shared library instead. May be repeated");
 }
 

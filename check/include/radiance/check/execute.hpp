@@ -19,9 +19,6 @@ Execution execute(const Fixture& fixture, const Kernel& kernel, Device& device);
 /// or an exception in the kernel becomes the verdict.
 Verdict try_kernel(const Fixture& fixture, const Kernel& kernel, Device& device, JudgeOptions options = {});
 
-/// Makes the launches of try_kernel, but does not judge values. It shows whether the kernel crashes.
-Verdict rehearse_kernel(const Fixture& fixture, const Kernel& kernel, Device& device);
-
 struct Trial {
   Verdict verdict;
   std::optional<Call> call;  ///< The launch that the verdict is about, if it came to an end.
@@ -40,6 +37,8 @@ inline constexpr const char* law_not_tested = "law-not-tested";
 /// The failure came in the plain launch with which `alternate` and `graph` begin.
 inline constexpr const char* first_launch = "first-launch";
 inline constexpr const char* hang = "hang";
+/// The kernel ended its process or lost its device.
+inline constexpr const char* died = "died";
 }  // namespace mark
 
 }  // namespace radiance

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "radiance/check/run.hpp"
+
+namespace radiance {
+
+/// A user's choice of cases, from a command line or from Python. What is left empty takes its default.
+struct CaseChoice {
+  std::optional<Index> cases, seed, tensor_parallel, tokens, failure_limit;
+  std::string model;
+  std::string shard;                     ///< K/N
+  std::vector<std::string> lines;        ///< To be run in order, instead of generated cases.
+  std::vector<std::string> assignments;  ///< NAME=VALUE. With several ops, each takes the settings that it has.
+  bool skips_shrinking = false;
+  bool skips_far_offsets = false;
+
+  /// The assignments that concern this op.
+  Narrowing narrowing(const Op& op) const;
+  /// Throws an InputError for a setting that none of the ops has.
+  void check_assignments(const std::vector<std::string>& ops) const;
+  /// Throws an InputError for a value that makes no sense.
+  KernelRun plan(const Kernel& kernel) const;
+};
+
+}  // namespace radiance

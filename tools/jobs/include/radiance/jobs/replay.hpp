@@ -1,0 +1,21 @@
+#pragma once
+
+#include "radiance/check/run.hpp"
+
+namespace radiance {
+
+struct ReplayOptions {
+  /// A fixture's own recipe and ULP limit apply where neither these nor the kernel give one.
+  JudgeOptions judge;
+  Isolation isolation;
+  /// Whether a capture of an op that no kernel is for gets a result, or is only counted in a note.
+  bool lists_other_ops = true;
+  /// The command that replays these files, in order, with this kernel.
+  std::function<std::string(const Kernel&, const std::vector<std::string>& files)> rerun;
+};
+
+/// Runs each kernel on the recorded inputs and strides of each capture of its op among files and folders.
+Report replay_captures(const std::vector<Kernel>& kernels, const std::vector<std::string>& paths, Device& device,
+                       const ReplayOptions& options);
+
+}  // namespace radiance
