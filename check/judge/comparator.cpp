@@ -336,16 +336,19 @@ double Comparator::expect_noisy(const Region& region, const NoisyTile& tile) {
   const Tile memory = open(region, tile.values.rows, tile.values.columns);
   // Truncation takes as much from the reference as from a kernel, on average, so what is left has no bias.
   const Balls values = rounding_ == Rounding::toward_zero ? narrow(tile.values, rounding(region)) : tile.values;
-  const Balls observed = load(memory);
+  const auto kept = [&](const Balls& balls) {
+    return tile.lost_columns.empty() ? balls : with_columns(balls, tile.lost_columns, 0);
+  };
+  const Balls observed = kept(load(memory));
   Comparison& output = outputs_[region.operand];
   output.basis = Basis::statistical;
   output.computed += values.size();
   output.is_rough |= tile.is_rough;
   const double largest = largest_finite(memory.format);
-  const auto columns = static_cast<double>(values.columns);
+  const auto columns = static_cast<double>(values.columns - std::ssize(tile.lost_columns));
   const double nothing = negligible(memory.format) * std::sqrt(columns);
-  const std::vector<RowError> errors = row_errors(observed, values);
-  Screen found;
+  const std::vector<RowError> errors = row_errors(observed, kept(values));
+  Screen found{.unbounded = static_cast<double>(values.rows * std::ssize(tile.lost_columns))};
   double unsure = 0;  // Elements of rows that would pass as zeros, each on its own.
   for (Index row = 0; row < values.rows; ++row) {
     const auto [error, size, along] = errors[row];

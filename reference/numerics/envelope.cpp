@@ -26,6 +26,11 @@ double column_spread(const NoisyTile& noisy) {
   return larger(sum * sum / squares(energy.data(), tile.columns), 1);
 }
 
+// No sum of f32 values overflows a double.
+bool is_finite(const Balls& values) {
+  return std::isfinite(total(values.size(), [mid = values.mid](Index i) { return mid[i]; }));
+}
+
 // Injected variance, by kind.
 struct Shares {
   double elements = 0;
@@ -50,11 +55,14 @@ class Head {
         outputs_(probes),
         directions_(Matrix::allocate(values_, probes)) {
     transpose(copy_as<T>(dense(state)), real(state_));
+    if (!is_finite(state)) lose_columns(transpose(state));
     for (Index i = 0; i < probes * values_; ++i)
       directions_[i % values_][i / values_] = static_cast<T>(*normals(random_, 1));
   }
 
-  NoisyTile advance(const ChunkKeys<T>& keys, const Balls& v, const Balls& g, const Balls& beta) {
+  NoisyTile advance(const ChunkKeys<T>& keys, const Balls& given, const Balls& g, const Balls& beta) {
+    if (!is_finite(given)) lose_columns(given);
+    const Balls v = lost_.empty() ? given : with_columns(given, lost_, 0);
     const Chunk<T> chunk(keys, g, beta);
     has_fine_keys_ = keys.are_fine;
     shares_ = {};
@@ -63,7 +71,7 @@ class Head {
     NoisyTile out = attend(chunk, keys, v, updates, recalled.part({chunk.tokens, chunk.tokens}));
     carry(chunk, keys, updates);
     describe_gain(chunk, keys, out);
-    return out;
+    return with_losses(std::move(out));
   }
 
   Noise output_noise() const { return outputs_.noise(); }
@@ -80,7 +88,7 @@ class Head {
     // The state sums products with the keys. Only coarse keys, such as one-hot ones, can keep those short.
     tile.fills_f32 = has_fine_keys_;
     tile.noise = steadiness.noise();
-    return tile;
+    return with_losses(std::move(tile));
   }
 
  private:
@@ -92,6 +100,21 @@ class Head {
   Matrix probed(const Matrix& matrix) const { return matrix.part(all, {values_, probes_}); }
   NoisyTile tile_of(const Matrix& matrix) const {
     return {.values = as_balls(copy_as<double>(real(matrix))), .is_rough = std::is_same_v<T, float>};
+  }
+
+  // Columns never mix, so a value that is not finite spoils only its own. That one is zero here from then on.
+  void lose_columns(const Balls& values) {
+    for (Index i = 0; i < values.size(); ++i) {
+      const Index column = i % values_;
+      if (std::isfinite(values.mid[i]) || std::ranges::count(lost_, column) > 0) continue;
+      lost_.push_back(column);
+      for (Index k = 0; k < state_.rows; ++k) state_[k][column] = 0;
+    }
+  }
+  NoisyTile with_losses(NoisyTile tile) const {
+    if (!lost_.empty()) tile.values = with_columns(tile.values, lost_, NAN);
+    tile.lost_columns = lost_;
+    return tile;
   }
 
   // A kernel's values include its earlier errors, and it rounds those too. That matters where the true value is zero.
@@ -338,6 +361,7 @@ class Head {
   Vector state_energy_;   // Per row of the state, at the chunk's start.
   Vector update_energy_;  // Per token of the chunk.
   Shares shares_;
+  std::vector<Index> lost_;  // Value columns.
   double most_coefficient_share_ = 0;
   bool has_fine_keys_ = false;  // In the last chunk.
 };

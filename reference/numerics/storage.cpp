@@ -183,6 +183,15 @@ Balls transpose(const Balls& balls) {
   });
 }
 
+Balls with_columns(const Balls& balls, std::span<const Index> columns, double value) {
+  Balls result = Balls::allocate(balls.rows, balls.columns, 1);
+  std::copy_n(balls.mid, balls.size(), result.mid);
+  for (Index row = 0; row < balls.rows; ++row) {
+    for (const Index column : columns) result.mid[row * balls.columns + column] = value;
+  }
+  return result;
+}
+
 Balls lower_triangle(const Balls& balls, Index diagonal) {
   return rearranged(balls, balls.rows, balls.columns, [&](const double* from, double* to) {
     for (Index row = 0; row < balls.rows; ++row) {

@@ -82,7 +82,7 @@ TEST(Inconclusive, SparesOutputsThatAreRightlyMostlyZero) {
 }
 
 TEST(Inconclusive, CountsBoundsThatOutgrowTheSignal) {
-  Capture capture = right_capture("skinny_gemm m=8 n=8 k=32768");
+  Capture capture = right_capture("skinny_gemm m=8 n=32 k=2048");
   EXPECT_EQ(status_of(capture, "narrow-accumulator"), Status::inconclusive);
 }
 
@@ -104,7 +104,7 @@ TEST(OneNan, DoesNotFailARightPrefill) {
 
 // The error has no direction, and is too small for the limits of a row. Only its tiles and its head show it.
 TEST(OneNan, HidesNoNoiseInTheRestOfItsHead) {
-  for (const auto& [name, token] : {std::pair{"q", Index{5}}, {"v", 319}}) {
+  for (const auto& [name, token] : {std::pair{"q", Index{5}}, {"k", 319}}) {
     Capture capture = right_capture("gdn_prefill key_size=64 value_size=64 lengths=320");
     capture.inputs.at(name).set({token, 0, 0}, NAN);
     recompute(capture);
@@ -112,6 +112,20 @@ TEST(OneNan, HidesNoNoiseInTheRestOfItsHead) {
     const Tensor noisy = capture.outputs.at("out").slice(0, 0, token == 5 ? 64 : 256);
     change(noisy, [&](double value) { return value * (1 + (token == 5 ? 0.02 : 0.0085) * random.sign()); });
     EXPECT_EQ(status_of(capture), Status::fail) << name;
+  }
+}
+
+TEST(OneNan, InAValueHidesNoOtherColumn) {
+  for (const std::string name : {"v", "initial_state"}) {
+    Capture capture = right_capture("gdn_prefill key_size=32 value_size=32 lengths=130 initial_state=yes");
+    capture.inputs.at(name).set(name == "v" ? Shape{0, 0, 7} : Shape{0, 0, 7, 3}, NAN);
+    recompute(capture);
+    const Verdict verdict = judge(call_of(capture));
+    EXPECT_EQ(verdict.status, Status::pass);
+    EXPECT_EQ(verdict.outputs.at(0).unbounded, 130);
+    EXPECT_EQ(verdict.outputs.at(1).unbounded, 32);
+    fill(capture.outputs.at("out").select(2, 8), 0);
+    EXPECT_TRUE(mentions(text_of(capture), "value 8"));
   }
 }
 
@@ -124,7 +138,7 @@ TEST(OneNan, HidesNoGain) {
 
 TEST(OneNan, HidesNoStateThatPassedThroughBf16) {
   Capture capture = right_capture("gdn_prefill key_size=64 value_size=32 ratio=3 lengths=70");
-  capture.inputs.at("v").set({3, 0, 0}, NAN);
+  capture.inputs.at("g").set({3, 0}, NAN);
   recompute(capture);
   const Tensor& state = capture.outputs.at("final_state");
   change(state, [](double value) { return round_to(Format::bf16, value); });
@@ -169,10 +183,13 @@ TEST_P(StricterRecipeOf, NeverAcceptsMore) {
   const Op& op = *GetParam();
   std::vector<std::string> pinned = op.recipes;
   if (!contains(pinned, "plain")) pinned.emplace_back("plain");
+  GenerateOptions options{.budget = 1 << 14, .reaches_far = false};
+  // Only a long scan lets a proven bound grow past the noise.
+  if (op.name == "gdn_prefill") options.narrowing = {{"lengths", {"9", "600"}}, {"key_size", {"128"}}};
   Index passes = 0;
   for (Index index = 0; index < 24; ++index) {
     Random random(index);
-    const std::string line = generate_case(op, 2, index, {.budget = 1 << 14, .reaches_far = false}).text();
+    const std::string line = generate_case(op, 2, index, options).text();
     const std::string recipe = index % 2 == 0 ? "plain" : random.pick(pinned);
     Capture capture = right_capture(line);
     const Evaluation truth = evaluate(call_of(capture), parse_recipe(op, recipe));

@@ -59,6 +59,8 @@ Balls block(const Balls& balls, Span rows, Span columns);
 /// Overwrites part of `destination`, which must have radii.
 void paste(const Balls& source, const Balls& destination, Index row, Index column);
 Balls transpose(const Balls& balls);
+/// The midpoints, with `value` throughout some columns.
+Balls with_columns(const Balls& balls, std::span<const Index> columns, double value);
 /// Zeroes the cells with column > row + diagonal, by selection, so that whatever they held is gone.
 Balls lower_triangle(const Balls& balls, Index diagonal);
 

@@ -24,7 +24,8 @@ struct Noise {
 struct NoisyTile {
   Balls values;
   std::vector<double> row_variance;
-  Noise noise;  ///< Of the rows whose variance is finite.
+  Noise noise;                      ///< Of the rows whose variance is finite.
+  std::vector<Index> lost_columns;  ///< Their values are NaN, and the variances are those of the other columns.
   /// For the test of the gain, if the tile takes part: rows with equal keys may share a relative error.
   std::vector<double> row_keys;
   double bias = 0;         ///< The most that a right kernel's gain differs from one, on average.
