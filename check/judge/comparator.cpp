@@ -357,7 +357,8 @@ double Comparator::expect_noisy(const Region& region, const NoisyTile& tile) {
     // In f32 the squares behind such a variance may have underflowed or overflowed.
     output.left_f32_range |= tile.is_rough && !(noise.variance > 0x1p-90 && std::isfinite(size + noise.variance));
     // Nothing is known of a row that had non-finite inputs, or that may overflow its format.
-    if (!std::isfinite(size + noise.variance) || (!std::isfinite(error) && std::sqrt(size) + reach > largest)) {
+    if (!std::isfinite(size + noise.variance) ||
+        (!std::isfinite(error) && (tile.may_be_nan || std::sqrt(size) + reach > largest))) {
       found.unbounded += columns;
       continue;
     }

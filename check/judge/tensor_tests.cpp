@@ -65,8 +65,8 @@ std::string lost_bits(const Comparison& compared) {
 }  // namespace
 
 // Truncation is found only if it leaves at most one misrounded output in 20. A rough comparison counts the outputs for
-// which it certainly fails, and all true stragglers, but it may allow for too few of those. It may also miss telling
-// outputs.
+// which it certainly fails, and all true stragglers, but it may allow for too few of those. It may also take telling
+// outputs for blind ones.
 bool needs_exact_figures(const Call& call, const Comparator& comparator) {
   const bool is_inconclusive = !why_inconclusive(call, comparator).empty();
   return std::ranges::any_of(outputs_of(call.op()), [&](Operand operand) {

@@ -56,8 +56,6 @@ struct Chunk {
     std::vector<double> gates(tokens);
     for (Index i = 0; i < tokens; ++i) gates[i] = larger(-350, g.mid[i]);
     exp_in_place(gates);
-    // A chunked kernel subtracts sums of gates, which makes a NaN of an infinite one.
-    for (Index i = 0; i < tokens; ++i) gates[i] = std::isfinite(g.mid[i]) ? gates[i] : NAN;
     const auto times = [](double product, double gate) { return product < 0x1p-500 ? 0 : product * gate; };
     const auto audible = [](double value) { return static_cast<T>(std::abs(value) < 0x1p-150 ? 0 : value); };
     std::vector<double> running(tokens);

@@ -26,9 +26,25 @@ double column_spread(const NoisyTile& noisy) {
   return larger(sum * sum / squares(energy.data(), tile.columns), 1);
 }
 
-// No sum of f32 values overflows a double.
 bool is_finite(const Balls& values) {
-  return std::isfinite(total(values.size(), [mid = values.mid](Index i) { return mid[i]; }));
+  // Only a full exponent field carries into the sign bit.
+  std::uint64_t carries = 0;
+  for (const double value : std::span(values.mid, values.size()))
+    carries |= (std::bit_cast<std::uint64_t>(value) & 0x7FF0000000000000) + (std::uint64_t{1} << 52);
+  return carries >> 63 == 0;
+}
+
+// How many rows come before the first that is not finite.
+Index finite_rows(const Balls& values) {
+  if (is_finite(values)) return values.rows;
+  Index row = 0;
+  while (is_finite(values.slice({row, 1}))) ++row;
+  return row;
+}
+
+Balls zero_from(const Balls& values, Index row) {
+  return row == values.rows ? values
+                            : stack(values.slice({0, row}), Balls::filled(values.rows - row, values.columns, 0));
 }
 
 // Injected variance, by kind.
@@ -60,10 +76,22 @@ class Head {
       directions_[i % values_][i / values_] = static_cast<T>(*normals(random_, 1));
   }
 
-  NoisyTile advance(const ChunkKeys<T>& keys, const Balls& given, const Balls& g, const Balls& beta) {
-    if (!is_finite(given)) lose_columns(given);
-    const Balls v = lost_.empty() ? given : with_columns(given, lost_, 0);
-    const Chunk<T> chunk(keys, g, beta);
+  // The keys are zero from token `sound_keys` on, since that one was not finite.
+  NoisyTile advance(const ChunkKeys<T>& keys, Index sound_keys, const Balls& given, const Balls& g, const Balls& beta) {
+    const Index tokens = given.rows;
+    const Balls gates = g.reshaped(tokens, 1);
+    const Balls strengths = beta.reshaped(tokens, 1);
+    const bool has_finite_values = is_finite(given);
+    sound_ = is_spoilt_ ? 0 : std::min({sound_keys, finite_rows(gates), finite_rows(strengths)});
+    for (Index i = 0; !has_finite_values && i < sound_; ++i) {
+      const double* const row = given.mid + i * values_;
+      if (std::none_of(row, row + values_, [](double value) { return std::isfinite(value); })) sound_ = i;
+    }
+    is_spoilt_ = sound_ < tokens;
+    if (!has_finite_values) lose_columns(given.slice({0, sound_}));
+    const Balls v = zero_from(lost_.empty() ? given : with_columns(given, lost_, 0), sound_);
+    const Balls sound_strengths = zero_from(strengths, sound_);
+    const Chunk<T> chunk(keys, zero_from(gates, sound_), sound_strengths);
     has_fine_keys_ = keys.are_fine;
     shares_ = {};
     const Matrix recalled = recall(keys);
@@ -71,7 +99,8 @@ class Head {
     NoisyTile out = attend(chunk, keys, v, updates, recalled.part({chunk.tokens, chunk.tokens}));
     carry(chunk, keys, updates);
     describe_gain(chunk, keys, out);
-    return with_losses(std::move(out));
+    out.may_be_nan = is_spoilt_;
+    return with_losses(std::move(out), sound_);
   }
 
   Noise output_noise() const { return outputs_.noise(); }
@@ -88,7 +117,7 @@ class Head {
     // The state sums products with the keys. Only coarse keys, such as one-hot ones, can keep those short.
     tile.fills_f32 = has_fine_keys_;
     tile.noise = steadiness.noise();
-    return with_losses(std::move(tile));
+    return with_losses(std::move(tile), is_spoilt_ ? 0 : state_.rows);
   }
 
  private:
@@ -111,7 +140,8 @@ class Head {
       for (Index k = 0; k < state_.rows; ++k) state_[k][column] = 0;
     }
   }
-  NoisyTile with_losses(NoisyTile tile) const {
+  NoisyTile with_losses(NoisyTile tile, Index sound_rows) const {
+    std::fill(tile.values.mid + sound_rows * values_, tile.values.mid + tile.values.size(), NAN);
     if (!lost_.empty()) tile.values = with_columns(tile.values, lost_, NAN);
     tile.lost_columns = lost_;
     return tile;
@@ -287,7 +317,7 @@ class Head {
       // One more narrowing of the whole row stands for a scaled query, and for errors that repeated tokens share.
       const double coefficients =
           scale_ * scale_ * (of_scores + of_decay + of_f32) + narrowing.relative() * squares(result, values_);
-      const double elements = rounding(out_rounding_, result) + floor();
+      const double elements = i < sound_ ? rounding(out_rounding_, result) + floor() : infinity;
       double identity = 0;
       for (Index first = 0; first < values_; first += 1024) {
         identity += total(std::min<Index>(1024, values_ - first),
@@ -362,6 +392,8 @@ class Head {
   Vector update_energy_;  // Per token of the chunk.
   Shares shares_;
   std::vector<Index> lost_;  // Value columns.
+  Index sound_ = 0;          // The tokens of this chunk before a key, a gate or a whole value that is not finite.
+  bool is_spoilt_ = false;   // Whether there has been such a token.
   double most_coefficient_share_ = 0;
   bool has_fine_keys_ = false;  // In the last chunk.
 };
@@ -375,11 +407,12 @@ class Scan final : public DeltaScan {
 
   void start_chunk(const Balls& queries, const Balls& keys) override {
     [[maybe_unused]] const FlushingSubnormals flushing;
-    keys_ = {queries, keys};
+    sound_keys_ = finite_rows(keys);
+    keys_ = {queries, zero_from(keys, sound_keys_)};
   }
   NoisyTile advance(Index head, const Balls& v, const Balls& g, const Balls& beta) override {
     [[maybe_unused]] const FlushingSubnormals flushing;
-    return heads_[head].advance(keys_, v, g, beta);
+    return heads_[head].advance(keys_, sound_keys_, v, g, beta);
   }
   Noise output_noise(Index head) const override { return heads_[head].output_noise(); }
   NoisyTile state(Index head) const override { return heads_[head].state(); }
@@ -387,6 +420,7 @@ class Scan final : public DeltaScan {
  private:
   std::vector<Head<T>> heads_;
   ChunkKeys<T> keys_;
+  Index sound_keys_ = 0;
 };
 
 }  // namespace

@@ -129,6 +129,20 @@ TEST(OneNan, InAValueHidesNoOtherColumn) {
   }
 }
 
+// A chunked kernel may make NaNs of the earlier tokens of a chunk, but no other numbers.
+TEST(OneNan, HidesNoEarlierToken) {
+  Capture capture = right_capture("gdn_prefill key_size=32 value_size=32 key_heads=3 lengths=130");
+  for (const char* name : {"q", "k", "v"}) fill(capture.inputs.at(name).select(0, 100).select(0, 0), NAN);
+  recompute(capture);
+  for (const Index token : {10, 99}) {
+    const Tensor row = capture.outputs.at("out").select(0, token).select(0, 0);
+    fill(row, 1);
+    EXPECT_EQ(status_of(capture), Status::fail) << token;
+    fill(row, NAN);
+    EXPECT_EQ(status_of(capture), Status::pass) << token;
+  }
+}
+
 TEST(OneNan, HidesNoGain) {
   Capture capture = right_capture(prefill);
   for (Index token = 0; token < 300; token += 64) capture.inputs.at("q").set({token, token % 3, 0}, NAN);

@@ -28,9 +28,10 @@ struct NoisyTile {
   std::vector<Index> lost_columns;  ///< Their values are NaN, and the variances are those of the other columns.
   /// For the test of the gain, if the tile takes part: rows with equal keys may share a relative error.
   std::vector<double> row_keys;
-  double bias = 0;         ///< The most that a right kernel's gain differs from one, on average.
-  bool fills_f32 = false;  ///< Whether a right kernel's values need more bits than bf16 has.
-  bool is_rough = false;   ///< Whether it was computed in f32.
+  double bias = 0;          ///< The most that a right kernel's gain differs from one, on average.
+  bool fills_f32 = false;   ///< Whether a right kernel's values need more bits than bf16 has.
+  bool may_be_nan = false;  ///< Whether a later token's NaN may have reached any row, through a product with a mask.
+  bool is_rough = false;    ///< Whether it was computed in f32.
 };
 
 /// Where a chunked kernel narrows.
