@@ -6,11 +6,10 @@
 #include <cmath>
 
 #include "radiance/core/error.hpp"
+#include "radiance/core/structure.hpp"
 
 namespace radiance {
 namespace {
-
-constexpr Index unknown = -1;
 
 const Tensor* find(const Tensors& tensors, const std::string& name) {
   const auto found = tensors.find(name);
@@ -87,18 +86,12 @@ const Form& bind_form(const Op& op, const OperandSpec& spec, const std::string& 
   throw InputError(fmt::format("{} has shape {}, but must be {}", path, to_string(tensor.shape), join(wanted, " or ")));
 }
 
-Index size_of_kind(const Op& op, const Sizes& sizes, AxisKind kind) {
-  const auto found = std::ranges::find(op.axes, kind, &AxisSpec::kind);
-  const Index size = sizes.values[found - op.axes.begin()];
-  return size == unknown && found->infer ? found->infer(sizes) : size;
-}
-
 // The operands whose shapes carry an axis, for messages.
 std::string carriers(const Call& call, int axis) {
   std::vector<std::string> names;
   for (int id = 0; id < std::ssize(call.op().operands); ++id) {
     const Tensor* tensor = call.output({id}) != nullptr ? call.output({id}) : call.input({id});
-    if (tensor != nullptr && std::ranges::count(call.form({id}).axes, axis, &Axis::id) > 0) {
+    if (tensor != nullptr && call.form({id}).find({axis})) {
       names.push_back(call.op().operands[id].name + " " + to_string(tensor->shape));
     }
   }
@@ -121,6 +114,7 @@ std::string canonical_value(const ParamSpec& param, std::string_view text) {
   if (!contains(param.values, value) && (value == "none" || value == "null" || value.empty()))
     return param.values.front();
   const std::string what = "the parameter " + param.name;
+  if (param.parse && !contains(param.values, value)) return param.parse(std::string(text));
   if (param.type == ParamType::word || contains(param.values, value)) {
     if (contains(param.values, value)) return value;
     throw InputError(fmt::format("{} must be one of {}, not '{}'", what, join(param.values, ", "), text));
@@ -131,6 +125,16 @@ std::string canonical_value(const ParamSpec& param, std::string_view text) {
     throw InputError(fmt::format("{} must be a 32-bit whole number, not '{}'", what, text));
   }
   return std::to_string(static_cast<Index>(number));
+}
+
+void check_rules(const Op& op, const Sizes& sizes) {
+  for (int id = 0; id < std::ssize(op.axes); ++id) {
+    const AxisSpec& axis = op.axes[id];
+    if (axis.rule && axis.rule->nearest(sizes) != sizes[{id}]) {
+      throw InputError(fmt::format("{} is {}, but must be {}; {} would do", axis.name, sizes[{id}], axis.rule->text,
+                                   axis.rule->nearest(sizes)));
+    }
+  }
 }
 
 void resolve_automatic(const Op& op, const Sizes& sizes, Settings& params) {
@@ -145,16 +149,20 @@ Call::Call(const Op& op, Capture capture) : Call({std::shared_ptr<const Op>(), &
 Call::Call(std::shared_ptr<const Op> op, Capture capture)
     : op_(std::move(op)),
       capture_(std::move(capture)),
-      sizes_{Shape(op_->axes.size(), unknown)},
+      sizes_{Shape(op_->axes.size(), unknown_size)},
       forms_(op_->operands.size()) {
   check_presence(*op_, capture_);
   check_names(*op_, capture_);
   bind_params();
+  sizes_.params = capture_.params;
   bind_shapes();
-  if (op_->batch) bind_batch();
-  complete_sizes();
+  const Shape in_shapes = sizes_.values;
+  for (const auto& structure : op_->structures) structure->bind(*op_, capture_, sizes_, batch_);
+  complete_sizes(in_shapes);
+  check_rules(*op_, sizes_);
   check_indices();
   resolve_automatic(*op_, sizes_, capture_.params);
+  if (op_->validate) op_->validate(*this);
 }
 
 const Tensor* Call::input(Operand operand) const { return find(capture_.inputs, op()[operand].name); }
@@ -194,7 +202,7 @@ void Call::bind_shapes() {
       forms_[id] = &bind_form(op(), spec, path, capture_, tensor);
       for (Index position = 0; position < tensor.rank(); ++position) {
         const int axis = forms_[id]->axes[position].id;
-        if (sizes_.values[axis] == unknown) {
+        if (sizes_.values[axis] == unknown_size) {
           sizes_.values[axis] = tensor.shape[position];
           sources[axis] = path;
         } else if (sizes_.values[axis] != tensor.shape[position]) {
@@ -213,32 +221,15 @@ void Call::bind_shapes() {
   }
 }
 
-void Call::bind_batch() {
-  const Index sequences = size_of_kind(op(), sizes_, AxisKind::sequences);
-  const Tensor* cu_seqlens = find(capture_.inputs, "cu_seqlens");
-  if (cu_seqlens != nullptr && (sequences < 0 || cu_seqlens->shape[0] != sequences + 1)) {
-    throw InputError(fmt::format("inconsistent shapes: cu_seqlens has {} entries, but {} sequences need one more",
-                                 cu_seqlens->shape[0], std::max<Index>(sequences, 0)));
-  }
-  batch_ = read_batch(op(), capture_.inputs, size_of_kind(op(), sizes_, AxisKind::tokens), sequences,
-                      parse_integer(param_or("null_slot", "0"), "null_slot"));
-}
-
-void Call::complete_sizes() {
+void Call::complete_sizes(const Shape& in_shapes) {
   for (int id = 0; id < std::ssize(op().axes); ++id) {
     const AxisSpec& axis = op().axes[id];
     Index& size = sizes_.values[id];
-    const bool in_shapes = size != unknown;
-    if (!in_shapes && axis.infer) size = axis.infer(sizes_);
-    if (axis.kind == AxisKind::window) size = batch_.window;
-    if (axis.kind == AxisKind::drafts && !in_shapes) size = 1;
-    if (axis.formula || axis.kind == AxisKind::chunks) {
-      const Index expected = axis.formula ? axis.formula(sizes_) : batch_.chunks;
-      if (in_shapes && size != expected) {
-        throw InputError(fmt::format("inconsistent shapes: {} is {}{}, but must be {}: {}", axis.name, size,
-                                     carriers(*this, id), expected, axis.doc));
-      }
-      size = expected;
+    if (size == unknown_size && axis.infer) size = axis.infer(sizes_);
+    if (axis.formula) size = axis.formula(sizes_);
+    if (in_shapes[id] != unknown_size && in_shapes[id] != size) {
+      throw InputError(fmt::format("inconsistent shapes: {} is {}{}, but must be {}: {}", axis.name, in_shapes[id],
+                                   carriers(*this, id), size, axis.doc));
     }
     if (size < axis.min || size % axis.multiple != 0) {
       const std::string multiple = axis.multiple > 1 ? fmt::format(" and a multiple of {}", axis.multiple) : "";
@@ -251,7 +242,7 @@ void Call::complete_sizes() {
 void Call::check_indices() const {
   for (const OperandSpec& spec : op().operands) {
     const Tensor* const tensor = find(capture_.inputs, spec.name);
-    if (!spec.indexes || tensor == nullptr || spec.direction == Direction::output) continue;
+    if (!spec.indexes || spec.owner != nullptr || tensor == nullptr || spec.direction == Direction::output) continue;
     for (const double position : tensor->values()) {
       if (position < 0 || position >= static_cast<double>(sizes_[*spec.indexes])) {
         throw InputError(fmt::format("inputs/{} holds {}, out of range: {} is {}", spec.name, position,

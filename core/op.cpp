@@ -13,12 +13,21 @@ std::optional<Handle> find_handle(const std::vector<Spec>& specs, const Key& key
 
 }  // namespace
 
+std::optional<Index> Form::find(Axis axis) const {
+  const auto found = std::ranges::find(axes, axis.id, &Axis::id);
+  return found == axes.end() ? std::nullopt : std::optional(found - axes.begin());
+}
+
 std::optional<Operand> Op::find_operand(std::string_view wanted) const {
   return find_handle<Operand>(operands, wanted, &OperandSpec::name);
 }
 
-std::optional<Operand> Op::find_operand(Role role) const {
-  return find_handle<Operand>(operands, role, &OperandSpec::role);
+std::optional<Operand> Op::table_of(const OperandSpec& pool) const {
+  for (int id = 0; id < std::ssize(operands); ++id) {
+    const OperandSpec& table = operands[id];
+    if (table.owner != nullptr && table.indexes && pool.forms[0].find(*table.indexes) == 0) return Operand{id};
+  }
+  return std::nullopt;
 }
 
 std::optional<Axis> Op::find_axis(std::string_view wanted) const {
@@ -47,6 +56,10 @@ std::vector<Format> Op::formats_of(const OperandSpec& operand) const {
 bool holds(const Condition& condition, const Settings& settings) {
   const auto found = settings.find(condition.setting);
   return found == settings.end() || contains(condition.values, found->second);
+}
+
+const Form& form_of(const OperandSpec& operand, const Settings& settings) {
+  return *std::ranges::find_if(operand.forms, [&](const Form& form) { return holds(form.when, settings); });
 }
 
 Shape shape_of(const Form& form, const Sizes& sizes) {

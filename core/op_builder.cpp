@@ -17,7 +17,6 @@ Axis OpBuilder::derived(std::string name, std::string item, std::string doc, For
   return axis({.name = std::move(name),
                .item = std::move(item),
                .doc = std::move(doc),
-               .kind = AxisKind::derived,
                .min = 0,
                .formula = std::move(formula)});
 }
@@ -26,42 +25,8 @@ Axis OpBuilder::constant(std::string name, std::string item, Index value) {
   return derived(std::move(name), std::move(item), std::to_string(value), [value](const Sizes&) { return value; });
 }
 
-PackedBatch OpBuilder::packed(BatchSpec spec, const Condition& present) {
-  op_.batch = std::move(spec);
-  const Axis tokens = axis({"tokens", "token", "packed rows, pad rows included", AxisKind::tokens, 0});
-  const Axis sequences = axis({"sequences", "sequence", "padded ones included", AxisKind::sequences, 0});
-  const Axis boundaries =
-      derived("boundaries", "boundary", "sequences + 1", [=](const Sizes& s) { return s[sequences] + 1; });
-  op_.axes[sequences.id].infer = [=](const Sizes& s) { return s[boundaries] - 1; };
-  const bool is_optional = !present.setting.empty();
-  const Operand cu_seqlens =
-      operand({.name = "cu_seqlens",
-               .doc = is_optional ? "Where each sequence starts. Absent: one token each" : "Where each sequence starts",
-               .forms = {{{boundaries}}},
-               .format = "i32",
-               .strides = Strides::dense,
-               .optional = is_optional,
-               .present = present,
-               .role = Role::cu_seqlens});
-  return {tokens, sequences, cu_seqlens};
-}
-
-Operand OpBuilder::slot_index(std::string name, std::vector<Form> forms) {
-  if (op_.find_param("null_slot") == nullptr) {
-    param({"null_slot",
-           "The slot that marks a padded sequence, which changes no state",
-           ParamType::integer,
-           {"0", "-1"}});
-    param({"pad_rows",
-           "What becomes of output rows of padded sequences, and of those after the last sequence",
-           ParamType::word,
-           {"free", "zero", "untouched"}});
-  }
-  return operand({.name = std::move(name),
-                  .doc = "Each sequence's place in the state pool",
-                  .forms = std::move(forms),
-                  .format = "i32",
-                  .role = Role::slot});
+void OpBuilder::at_most(Axis axis, Axis limit) {
+  op_.axes[axis.id].rule = {"at most " + op_[limit].name, [=](const Sizes& s) { return std::min(s[axis], s[limit]); }};
 }
 
 Operand OpBuilder::input(std::string name, std::string doc, std::vector<Axis> axes, std::string format, Fill fill) {
@@ -89,15 +54,6 @@ Operand OpBuilder::in_place(std::string name, std::string doc, std::vector<Axis>
 Operand OpBuilder::index(std::string name, std::string doc, std::vector<Axis> axes, std::string format, Axis indexed) {
   const Operand handle = input(std::move(name), std::move(doc), std::move(axes), std::move(format), {});
   (*this)[handle].indexes = indexed;
-  return handle;
-}
-
-Operand OpBuilder::state(std::string name, std::string doc, Operand slots, std::vector<Axis> axes, std::string format,
-                         Fill fill) {
-  axes.insert(axes.begin(), axis({op_[slots].name + "s", "slot", "slots of " + name, AxisKind::slots, 0}));
-  const Operand handle = input(std::move(name), std::move(doc), std::move(axes), std::move(format), std::move(fill));
-  (*this)[handle].direction = Direction::state;
-  (*this)[handle].slots = slots;
   return handle;
 }
 

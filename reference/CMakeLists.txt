@@ -30,5 +30,5 @@ foreach(level IN LISTS RADIANCE_VECTOR_LEVELS)
   add_dependencies(radiance_numerics radiance_numerics_${level})
 endforeach()
 
-radiance_library(reference *.cpp ops/*.cpp ops/*/*.cpp)
+radiance_library(reference *.cpp structures/*.cpp ops/*.cpp ops/*/*.cpp)
 target_link_libraries(radiance_reference PUBLIC radiance::core radiance_numerics PRIVATE OpenMP::OpenMP_CXX)

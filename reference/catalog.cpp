@@ -4,11 +4,9 @@
 
 #include <algorithm>
 
-#include "ops/ops.hpp"
 #include "radiance/core/error.hpp"
 
-namespace radiance {
-namespace {
+namespace radiance::ops {
 
 // An op is declared when it is first needed. Declaring all of them takes longer than judging a small call.
 struct Entry {
@@ -19,46 +17,33 @@ struct Entry {
   const Op& op() const { return added ? *added : built_in(); }
 };
 
-template <Op (*Declare)()>
-const Op& declared() {
-  static const Op op = Declare();
-  return op;
-}
+// The op that the function of this name declares, in some file under ops/.
+#define BUILT_IN(name)             \
+  Entry {                          \
+    #name, []() -> const Op& {     \
+      extern Op name();            \
+      static const Op op = name(); \
+      return op;                   \
+    }                              \
+  }
 
-std::vector<Entry>& catalog() {
+static std::vector<Entry>& catalog() {
   static std::vector<Entry> entries{
-      {"causal_conv1d_prefill", declared<ops::causal_conv1d_prefill>},
-      {"causal_conv1d_update", declared<ops::causal_conv1d_update>},
-      {"skinny_gemm", declared<ops::skinny_gemm>},
-      {"gdn_gating", declared<ops::gdn_gating>},
-      {"l2norm", declared<ops::l2norm>},
-      {"gated_rmsnorm", declared<ops::gated_rmsnorm>},
-      {"gdn_decode", declared<ops::gdn_decode>},
-      {"gdn_cumsum", declared<ops::gdn_cumsum>},
-      {"gdn_kkt", declared<ops::gdn_kkt>},
-      {"gdn_solve_tril", declared<ops::gdn_solve_tril>},
-      {"gdn_wu", declared<ops::gdn_wu>},
-      {"gdn_chunk_h", declared<ops::gdn_chunk_h>},
-      {"gdn_chunk_o", declared<ops::gdn_chunk_o>},
-      {"gdn_prefill", declared<ops::gdn_prefill>},
-      {"gdn_conv_prep", declared<ops::gdn_conv_prep>},
-      {"gdn_fused_update", declared<ops::gdn_fused_update>},
-      {"nvfp4_gemv", declared<ops::nvfp4_gemv>},
+      BUILT_IN(causal_conv1d_prefill),  //
+      BUILT_IN(causal_conv1d_update),  BUILT_IN(skinny_gemm),   BUILT_IN(gdn_gating),       BUILT_IN(l2norm),
+      BUILT_IN(gated_rmsnorm),         BUILT_IN(gdn_decode),    BUILT_IN(gdn_cumsum),       BUILT_IN(gdn_kkt),
+      BUILT_IN(gdn_solve_tril),        BUILT_IN(gdn_wu),        BUILT_IN(gdn_chunk_h),      BUILT_IN(gdn_chunk_o),
+      BUILT_IN(gdn_prefill),           BUILT_IN(gdn_conv_prep), BUILT_IN(gdn_fused_update), BUILT_IN(nvfp4_gemv),
   };
   return entries;
 }
 
-const std::vector<Model>& models() {
-  static const std::vector<Model> whole{
-      {"qwen3.5-0.8b", 1024, 16, 16, 128, 4},
-      {"qwen3.5-27b", 5120, 16, 48, 128, 4},
-      {"qwen3.5-35b-a3b", 2048, 16, 32, 128, 4},
-      {"qwen3-next-80b-a3b", 2048, 16, 32, 128, 4},
-  };
-  return whole;
-}
+}  // namespace radiance::ops
 
-}  // namespace
+namespace radiance {
+
+using ops::catalog;
+using ops::Entry;
 
 std::vector<const Op*> all_ops() {
   std::vector<const Op*> ops;
@@ -88,26 +73,6 @@ const Op& replace_op(Op op) {
   if (entry == catalog().end() || !entry->added) return add_op(std::move(op));
   replaced.push_back(std::exchange(entry->added, std::make_shared<const Op>(std::move(op))));
   return entry->op();
-}
-
-std::vector<std::string> model_names() {
-  std::vector<std::string> names;
-  for (const Model& model : models()) names.push_back(model.name);
-  return names;
-}
-
-Model find_model(std::string_view name, Index tensor_parallel) {
-  for (Model model : models()) {
-    if (model.name != lower_case(name)) continue;
-    if (tensor_parallel < 1 || model.key_heads % tensor_parallel != 0) {
-      throw InputError(
-          fmt::format("the {} key heads of {} do not split over {} ranks", model.key_heads, name, tensor_parallel));
-    }
-    model.key_heads /= tensor_parallel;
-    model.value_heads /= tensor_parallel;
-    return model;
-  }
-  throw InputError(fmt::format("there is no model '{}'; the models are {}", name, join(model_names(), ", ")));
 }
 
 }  // namespace radiance

@@ -56,7 +56,7 @@ Tensor filled(const Shape& shape, double value) {
 Evaluation evaluate(const Call& call, const Recipe& recipe) {
   Evaluation result;
   for (const OperandSpec& spec : call.op().operands) {
-    if (spec.direction == Direction::input) continue;
+    if (spec.direction == Direction::input || !call.capture().outputs.contains(spec.name)) continue;
     const Tensor& output = call.capture().outputs.at(spec.name);
     // Slots that the reference does not mention keep their contents.
     const bool is_state = spec.direction == Direction::state;

@@ -99,4 +99,14 @@ Fill activation(double scale) { return numbers(scale, false, false); }
 Fill weight(double scale) { return numbers(scale, true, false); }
 Fill moderate(double scale) { return numbers(scale, false, true); }
 
+Fill coded(Fill fill) {
+  return [fill = std::move(fill)](Draw& draw, std::span<double> row) {
+    fill(draw, row);
+    if (domain_of(draw.format) != Domain::code) return;
+    const double largest = largest_finite(draw.format);
+    const double lowest = info(draw.format).is_signed ? -largest : 0;
+    for (double& value : row) value = static_cast<double>(encode(draw.format, std::clamp(value, lowest, largest)));
+  };
+}
+
 }  // namespace radiance::fills

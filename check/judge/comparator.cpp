@@ -76,10 +76,11 @@ void count_coarse(Comparison& output, const Balls& observed) {
 
 }  // namespace
 
-std::vector<Operand> outputs_of(const Op& op) {
+std::vector<Operand> outputs_of(const Call& call) {
+  const Op& op = call.op();
   std::vector<Operand> outputs;
   for (int id = 0; id < std::ssize(op.operands); ++id) {
-    if (op.operands[id].direction != Direction::input) outputs.push_back({id});
+    if (op.operands[id].direction != Direction::input && call.output({id}) != nullptr) outputs.push_back({id});
   }
   return outputs;
 }
@@ -149,7 +150,6 @@ void Comparator::join(Sink& forked) {
     into.reports.merge(from.reports);
     into.basis = std::max(into.basis, from.basis);
     into.noise_used = std::max(into.noise_used, from.noise_used);
-    into.claimed_slots.merge(from.claimed_slots);
     for (const auto& [kind, faults] : from.faults) merge(into.faults[kind], faults);
   }
 }
@@ -190,7 +190,6 @@ Tile Comparator::open(const Region& region, Index rows, Index columns) {
   for (int axis = 0; axis < max_rank; ++axis)
     extents[axis] = axis == region.row_axis ? rows : axis == region.column_axis ? columns : 1;
   output.checksum += box_checksum(region.origin, std::span(extents).first(tensor.rank()));
-  if (call_.op().operands[region.operand].is_pool()) output.claimed_slots.insert(region.origin[0]);
   return tile;
 }
 
@@ -312,24 +311,26 @@ void Comparator::compare_bits(const std::string& kind, const Region& region, con
   outputs_[region.operand].copies_tell |= is_telling && kind == "bits";
 }
 
-void Comparator::compare_leading(const std::string& kind, Operand operand, Span span, const Tensor& source) {
+void Comparator::compare_span(const std::string& kind, Operand operand, Index axis, Span span, const Tensor& source) {
   const Tensor& output = *call_.output(operand);
-  if (same_bits(output.slice(0, span.begin, span.count), source.slice(0, span.begin, span.count)))
-    return skip_leading(operand, span);
-  for_each_row(output.slice(0, span.begin, span.count).shape, [&](const Shape& index) {
+  if (same_bits(output.slice(axis, span.begin, span.count), source.slice(axis, span.begin, span.count)))
+    return skip_span(operand, axis, span);
+  for_each_row(output.slice(axis, span.begin, span.count).shape, [&](const Shape& index) {
     Region region{.operand = operand.id, .column_axis = static_cast<int>(output.rank()) - 1, .columns = -1};
-    if (output.rank() == 1) region.columns = span.count;
+    if (axis == region.column_axis) region.columns = span.count;
     std::ranges::copy(index, region.origin.begin());
-    region.origin[0] += span.begin;
+    region.origin[axis] += span.begin;
     compare_bits(kind, region, cut(source, region));
   });
 }
 
-void Comparator::skip_leading(Operand operand, Span span) {
+void Comparator::skip_span(Operand operand, Index axis, Span span) {
   Shape extents = call_.output(operand)->shape;
-  extents[0] = span.count;
+  extents[axis] = span.count;
+  Position origin{};
+  origin[axis] = span.begin;
   outputs_[operand.id].covered += element_count(extents);
-  outputs_[operand.id].checksum += box_checksum({span.begin}, extents);
+  outputs_[operand.id].checksum += box_checksum(origin, extents);
 }
 
 double Comparator::expect_noisy(const Region& region, const NoisyTile& tile) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <set>
 
 #include "radiance/check/verdict.hpp"
 #include "radiance/reference/frame.hpp"
@@ -39,16 +38,15 @@ struct Comparison {
   Index computed = 0;          ///< Elements that are neither copied nor free.
   bool copies_tell = false;    ///< Whether some copied element is not zero.
   Basis basis = Basis::exact;
-  double noise_used = 0;        ///< The largest error of a row or group, as a share of its limit.
-  bool is_rough = false;        ///< Whether some figures are from a first pass in f32,
-  bool left_f32_range = false;  ///< and whether f32 was too small for it.
-  std::set<Index> claimed_slots;
+  double noise_used = 0;                       ///< The largest error of a row or group, as a share of its limit.
+  bool is_rough = false;                       ///< Whether some figures are from a first pass in f32,
+  bool left_f32_range = false;                 ///< and whether f32 was too small for it.
   std::map<std::string, Faults> faults;        ///< By kind.
   std::map<std::string, std::string> reports;  ///< What the reference's own tests found, by kind.
 };
 
-/// Outputs and states.
-std::vector<Operand> outputs_of(const Op& op);
+/// The outputs and states that the call has.
+std::vector<Operand> outputs_of(const Call& call);
 
 /// The grid that an operand's faults are counted in, with no cells.
 CellMap empty_map(const Call& call, Operand operand);
@@ -71,9 +69,9 @@ class Comparator final : public Sink {
   void join(Sink& forked) override;
   bool satisfied() const override { return *wrong_ > most_wrong_; }
 
-  /// Positions `span` of an output's first axis must hold the bits of `source`, which has the output's shape.
-  void compare_leading(const std::string& kind, Operand operand, Span span, const Tensor& source);
-  void skip_leading(Operand operand, Span span);
+  /// Positions `span` of an output's axis must hold the bits of `source`, which has the output's shape.
+  void compare_span(const std::string& kind, Operand operand, Index axis, Span span, const Tensor& source);
+  void skip_span(Operand operand, Index axis, Span span);
 
   void start_locating() { locates_ = true; }
   Index wrong() const { return *wrong_; }

@@ -6,16 +6,15 @@
 #include <cmath>
 
 #include "radiance/check/judge.hpp"
+#include "radiance/core/structure.hpp"
 
 namespace radiance {
 namespace {
 
-std::string wording(const Call& call, const std::string& kind, const Faults& faults) {
+std::string wording(const Call& call, Operand operand, const std::string& kind, const Faults& faults) {
   const std::string elements = fmt::format("{} element{}", faults.count, faults.count == 1 ? "" : "s");
   if (kind == "bits") return elements + " that must be copied or kept have other bits";
-  if (kind == "other-slot") return elements + " changed in slots that no live sequence writes";
-  if (kind == "pad-row")
-    return fmt::format("{} of pad rows break pad_rows={}", elements, call.param_or("pad_rows", "free"));
+  if (const Usage usage = writes_of(call, operand); kind == usage.finding) return elements + " " + usage.breach;
   return elements + " outside the accepted range";
 }
 
@@ -59,30 +58,11 @@ void Verdict::add(Finding finding) {
 
 std::string describe_place(const Call& call, Operand operand, const Shape& index) {
   std::vector<std::string> parts;
-  const auto rest = call.capture().pool_rests.find(call.op()[operand].name);
-  for (std::size_t position = 0; position < index.size(); ++position) {
-    const AxisSpec& axis = call.op()[call.form(operand).axes[position]];
-    Index at = index[position];
-    if (axis.kind == AxisKind::tokens) {
-      const std::optional<Index> n = call.batch().sequence_of(at);
-      const Sequence* const sequence = n ? &call.batch().sequences[*n] : nullptr;
-      parts.push_back(n ? fmt::format("{}sequence {}, token {} (row {})", sequence->padded ? "padded " : "", *n,
-                                      at - sequence->tokens.begin, at)
-                        : fmt::format("pad row {}", at));
-      continue;
-    }
-    std::string owner;
-    if (axis.kind == AxisKind::slots) {
-      if (std::to_string(at) == call.param_or("null_slot", "")) owner = " (the null slot)";
-      const Tensor& table = *call.input(call.op()[operand].slots);
-      const std::vector<double> slots = table.values();
-      const auto found = std::ranges::find(slots, static_cast<double>(at));
-      if (owner.empty() && found != slots.end())
-        owner = fmt::format(" (sequence {})", (found - slots.begin()) / (table.size() / table.shape[0]));
-      if (rest != call.capture().pool_rests.end() && at < std::ssize(rest->second.kept_slots))
-        at = rest->second.kept_slots[at];
-    }
-    parts.push_back(fmt::format("{} {}{}", axis.item, at, owner));
+  for (std::size_t place = 0; place < index.size(); ++place) {
+    const Axis axis = call.form(operand).axes[place];
+    const AxisSpec& spec = call.op()[axis];
+    const std::string text = spec.owner != nullptr ? spec.owner->describe(call, operand, axis, index[place]) : "";
+    parts.push_back(text.empty() ? fmt::format("{} {}", spec.item, index[place]) : text);
   }
   return join(parts, ", ");
 }
@@ -104,7 +84,7 @@ std::vector<Finding> findings_of(const Call& call, Operand operand, const Compar
   for (const auto& [kind, faults] : compared.faults) {
     if (kind.starts_with("noise")) continue;
     Finding& finding =
-        findings.emplace_back(Finding{kind, call.op()[operand].name, wording(call, kind, faults), faults.basis,
+        findings.emplace_back(Finding{kind, call.op()[operand].name, wording(call, operand, kind, faults), faults.basis,
                                       faults.count, faults.worst, empty_map(call, operand)});
     finding.worst->place = describe_place(call, operand, faults.worst.index);
     finding.map.cells = faults.cells;

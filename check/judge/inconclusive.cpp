@@ -23,7 +23,7 @@ std::vector<std::string> why_inconclusive(const Call& call, const Comparator& co
   bool computes = false;
   bool values_tell = false;
   bool copies_tell = false;
-  for (const Operand operand : outputs_of(call.op())) {
+  for (const Operand operand : outputs_of(call)) {
     const Comparison& output = comparator[operand];
     computes |= output.computed > 0;
     values_tell |= output.screen.telling > 0;

@@ -56,7 +56,7 @@ Verdict judge(const Call& call, const JudgeOptions& options) {
   Verdict verdict{.recipe = fit.recipe.text()};
   comparator.start_locating();
   Basis weakest = Basis::exact;
-  for (const Operand operand : outputs_of(op)) {
+  for (const Operand operand : outputs_of(call)) {
     const Index checked = comparator[operand].covered;
     check_unmentioned(call, operand, comparator, verdict);
     if (!comparator.covers(operand)) {

@@ -105,7 +105,7 @@ Recipe loosened(const Op& op, Recipe recipe) {
 
 // Only the test for truncation ends a search before every recipe was tried.
 bool may_be_cut_short(const Call& call, const Comparator& comparator) {
-  return !comparator.has_noise() && std::ranges::any_of(outputs_of(call.op()), [&](Operand operand) {
+  return !comparator.has_noise() && std::ranges::any_of(outputs_of(call), [&](Operand operand) {
     return comparator[operand].basis == Basis::statistical;
   });
 }
@@ -169,7 +169,7 @@ void explain_by_recipe(const Call& call, const Recipe& failed, const JudgeOption
       if (!fit.holds()) continue;
       const Comparator& comparator = *fit.comparator;
       // A step that only widens the bounds admits many faults, so it is no more than a hint.
-      const bool matches = !comparator.has_noise() && std::ranges::all_of(outputs_of(op), [&](Operand operand) {
+      const bool matches = !comparator.has_noise() && std::ranges::all_of(outputs_of(call), [&](Operand operand) {
         const Screen& screen = comparator[operand].screen;
         return call.output(operand)->format == Format::f32 ||
                10 * screen.misrounded <= static_cast<double>(comparator[operand].covered);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "inconclusive.hpp"
 
@@ -69,7 +70,7 @@ std::string lost_bits(const Comparison& compared) {
 // outputs for blind ones.
 bool needs_exact_figures(const Call& call, const Comparator& comparator) {
   const bool is_inconclusive = !why_inconclusive(call, comparator).empty();
-  return std::ranges::any_of(outputs_of(call.op()), [&](Operand operand) {
+  return std::ranges::any_of(outputs_of(call), [&](Operand operand) {
     const Comparison& output = comparator[operand];
     const bool may_hide_truncation = output.basis == Basis::statistical && output.screen.inexact > 0 &&
                                      20 * output.screen.untruncated <= static_cast<double>(output.covered);
@@ -81,7 +82,7 @@ bool needs_exact_figures(const Call& call, const Comparator& comparator) {
 std::vector<Finding> tensor_findings(const Call& call, const Recipe& recipe, const Comparator& comparator,
                                      const std::function<std::unique_ptr<Comparator>()>& truncated) {
   std::vector<Finding> findings;
-  for (const Operand operand : outputs_of(call.op())) {
+  for (const Operand operand : outputs_of(call)) {
     const Comparison& output = comparator[operand];
     const auto add = [&](const std::string& kind, const std::string& summary) {
       if (!summary.empty()) findings.push_back({kind, call.op()[operand].name, summary, Basis::statistical});

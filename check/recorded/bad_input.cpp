@@ -8,6 +8,7 @@
 #include <set>
 
 #include "radiance/check/judge.hpp"
+#include "radiance/core/usage.hpp"
 
 namespace radiance {
 namespace {
@@ -16,31 +17,18 @@ constexpr Index trace_bytes = 32;
 // Zeros, NaNs and other constants are everywhere, and prove nothing.
 constexpr std::size_t least_distinct_bytes = 10;
 
-// Positions of the first axis that may hold anything.
-std::vector<bool> unread_positions(const Call& call, Operand operand) {
-  const OperandSpec& spec = call.op()[operand];
-  if (!spec.is_pool()) return pad_row_mask(call, operand);
-  std::vector<bool> unread(call.input(operand)->shape[0], true);
-  for (Index n = 0; n < std::ssize(call.batch().sequences); ++n) {
-    const Sequence& sequence = call.batch().sequences[n];
-    if (sequence.live() && sequence.has_initial_state)
-      unread[source_slot(*call.input(spec.slots), n, sequence.accepted)] = false;
-  }
-  return unread;
-}
-
-std::optional<Shape> first_non_finite(const Tensor& tensor, const std::vector<bool>& unread) {
+std::optional<Shape> first_non_finite(const Tensor& tensor, const Usage& usage) {
   if (tensor.rank() == 0) return std::isfinite(tensor.value({})) ? std::nullopt : std::optional(Shape());
   std::optional<Shape> found;
   const Index width = tensor.element_bytes();
+  Index element = 0;
   for_each_row(tensor.shape, [&](const Shape& row) {
     const std::byte* const start = tensor.address(row);
-    for (Index column = 0; !found && column < tensor.shape.back(); ++column) {
+    for (Index column = 0; !found && column < tensor.shape.back(); ++column, ++element) {
       const std::uint64_t bits = load_bits(start + column * tensor.strides.back() * width, width);
-      if (std::isfinite(decode(tensor.format, bits))) continue;
-      Shape index = row;
-      index.back() = column;
-      if (unread.empty() || !unread[index[0]]) found = std::move(index);
+      if (std::isfinite(decode(tensor.format, bits)) || usage.of(element) == Use::free) continue;
+      found = row;
+      found->back() = column;
     }
   });
   return found;
@@ -61,20 +49,10 @@ Tensor dense(const Tensor& tensor) { return tensor.is_dense() ? tensor : tensor.
 
 }  // namespace
 
-std::vector<bool> pad_row_mask(const Call& call, Operand operand) {
-  if (call.form(operand).axes.empty()) return {};
-  const Axis leading = call.form(operand).axes.front();
-  if (!call.op().batch || call.op()[leading].kind != AxisKind::tokens) return {};
-  std::vector<bool> mask(call.sizes()[leading]);
-  for (const Span span : call.batch().pad_rows(std::ssize(mask)))
-    std::fill_n(mask.begin() + span.begin, span.count, true);
-  return mask;
-}
-
 std::string non_finite_input(const Call& call) {
   for (const Operand operand : float_inputs(call)) {
     const Tensor& tensor = *call.input(operand);
-    if (const std::optional<Shape> index = first_non_finite(tensor, unread_positions(call, operand))) {
+    if (const std::optional<Shape> index = first_non_finite(tensor, reads_of(call, operand))) {
       return fmt::format("inputs/{} is {} at {}", call.op()[operand].name,
                          std::isnan(tensor.value(*index)) ? "NaN" : "infinite", describe_place(call, operand, *index));
     }
@@ -102,13 +80,12 @@ std::vector<Trace> traces_of(const Call& call, const Verdict& verdict) {
 std::optional<std::string> input_holding(const Call& call, const Trace& trace) {
   for (const Operand operand : float_inputs(call)) {
     const Tensor tensor = dense(*call.input(operand));
-    const std::vector<bool> unread = unread_positions(call, operand);
+    const Usage usage = reads_of(call, operand);
     const std::byte* const end = tensor.data + tensor.bytes();
     for (const std::byte* at = tensor.data; at < end; ++at) {
       at = static_cast<const std::byte*>(memmem(at, end - at, trace.bytes.data(), trace.bytes.size()));
       if (at == nullptr) break;
-      if (unread.empty() || !unread[(at - tensor.data) / (tensor.bytes() / tensor.shape[0])])
-        return call.op()[operand].name;
+      if (usage.of((at - tensor.data) / tensor.element_bytes()) == Use::used) return call.op()[operand].name;
     }
   }
   return std::nullopt;

@@ -6,9 +6,6 @@
 
 namespace radiance {
 
-/// For each position of an operand's first axis: whether it is a pad row. Empty if the operand has no such rows.
-std::vector<bool> pad_row_mask(const Call& call, Operand operand);
-
 /// Names the first NaN or infinity among the inputs that the kernel had to read. Empty if there is none.
 std::string non_finite_input(const Call& call);
 

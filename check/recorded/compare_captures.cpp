@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "bad_input.hpp"
 #include "radiance/check/recorded.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/reference/catalog.hpp"
@@ -33,37 +32,18 @@ bool is_same_scalar(const std::string& left, const std::string& right) {
   return left == right || (are_equal && *left_end == '\0' && *right_end == '\0');
 }
 
-// Whether a position of the first axis still has its earlier contents, as far as the capture shows.
-bool is_kept(const Call& call, Operand operand, Index position) {
+// What may hold anything. So may what the call neither reads nor changes, which earlier requests left there.
+Usage free_parts(const Call& call, Operand operand, bool is_input) {
+  const Usage read = reads_of(call, operand);
+  Usage usage = is_input ? read : writes_of(call, operand);
   const Tensor* const before = call.input(operand);
-  return before == nullptr || same_bits(before->slice(0, position, 1), call.output(operand)->slice(0, position, 1));
-}
-
-// Slots that the call neither reads nor changes hold whatever earlier requests left there.
-std::vector<bool> idle_slots(const Call& call, Operand operand, bool is_input) {
-  std::vector<bool> idle(call.input(operand)->shape[0], true);
-  const Tensor& table = *call.input(call.op()[operand].slots);
-  for (Index n = 0; n < std::ssize(call.batch().sequences); ++n) {
-    const Sequence& sequence = call.batch().sequences[n];
-    if (!sequence.live()) continue;
-    if (sequence.has_initial_state) idle[source_slot(table, n, sequence.accepted)] = false;
-    for (Index token = 0; !is_input && token < (table.rank() == 1 ? 1 : sequence.tokens.count); ++token) {
-      if (const Index slot = source_slot(table, n, token + 1); slot >= 0 && slot < std::ssize(idle)) idle[slot] = false;
-    }
+  for (Index entry = 0; entry < std::ssize(usage.uses); ++entry) {
+    if (usage.uses[entry] != Use::kept || read.uses[entry] != Use::free) continue;
+    if (before == nullptr ||
+        same_bits(before->slice(usage.axis, entry, 1), call.output(operand)->slice(usage.axis, entry, 1)))
+      usage.uses[entry] = Use::free;
   }
-  for (Index slot = 0; !is_input && slot < std::ssize(idle); ++slot)
-    idle[slot] = idle[slot] && is_kept(call, operand, slot);
-  return idle;
-}
-
-// Positions of an operand's first axis that may hold anything.
-std::vector<bool> free_positions(const Call& call, Operand operand, bool is_input) {
-  if (call.op()[operand].is_pool()) return idle_slots(call, operand, is_input);
-  std::vector<bool> rows = pad_row_mask(call, operand);
-  const std::string policy = is_input ? "free" : call.param_or("pad_rows", "free");
-  for (Index row = 0; policy != "free" && row < std::ssize(rows); ++row)
-    rows[row] = rows[row] && policy == "untouched" && is_kept(call, operand, row);
-  return rows;
+  return usage;
 }
 
 std::string summary_of(const Difference& difference, const CompareOptions& options) {
@@ -143,11 +123,13 @@ class CapturePair {
     result_.differences.push_back(std::move(difference));
   }
 
-  std::vector<bool> free_on_both_sides(Operand operand, bool is_input) const {
-    std::vector<bool> free = free_positions(calls_[0], operand, is_input);
-    const std::vector<bool> other = free_positions(calls_[1], operand, is_input);
-    for (std::size_t i = 0; i < free.size(); ++i) free[i] = free[i] && other[i];
-    return free;
+  Usage free_on_both_sides(Operand operand, bool is_input) const {
+    Usage usage = free_parts(calls_[0], operand, is_input);
+    const Usage other = free_parts(calls_[1], operand, is_input);
+    for (std::size_t entry = 0; entry < usage.uses.size(); ++entry) {
+      if (other.uses[entry] != Use::free) usage.uses[entry] = Use::used;
+    }
+    return usage;
   }
 
   void name_axes(Difference& difference, Operand operand, const Tensor& tensor) const {
@@ -155,7 +137,7 @@ class CapturePair {
     for (std::optional<ElementPair>* pair : {&difference.first, &difference.worst}) {
       if (*pair) (*pair)->place = describe_place(call, operand, (*pair)->index);
     }
-    if (difference.heat.cells.empty() || is_packed(tensor.format)) return;
+    if (difference.heat.cells.empty() || tensor.rank() == 0 || is_packed(tensor.format)) return;
     std::vector<std::string> items;
     for (const Axis axis : call.form(operand).axes) items.push_back(call.op()[axis].item);
     difference.heat.row_label = (left_->pool_rests.contains(call.op()[operand].name) ? "kept " : "") + items.front();

@@ -106,8 +106,8 @@ class Comparison {
         row_(rows_ == 0 ? 0 : left.size() * left_.per_byte() / rows_),
         detail_(options.detail) {}
 
-  Difference run(const std::vector<bool>& ignored) const {
-    const std::vector<Span> blocks = blocks_outside(ignored);
+  Difference run(const Usage& usage) const {
+    const std::vector<Span> blocks = blocks_outside(usage);
     Index compared = 0;
     for (const Span block : blocks) compared += block.count;
     if (std::ranges::all_of(blocks, [&](Span block) { return has_same_bits(block); }))
@@ -125,14 +125,17 @@ class Comparison {
   }
 
  private:
-  std::vector<Span> blocks_outside(const std::vector<bool>& ignored) const {
+  std::vector<Span> blocks_outside(const Usage& usage) const {
+    const Index size = rows_ * row_;
+    const Index run = usage.uses.empty() ? size : usage.run * left_.per_byte();
+    const auto is_free = [&](Index value) { return usage.of(value / left_.per_byte()) == Use::free; };
     std::vector<Span> blocks;
-    for (Index top = 0; top < rows_;) {
-      const Index bottom =
-          ignored.empty() ? rows_ : std::find(ignored.begin() + top, ignored.end(), true) - ignored.begin();
-      for (Index begin = top * row_; begin < bottom * row_; begin += block_elements)
-        blocks.push_back({begin, std::min(block_elements, bottom * row_ - begin)});
-      top = bottom + 1;
+    for (Index first = 0; first < size;) {
+      Index end = first;
+      while (end < size && !is_free(end)) end += run;
+      for (Index begin = first; begin < end; begin += block_elements)
+        blocks.push_back({begin, std::min(block_elements, end - begin)});
+      first = end + run;
     }
     return blocks;
   }
@@ -242,15 +245,14 @@ class Comparison {
 
 }  // namespace
 
-Difference compare_tensors(const Tensor& left, const Tensor& right, const CompareOptions& options,
-                           const std::vector<bool>& ignored) {
+Difference compare_tensors(const Tensor& left, const Tensor& right, const CompareOptions& options, const Usage& usage) {
   if (left.shape != right.shape)
     return {.mismatch =
                 fmt::format("the shapes differ: A is {}, B is {}", to_string(left.shape), to_string(right.shape))};
   const bool has_nibbles = is_packed(left.format) || is_packed(right.format);
   if (left.format != right.format && (has_nibbles || is_float(left.format) != is_float(right.format)))
     return {.mismatch = fmt::format("the dtypes differ: A is {}, B is {}", name(left.format), name(right.format))};
-  return Comparison(left, right, options).run(ignored);
+  return Comparison(left, right, options).run(usage);
 }
 
 }  // namespace radiance

@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "radiance/check/judge.hpp"
+#include "radiance/core/usage.hpp"
 
 namespace radiance {
 namespace {
@@ -23,15 +24,6 @@ Shape index_of(const Shape& shape, Index position) {
   return index;
 }
 
-std::vector<bool> free_rows(const Call& call, Operand operand) {
-  std::vector<bool> is_free(call.output(operand)->rank() > 0 ? call.output(operand)->shape[0] : 1);
-  if (call.op().leading_kind(call.op()[operand]) != AxisKind::tokens || call.param_or("pad_rows", "free") != "free")
-    return is_free;
-  for (const Span rows : call.batch().pad_rows(std::ssize(is_free)))
-    std::fill_n(is_free.begin() + rows.begin, rows.count, true);
-  return is_free;
-}
-
 }  // namespace
 
 double value_at(const Tensor& dense, Index position) { return decode(dense.format, bits_at(dense, position)); }
@@ -43,11 +35,10 @@ void for_each_difference(const Call& left, const Call& right, Operand operand,
   const Tensor second = dense(*right.output(operand));
   const Tensor first_before = dense(*left.input(operand));
   const Tensor second_before = dense(*right.input(operand));
-  const std::vector<bool> is_free = free_rows(left, operand);
+  const Usage usage = writes_of(left, operand);
   const Index size = first.size();
-  const Index row_size = size / std::ssize(is_free);
   for (Index i = 0; i < size; ++i) {
-    if (bits_at(first, i) == bits_at(second, i) || is_free[i / row_size]) continue;
+    if (bits_at(first, i) == bits_at(second, i) || usage.of(i) == Use::free) continue;
     if (bits_at(first, i) == bits_at(first_before, i) && bits_at(second, i) == bits_at(second_before, i)) continue;
     if (!std::isnan(value_at(first, i)) || !std::isnan(value_at(second, i))) visit(i);
   }

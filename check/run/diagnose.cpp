@@ -7,6 +7,7 @@
 
 #include "radiance/check/execute.hpp"
 #include "radiance/core/error.hpp"
+#include "radiance/core/structure.hpp"
 #include "radiance/fixtures/plan.hpp"
 
 namespace radiance {
@@ -14,8 +15,6 @@ namespace {
 
 // What it means that a case passes once a setting has its simplest value.
 const Settings meanings{
-    {"extra_rows", "passes without trailing pad rows"},
-    {"spare_slots", "passes when the pool has no unused slots"},
     {"values", "passes on ordinary values"},
     {"poison", "passes with the other poison, so it reads memory that must not matter"},
     {"fence", "passes without guard pages, so it reads outside an operand and ignores what it finds"},
@@ -25,6 +24,13 @@ const Settings meanings{
     {"repeats", "passes on a single run, so it is a race or depends on what the last run left"},
     {"wave", "passes with waves of 32, so it assumes that wave size"},
     {"thread_order", "passes when blocks and threads run in order, so it is a race"}};
+
+std::vector<Probe> probes_of(const Case& failing) {
+  std::vector<Probe> probes;
+  for (const auto& structure : failing.op->structures)
+    std::ranges::move(structure->probes(failing.settings), std::back_inserter(probes));
+  return probes;
+}
 
 class Diagnosis {
  public:
@@ -40,8 +46,10 @@ class Diagnosis {
       if (value == spec.simplest || spec.name == "seed" || spec.name == "law") continue;
       // The first launch follows nothing and replays nothing. It only has other values.
       if (spec.name == "launch" && contains(verdict.marks, mark::first_launch)) continue;
-      if (spec.name == "lengths") {
-        try_lengths(smallest);
+      if (spec.simpler) {
+        for (const Probe& probe : probes_of(smallest)) {
+          if (probe.setting == spec.name && !probe.axis) attempt(smallest, spec.name, probe.value, probe.note);
+        }
       } else if (const auto axis = smallest.op->find_axis(spec.name)) {
         const std::string less = std::to_string(smallest.integer(spec.name) - (*smallest.op)[*axis].multiple);
         attempt(smallest, spec.name, less, fmt::format("the shrunk case passes with {}={}", spec.name, less));
@@ -54,7 +62,7 @@ class Diagnosis {
   // A size is blamed only if several multiples pass, since one could do so by luck.
   void try_whole_tiles(const Case& failing) {
     for (const AxisSpec& axis : failing.op->axes) {
-      if (axis.kind != AxisKind::free || axis.max < 64) continue;
+      if (!axis.is_free() || axis.max < 64) continue;
       const Index size = failing.integer(axis.name);
       for (const Index tile : {8, 16, 32, 64, 128, 256}) {
         const auto passes_at = [&](Index tiles) {
@@ -70,15 +78,12 @@ class Diagnosis {
     }
   }
 
-  void try_whole_chunks(const Case& failing, const Finding& finding) {
-    if (!failing.op->batch || failing.op->batch->longest < 64) return;
-    const Index chunk = failing.op->batch->chunk > 0 ? failing.op->batch->chunk : 64;
-    std::vector<SequencePlan> sequences = parse_lengths(failing.settings.at("lengths"));
-    const bool only_tails = touches_only_tails(failing, sequences, chunk, finding);
-    for (SequencePlan& sequence : sequences) sequence.length = round_up(sequence.length, chunk);
-    attempt(failing, "lengths", to_string(sequences),
-            fmt::format("{}passes when every length is a multiple of {}",
-                        only_tails ? "only the last partial chunk is wrong: it " : "", chunk));
+  void try_whole_tails(const Case& failing, const Finding& finding) {
+    for (const Probe& probe : probes_of(failing)) {
+      if (!probe.axis) continue;
+      attempt(failing, probe.setting, probe.value,
+              touches_only_tails(failing, probe, finding) ? probe.note_if_only_tails : probe.note);
+    }
   }
 
  private:
@@ -89,6 +94,7 @@ class Diagnosis {
       return fmt::format("passes when {} is dense, rather than {}{}", spec.name.substr(0, spec.name.rfind('.')), value,
                          is_far ? ", so an offset overflows 32 bits" : "");
     }
+    if (!spec.meaning.empty()) return spec.meaning;
     const auto found = meanings.find(spec.name);
     if (found == meanings.end())
       return fmt::format("passes with {}={}, rather than {}", spec.name, spec.simplest, value);
@@ -98,37 +104,20 @@ class Diagnosis {
                              : ", so it depends on the call before it");
   }
 
-  // As far as the map of bad cells can tell: each bad row of cells reaches into a partial chunk.
-  static bool touches_only_tails(const Case& failing, const std::vector<SequencePlan>& sequences, Index chunk,
-                                 const Finding& finding) {
+  // As far as the map of bad cells can tell: each bad row of cells reaches into a partial tile.
+  static bool touches_only_tails(const Case& failing, const Probe& probe, const Finding& finding) {
     const auto operand = failing.op->find_operand(finding.operand);
     const CellMap& map = finding.map;
-    if (!operand || failing.op->leading_kind((*failing.op)[*operand]) != AxisKind::tokens || map.cells.empty())
-      return false;
+    if (!operand || (*failing.op)[*operand].forms[0].find(*probe.axis) != 0 || map.cells.empty()) return false;
     std::vector<bool> has_tail(map.rows);
-    Index row = 0;
-    for (const SequencePlan& sequence : sequences) {
-      for (Index token = 0; token < sequence.length && row < map.row_extent; ++token, ++row) {
-        if (token >= sequence.length / chunk * chunk) has_tail[row * map.rows / map.row_extent] = true;
-      }
+    for (const Span tail : probe.tails) {
+      for (Index row = tail.begin; row < std::min(tail.end(), map.row_extent); ++row)
+        has_tail[row * map.rows / map.row_extent] = true;
     }
     for (Index cell = 0; cell < std::ssize(map.cells); ++cell) {
       if (map.cells[cell] > 0 && !has_tail[cell / map.columns]) return false;
     }
     return true;
-  }
-
-  void try_lengths(const Case& smallest) {
-    const auto without = [&](const char* note, auto change) {
-      std::vector<SequencePlan> sequences = parse_lengths(smallest.settings.at("lengths"));
-      std::ranges::for_each(sequences, change);
-      attempt(smallest, "lengths", to_string(sequences), note);
-    };
-    without("passes without padded sequences", [](SequencePlan& sequence) { sequence.padded = false; });
-    without("passes when every sequence has a history", [](SequencePlan& sequence) { sequence.fresh = false; });
-    without("passes when num_accepted is 1", [](SequencePlan& sequence) { sequence.accepted = 1; });
-    without("passes without empty sequences",
-            [](SequencePlan& sequence) { sequence.length = std::max<Index>(sequence.length, 1); });
   }
 
   bool passes_with(const Case& failing, const std::string& name, const std::string& value) const {
@@ -158,7 +147,7 @@ std::vector<std::string> diagnose(const Case& failing, const Finding& finding, c
         "whole pool does. Write only the slots in use");
   }
   diagnosis.try_settings(smallest, verdict);
-  diagnosis.try_whole_chunks(failing, finding);
+  diagnosis.try_whole_tails(failing, finding);
   // Other sizes give other strides, which would pass for whole tiles.
   const auto is_strided = [](const auto& setting) {
     return setting.first.ends_with(".layout") && setting.second != "dense";

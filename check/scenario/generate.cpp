@@ -5,6 +5,7 @@
 #include "ledger.hpp"
 #include "radiance/check/scenario.hpp"
 #include "radiance/reference/catalog.hpp"
+#include "radiance/reference/structures.hpp"
 #include "states.hpp"
 
 namespace radiance {
@@ -46,7 +47,7 @@ class Scheduler {
     pads_empty_ = case_for(first.settings, serves, {{.length = 0}}, false).has_value();
     if (decodes_ && case_for(first.settings, serves, {{.length = 2}}, true))
       window_ = random_.pick<Index>({1, 2, 3, 4, 4, 8});
-    edges_ = find_op(kernel_group.back()->op).batch.value().edges;
+    edges_ = ragged_spec(find_op(kernel_group.back()->op))->edges;
     std::erase_if(edges_, [](Index edge) { return edge > 128; });
     edges_.push_back(1);
     most_requests_ = random_.pick<Index>({1, 2, 3, 3, 4, 6});

@@ -33,9 +33,9 @@ bool can_join(KernelGroup kernel_group, const Kernel* partner) {
       return false;
   }
   for (const AxisSpec& axis : op.axes) {
-    if (axis.kind != AxisKind::free) continue;
+    if (!axis.is_free()) continue;
     const std::optional<Axis> same = first.find_axis(axis.name);
-    if (!same || (first[*same].kind != AxisKind::free && partner->serves.contains(axis.name))) return false;
+    if (!same || (!first[*same].is_free() && partner->serves.contains(axis.name))) return false;
   }
   kernel_group.push_back(partner);
   try {

@@ -77,7 +77,7 @@ class Server {
   // An op without slots has no way to mark a pad, so the server leaves those out.
   std::vector<Placed> batch_for(std::size_t number, const Op& op) const {
     std::vector<Placed> batch = batches_[number];
-    if (!op.find_operand(Role::slot)) std::erase_if(batch, [](const Placed& sequence) { return sequence.plan.padded; });
+    if (!op.find_operand("slot")) std::erase_if(batch, [](const Placed& sequence) { return sequence.plan.padded; });
     return batch;
   }
 
@@ -88,8 +88,9 @@ class Server {
     Capture capture = fixture.call.capture();
     for (auto& [name, tensor] : capture.inputs) {
       const OperandSpec& spec = op[op.find_operand(name).value()];
-      const bool is_weight = op.leading_kind(spec) == AxisKind::free || op.leading_kind(spec) == AxisKind::derived;
-      if (is_weight && spec.role == Role::data) tensor = models_[member].at(name);
+      const std::vector<Axis>& axes = spec.forms[0].axes;
+      const bool is_weight = spec.owner == nullptr && (axes.empty() || op[axes[0]].owner == nullptr);
+      if (is_weight) tensor = models_[member].at(name);
     }
     for (const StateUse& use : state_uses(op)) pools_.at(use.pool).supply(fixture, use, batch, capture);
     fixture.call = Call(op, std::move(capture));

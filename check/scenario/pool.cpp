@@ -7,6 +7,7 @@
 
 #include "radiance/core/error.hpp"
 #include "radiance/fixtures/plan.hpp"
+#include "radiance/reference/structures.hpp"
 
 namespace radiance::scenario {
 namespace {
@@ -31,7 +32,7 @@ Pool::Pool(const Case& widest, const StateUse& use, Index seats) : widest_(wides
   const Tensor& state = *sample.call.output(use.written);
   Index spare = 0;
   if (use.in_place()) {
-    const Tensor& table = *sample.call.input(op[use.read].slots);
+    const Tensor& table = *sample.call.input(op.table_of(op[use.read]).value());
     columns_ = table.rank() > 1 ? table.shape[1] : 1;
     null_slot_ = widest.integer("null_slot");
     spare = widest.integer("spare_slots");
@@ -70,7 +71,8 @@ void Pool::supply(const Fixture& drawn, const StateUse& use, const std::vector<P
   };
   if (use.in_place()) {
     replace(use.read, capture.outputs[op[use.read].name] = contents_);
-    replace(op[use.read].slots, slot_table(*drawn.call.input(op[use.read].slots), batch));
+    const Operand table = op.table_of(op[use.read]).value();
+    replace(table, slot_table(*drawn.call.input(table), batch));
   } else if (const Tensor* initial = drawn.call.input(use.read)) {
     const Tensor gathered = Tensor::allocate(initial->format, initial->shape);
     fill_with_bits(gathered, 0);
@@ -97,7 +99,8 @@ void Pool::draw_states(const std::vector<Placed>& batch) {
       const Tensor* states = call.input(use_.read);
       // A kernel that never takes an initial state never reads the pool.
       if (states == nullptr) return;
-      const Index source = use_.in_place() ? source_slot(*call.input(call.op()[use_.read].slots), 0, 1) : 0;
+      const std::optional<Operand> table = call.op().table_of(call.op()[use_.read]);
+      const Index source = table ? source_slot(*call.input(*table), 0, 1) : 0;
       convert(states->select(0, source), contents_.select(0, slot(sequence.seat, column)));
     }
   }

@@ -5,6 +5,7 @@
 #include "radiance/check/run.hpp"
 #include "radiance/fixtures/plan.hpp"
 #include "radiance/reference/catalog.hpp"
+#include "radiance/reference/structures.hpp"
 
 namespace radiance::scenario {
 namespace {
@@ -31,19 +32,20 @@ bool carry(Case& settings, const Narrowing& serves, std::optional<Operand> opera
 
 std::vector<StateUse> state_uses(const Op& op) {
   std::vector<StateUse> uses;
-  for (int id = 0; op.batch && id < std::ssize(op.operands); ++id) {
-    if (!op.operands[id].is_pool()) continue;
+  if (ragged_spec(op) == nullptr) return uses;
+  for (int id = 0; id < std::ssize(op.operands); ++id) {
+    if (op.operands[id].direction != Direction::state || !op.table_of(op.operands[id])) continue;
     std::string pool = slot_axes(op, {id});
     while (std::ranges::count(uses, pool, &StateUse::pool) > 0) pool += "'";
     uses.push_back({pool, {id}, {id}});
   }
   const std::optional<Operand> initial = op.find_operand("initial_state");
   const std::optional<Operand> final = op.find_operand("final_state");
-  if (op.batch && initial && final) uses.push_back({slot_axes(op, *initial), *initial, *final});
+  if (initial && final) uses.push_back({slot_axes(op, *initial), *initial, *final});
   return uses;
 }
 
-bool decodes(const Op& op) { return op.find_operand(Role::slot) && !op.find_operand(Role::has_initial_state); }
+bool decodes(const Op& op) { return op.find_operand("slot") && !op.find_operand("has_initial_state"); }
 
 std::optional<Case> case_for(Case settings, const Narrowing& serves, std::vector<SequencePlan> sequences,
                              bool speculates) {
@@ -51,11 +53,11 @@ std::optional<Case> case_for(Case settings, const Narrowing& serves, std::vector
   const bool continues = !std::ranges::all_of(sequences, &SequencePlan::fresh);
   bool is_served = true;
   for (SequencePlan& sequence : sequences) {
-    if (sequence.length != 1) is_served &= carry(settings, serves, op.find_operand(Role::cu_seqlens));
+    if (sequence.length != 1) is_served &= carry(settings, serves, op.find_operand("cu_seqlens"));
     speculates |= sequence.accepted > 1;
-    sequence.fresh &= op.find_operand(Role::has_initial_state).has_value();
+    sequence.fresh &= op.find_operand("has_initial_state").has_value();
   }
-  if (speculates) is_served &= carry(settings, serves, op.find_operand(Role::num_accepted));
+  if (speculates) is_served &= carry(settings, serves, op.find_operand("num_accepted"));
   for (const StateUse& use : state_uses(op)) {
     if (continues) is_served &= carry(settings, serves, use.read);
   }
@@ -65,7 +67,7 @@ std::optional<Case> case_for(Case settings, const Narrowing& serves, std::vector
 bool is_shared(const Op& partner, const std::string& setting) {
   if (partner.find_axis(setting) || setting == "seed") return true;
   // A state that is copied in and out is converted on the way. One that is used in place has one format and layout.
-  if (!partner.find_operand(Role::slot) || contains({"pad_rows", "lengths", "launch"}, setting)) return false;
+  if (!partner.find_operand("slot") || contains({"pad_rows", "lengths", "launch"}, setting)) return false;
   if (!setting.ends_with(".layout")) return true;
   const std::optional<Operand> operand = partner.find_operand(setting.substr(0, setting.rfind('.')));
   return operand && partner[*operand].direction == Direction::state;

@@ -3,6 +3,7 @@
 
 #include "radiance/core/kernel.hpp"
 #include "radiance/fixtures/case.hpp"
+#include "radiance/reference/lengths.hpp"
 
 namespace radiance::scenario {
 

@@ -8,15 +8,10 @@ void declare_dtype(OpBuilder& op, bool with_f32) {
 }
 
 StatefulBatch declare_prefill_batch(OpBuilder& op, Index chunk) {
-  StatefulBatch batch{op.packed({.longest = 4200, .edges = {2, 4, 8, 16, 32, 64, 128, 1024}, .chunk = chunk})};
-  batch.slot = op.slot_index("slot", {{{batch.sequences}}});
+  StatefulBatch batch{declare_ragged(op, {.longest = 4200, .edges = {2, 4, 8, 16, 32, 64, 128, 1024}, .chunk = chunk})};
+  batch.slot = declare_slots(op, batch);
+  declare_fresh_slots(op, batch);
   batch.window = op.constant("window", "token", 1);
-  batch.has_initial_state = op.operand({.name = "has_initial_state",
-                                        .doc = "Whether the slot holds history. If not, its contents are not read",
-                                        .forms = {{{batch.sequences}}},
-                                        .format = "bool",
-                                        .strides = Strides::dense,
-                                        .role = Role::has_initial_state});
   return batch;
 }
 
@@ -25,26 +20,9 @@ StatefulBatch declare_decode_batch(OpBuilder& op, bool slot_table) {
              "plain: one token each; varlen: with cu_seqlens; speculative: with num_accepted too",
              {"plain", "varlen", "speculative"}});
   const Condition several{"mode", {"varlen", "speculative"}};
-  StatefulBatch batch{op.packed({.longest = 8, .edges = {1, 2, 4}, .extreme = 18}, several)};
-  batch.window = op.axis(
-      {"window", "token", "the most tokens, new or accepted, of a speculative sequence; else 1", AxisKind::window});
-  std::vector<Form> forms{{{batch.sequences}}};
-  if (slot_table) {
-    const Axis drafts = op.axis(
-        {"drafts", "draft",
-         "a slot for each token of a sequence; where that is the null slot, the state after the token is not kept",
-         AxisKind::drafts});
-    forms = {{{batch.sequences}, {"mode", {"plain"}}}, {{batch.sequences, drafts}, several}};
-  }
-  batch.slot = op.slot_index("slot", forms);
-  op.operand({.name = "num_accepted",
-              .doc = "How many tokens of the previous step were accepted. The state is rolled back to the last of them",
-              .forms = {{{batch.sequences}}},
-              .format = "i32",
-              .strides = Strides::dense,
-              .optional = true,
-              .present = {"mode", {"speculative"}},
-              .role = Role::num_accepted});
+  StatefulBatch batch{declare_ragged(op, {.longest = 8, .edges = {1, 2, 4}, .extreme = 18}, several)};
+  batch.slot = declare_slots(op, batch, {.by_token = slot_table ? std::optional(several) : std::nullopt});
+  batch.window = declare_speculation(op, batch, {"mode", {"speculative"}});
   return batch;
 }
 

@@ -4,6 +4,7 @@
 #include "radiance/core/op_builder.hpp"
 #include "radiance/reference/fills.hpp"
 #include "radiance/reference/frame.hpp"
+#include "radiance/reference/structures.hpp"
 
 namespace radiance::ops {
 
@@ -14,12 +15,16 @@ void declare_dtype(OpBuilder& op, bool with_f32 = true);
 struct StatefulBatch : PackedBatch {
   Operand slot;
   Axis window;
-  Operand has_initial_state;  ///< Of a prefill.
 };
 
 StatefulBatch declare_prefill_batch(OpBuilder& op, Index chunk = 0);
 /// A decode step, in the modes plain, varlen and speculative. With `slot_table`, each token may have its own slot.
 StatefulBatch declare_decode_batch(OpBuilder& op, bool slot_table);
+
+/// How many tokens of the step before this one were accepted.
+inline Index accepted(const Frame& frame, Index sequence) {
+  return accepted_tokens(frame.call().capture(), frame.call().batch(), sequence);
+}
 
 /// The steps of a long sum that must be asked for.
 void declare_accumulation(OpBuilder& op);

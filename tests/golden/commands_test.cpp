@@ -1,6 +1,7 @@
 #include "radiance/check/execute.hpp"
 #include "radiance/device/backend.hpp"
 #include "radiance/reference/catalog.hpp"
+#include "radiance/reference/structures.hpp"
 #include "samples.hpp"
 
 namespace radiance::test {
@@ -92,7 +93,7 @@ TEST_F(Golden, ShrinksDecodeToTheFaultyHead) {
       "gdn_decode key_size=128 value_size=128 key_heads=8 ratio=3 lengths=1,1,1p,1,1,1 extra_rows=2 pad_rows=zero");
   const std::string kept = shrunk(with_scaled(call, "out", {4, 1}, 16, 1.05));
   EXPECT_TRUE(mentions(kept, "sequences 4;"));
-  EXPECT_TRUE(mentions(kept, "value_heads 16;"));
+  EXPECT_TRUE(mentions(kept, "value_heads 16\n"));
   EXPECT_EQ(read_capture(small()).inputs.at("k").shape.back(), 128);
   EXPECT_TRUE(mentions(shrunk(with_error(call, "out", {7, 3, 100}, 1)), "tokens 0,7;"));
   shrunk(with_error(call, "state", {0, 23, 127, 5}, 1));

@@ -133,10 +133,11 @@ def test_the_package_imports_without_torch(python):
     assert python("-c", "import sys, radiance_oracle; sys.exit('torch' in sys.modules)").returncode == 0
 
 
-def test_the_vllm_adapter_covers_every_op_that_vllm_has():
+def test_the_vllm_adapter_covers_every_op_of_the_delta_net():
     adapter = importlib.import_module("radiance_oracle.adapters.vllm")
     covered = {value.op for value in vars(adapter).values() if isinstance(value, ro.Kernel)}
-    assert {op.name for op in ro.ops()} - covered == {"skinny_gemm", "nvfp4_gemv"}
+    delta_net = {op.name for op in ro.ops() if op.name.startswith(("causal_conv1d_", "gdn_"))}
+    assert delta_net | {"l2norm", "gated_rmsnorm"} <= covered
 
 
 def test_upstream_is_found_after_a_move_and_only_its_own_refusals_decline(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@
 #include "radiance/fixtures/rapidcheck.hpp"
 #include "radiance/reference/catalog.hpp"
 #include "radiance/reference/evaluate.hpp"
+#include "radiance/reference/structures.hpp"
 #include "radiance/reference/sums.hpp"
 #include "support.hpp"
 
@@ -108,7 +109,7 @@ RC_GTEST_PROP(Soundness, EveryF32EvaluationOfAConvolutionPasses, ()) {
         const Index at = token + tap - (taps - 1);
         const double z =
             at >= 0 ? inputs.at("x").value({sequence.tokens.begin + at, channel})
-            : sequence.has_initial_state
+            : has_history(right, n)
                 ? inputs.at("conv_state").value({source_slot(inputs.at("slot"), n, 1), channel, token + tap})
                 : 0;
         terms.push_back({static_cast<float>(z), static_cast<float>(inputs.at("weight").value({channel, tap}))});

@@ -9,6 +9,7 @@
 #include "radiance/check/execute.hpp"
 #include "radiance/check/report.hpp"
 #include "radiance/core/error.hpp"
+#include "radiance/core/usage.hpp"
 #include "radiance/golden/destination.hpp"
 #include "radiance/reference/catalog.hpp"
 
@@ -20,13 +21,17 @@ constexpr Index rotated_bytes = Index{256} << 20;
 constexpr Index most_copies = 128;
 constexpr Index rounds = 7;
 
-// What the op must read and write. Of a state pool, that is one slot per live sequence, each way.
+// What the op must read and write.
 Index bytes_moved(const Call& call) {
-  const Index live = std::ranges::count_if(call.batch().sequences, &Sequence::live);
+  const auto used_bytes = [](const Tensor& tensor, const Usage& usage) {
+    if (usage.uses.empty()) return tensor.bytes();
+    return tensor.bytes() / std::ssize(usage.uses) * std::ranges::count(usage.uses, Use::used);
+  };
   Index bytes = 0;
   for (const auto& [name, tensor] : call.capture().inputs) {
-    const bool is_state = call.op()[call.op().find_operand(name).value()].direction == Direction::state;
-    bytes += is_state ? 2 * live * tensor.bytes() / tensor.shape[0] : tensor.bytes();
+    const Operand operand = call.op().find_operand(name).value();
+    if (call.op()[operand].direction != Direction::output) bytes += used_bytes(tensor, reads_of(call, operand));
+    if (call.op()[operand].direction != Direction::input) bytes += used_bytes(tensor, writes_of(call, operand));
   }
   return bytes;
 }

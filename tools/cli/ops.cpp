@@ -22,16 +22,15 @@ std::string distinct(const std::vector<std::string>& values) {
 }
 
 void print_operands(const Op& op) {
+  constexpr std::array kinds{"input", "output", "state"};
   constexpr std::array strides{"dense", "pitched", "transposable", "any"};
   fmt::print("| Operand | Kind | Shape | Format | Strides | Meaning |\n|---|---|---|---|---|---|\n");
   for (const OperandSpec& operand : op.operands) {
     std::vector<std::string> shapes;
     shapes.reserve(operand.forms.size());
     for (const Form& form : operand.forms) shapes.push_back(to_string(op, form));
-    const char* const kind = operand.direction == Direction::output  ? "output"
-                             : operand.direction == Direction::state ? "state"
-                             : operand.optional                      ? "optional input"
-                                                                     : "input";
+    const std::string kind =
+        (operand.optional ? "optional " : "") + std::string(kinds.at(static_cast<std::size_t>(operand.direction)));
     fmt::print("| `{}` | {} | {} | {} | {} | {} |\n", operand.name, kind, join(shapes, " or "), operand.format,
                strides.at(static_cast<std::size_t>(operand.strides)), operand.doc);
   }
@@ -40,11 +39,12 @@ void print_operands(const Op& op) {
 void print_settings(const Op& op) {
   fmt::print("\n| Setting | Generated values | Meaning |\n|---|---|---|\n");
   for (const AxisSpec& axis : op.axes) {
-    if (axis.kind == AxisKind::free) fmt::print("| `{}` | {} to {} | {} |\n", axis.name, axis.min, axis.max, axis.doc);
+    if (axis.is_free())
+      fmt::print("| `{}` | {} to {}{} | {} |\n", axis.name, axis.min, axis.max,
+                 axis.rule ? ", and " + axis.rule->text : "", axis.doc);
   }
-  if (op.batch) {
-    fmt::print("| `lengths` | Up to {} sequences, of up to {} tokens | The batch |\n", op.batch->most_sequences(),
-               op.batch->longest_ever());
+  for (const SettingSpec& spec : setting_specs(op)) {
+    if (!spec.range.empty()) fmt::print("| `{}` | {} | {} |\n", spec.name, spec.range, spec.doc);
   }
   for (const ChoiceSpec& choice : op.choices)
     fmt::print("| `{}` | {} | {} |\n", choice.name, distinct(choice.values), choice.doc);
@@ -54,7 +54,7 @@ void print_settings(const Op& op) {
   }
   std::vector<std::string> derived;
   for (const AxisSpec& axis : op.axes) {
-    if (axis.kind != AxisKind::free) derived.push_back(fmt::format("`{}` ({})", axis.name, axis.doc));
+    if (!axis.is_free()) derived.push_back(fmt::format("`{}` ({})", axis.name, axis.doc));
   }
   if (!derived.empty()) fmt::print("\nOther axes: {}.\n", join(derived, "; "));
 }
@@ -77,7 +77,7 @@ void print_common(const Op& op) {
       "\n## Common to all ops\n\n| Setting | Meaning |\n|---|---|\n| `OPERAND.layout` | How the operand lies in memory "
       "|\n");
   for (const SettingSpec& spec : setting_specs(op)) {
-    const bool is_own = op.find_axis(spec.name) || op.find_param(spec.name) != nullptr ||
+    const bool is_own = !spec.range.empty() || op.find_axis(spec.name) || op.find_param(spec.name) != nullptr ||
                         std::ranges::count(op.choices, spec.name, &ChoiceSpec::name) > 0;
     if (is_own || spec.name.ends_with(".layout")) continue;
     fmt::print("| `{}` | {}{} |\n", spec.name, spec.doc, spec.values.empty() ? "" : ": " + distinct(spec.values));

@@ -9,8 +9,9 @@
 #include <cmath>
 #include <set>
 
+#include "radiance/core/cut.hpp"
 #include "radiance/core/error.hpp"
-#include "radiance/golden/cut.hpp"
+#include "radiance/core/usage.hpp"
 #include "radiance/reference/evaluate.hpp"
 
 namespace radiance::cli {
@@ -46,37 +47,13 @@ bool same_values(const Tensor& left, const Tensor& right) {
   });
 }
 
-// What a sequence hands from one call to the next: a pool, or an output with an input of the same axes.
-struct Carry {
-  Operand before;
-  Operand after;
-};
-
-std::vector<Carry> carries_of(const Op& op) {
-  std::vector<Carry> carries;
-  for (int after = 0; after < std::ssize(op.operands); ++after) {
-    const OperandSpec& output = op.operands[after];
-    if (output.is_pool()) carries.push_back({{after}, {after}});
-    if (output.direction != Direction::output || op.leading_kind(output) != AxisKind::sequences) continue;
-    for (int before = 0; before < std::ssize(op.operands); ++before) {
-      const OperandSpec& input = op.operands[before];
-      if (input.direction == Direction::input &&
-          std::ranges::equal(input.forms[0].axes, output.forms[0].axes, {}, &Axis::id, &Axis::id)) {
-        carries.push_back({{before}, {after}});
-      }
-    }
-  }
-  return carries;
-}
-
-// Rounds the reference's values for the call's only sequence into `tensor`, where the op specifies them.
+// Rounds the reference's values into a dense tensor, where the call writes the operand and the op specifies them.
 void take_reference(const Call& call, Operand operand, const Tensor& reference, const Tensor& tensor) {
-  const OperandSpec& spec = call.op()[operand];
-  const Index row = spec.direction == Direction::state ? source_slot(*call.input(spec.slots), 0, 1) : 0;
-  const Tensor destination = tensor.slice(0, row, 1);
-  const std::vector<double> values = reference.slice(0, row, 1).values();
+  const Usage usage = writes_of(call, operand);
+  const std::vector<double> values = reference.values();
   for (Index i = 0, width = tensor.element_bytes(); i < std::ssize(values); ++i) {
-    if (!std::isnan(values[i])) store_bits(destination.data + i * width, width, encode(tensor.format, values[i]));
+    if (usage.of(i) == Use::used && !std::isnan(values[i]))
+      store_bits(tensor.data + i * width, width, encode(tensor.format, values[i]));
   }
 }
 
@@ -97,7 +74,7 @@ class Shrinker {
     // Innocent sequences go even from a small call, since they only distract.
     while ((!goal_.empty() || is_large()) && cut_sequences()) {
     }
-    if (is_large() && op_.batch) attempt(cut_batch(call_, {0, sequence_count()}, all, stray()));
+    if (is_large() && call_.batch().tokens) attempt(part({0, sequence_count()}));
     while (is_large() && (cut_tokens(few_tokens) || cut_an_axis() || cut_tokens(1) || cut_sequences())) {
     }
     return {call_, verdict_, description()};
@@ -113,15 +90,16 @@ class Shrinker {
     return Place{op_.find_operand(finding->operand).value(), finding->worst->index};
   }
 
-  // Where the kernel wrote that no sequence owns.
-  std::optional<Place> stray() const {
-    return goal_.starts_with("other-slot") || goal_.starts_with("pad-row") ? worst() : std::nullopt;
+  // Keeps the worst element if that lies where the kernel was not to write.
+  Cut part(Span sequences, Span tokens = all) const {
+    std::optional<Place> stray = worst();
+    if (stray && find_signature(verdict_, goal_)->kind != writes_of(call_, stray->operand).finding) stray.reset();
+    return cut_batch(call_, {sequences, tokens, true, stray});
   }
 
   bool cut_sequences() {
-    return sequence_count() > 1 && std::ranges::any_of(halves(sequence_count()), [&](Span half) {
-             return attempt(cut_batch(call_, half, all, stray()));
-           });
+    return sequence_count() > 1 &&
+           std::ranges::any_of(halves(sequence_count()), [&](Span half) { return attempt(part(half)); });
   }
 
   // Short axes first: a whole head says more than a sliver of every head.
@@ -129,7 +107,7 @@ class Shrinker {
     std::vector<Axis> axes;
     for (int id = 0; id < std::ssize(op_.axes); ++id) {
       const AxisSpec& axis = op_.axes[id];
-      if (axis.kind == AxisKind::free && call_.sizes()[{id}] > std::max<Index>(axis.min, 1)) axes.push_back({id});
+      if (axis.is_free() && call_.sizes()[{id}] > std::max<Index>(axis.min, 1)) axes.push_back({id});
     }
     std::ranges::stable_sort(axes, {}, [&](Axis axis) { return call_.sizes()[axis]; });
     return std::ranges::any_of(axes, [&](Axis axis) {
@@ -141,33 +119,34 @@ class Shrinker {
   bool cut_tokens(Index fewest) {
     if (sequence_count() != 1 || call_.batch().sequences[0].tokens.count <= fewest) return false;
     const auto [early, late] = halves(call_.batch().sequences[0].tokens.count);
-    const Cut head = cut_batch(call_, {0, 1}, early, stray());
+    const Cut head = part({0, 1}, early);
     const std::vector<Carry> carries = call_.batch().sequences[0].live() ? carries_of(op_) : std::vector<Carry>();
     if (attempt(head, carries)) return true;
     // The kernel's own rounding in the early tokens is no part of the late call's allowance. So that it is not mistaken
     // for the fault, the late half must hold the worst element.
     const std::optional<Place> place = worst();
-    if (place && op_.leading_kind(op_[place->operand]) == AxisKind::tokens && place->index[0] < late.begin)
-      return false;
+    const std::optional<Index> tokens = place ? call_.form(place->operand).find(*call_.batch().tokens) : std::nullopt;
+    if (tokens && place->index[*tokens] < late.begin) return false;
     std::vector<Carry> innocent = carries;
     std::erase_if(innocent, [&](const Carry& carry) { return goal_.ends_with(" " + op_[carry.after].name); });
-    return attempt(cut_batch(call_, {0, 1}, late, stray()), innocent, carries.empty() ? nullptr : &head);
+    return attempt(part({0, 1}, late), innocent, carries.empty() ? nullptr : &head);
   }
 
   // Starts `capture` from the state that the reference reaches at the end of `head`.
   void resume_after(const Cut& head, Capture& capture, std::set<std::string>& computed) const {
     const Call early(op_, apply(call_, head));
-    const Tensors reached = evaluate(early, recipe_).mid;
+    Tensors reached = evaluate(early, recipe_).mid;
     for (const auto& [before, after] : carries_of(op_)) {
-      const Tensor& values = reached.at(op_[after].name);
+      Tensor& values = reached.at(op_[after].name);
       if (before.id == after.id) {
-        take_reference(early, after, values, capture.inputs.at(op_[before].name));
+        take_reference(early, after, values, *early.input(before));
+        values = *early.input(before);
       } else {
-        capture.inputs[op_[before].name] = Tensor::from_values(Format::f32, values.shape, values.values());
+        values = Tensor::from_values(Format::f32, values.shape, values.values());
       }
       computed.insert("inputs/" + op_[before].name);
     }
-    if (const auto flag = op_.find_operand(Role::has_initial_state)) capture.inputs.at(op_[*flag].name).set({0}, 1);
+    resume(early, reached, capture);
   }
 
   // `replaced` are the outputs that take the reference's values, since the recording has none for this cut.
@@ -197,6 +176,9 @@ class Shrinker {
     return true;
   } catch (const InputError&) {
     // The op does not take these sizes.
+    return false;
+  } catch (const Decline&) {
+    // The sequence cannot go on from this cut.
     return false;
   }
 

@@ -1,6 +1,5 @@
 #include "conv.hpp"
 
-#include "../ops.hpp"
 #include "radiance/reference/elementwise.hpp"
 
 namespace radiance::ops {
@@ -26,12 +25,12 @@ Op conv_op(OpBuilder& op, const StatefulBatch& batch) {
   op.step({"narrow-before-activation", "the sum is rounded to the output's format before the activation"});
   op->recipes = {"plain", "round-products", "cast-to-state", "cast-to-state+round-products"};
   op->propagates_nan = true;
-  const std::optional<Operand> num_accepted = op->find_operand(Role::num_accepted);
+  const std::optional<Operand> num_accepted = op->find_operand("num_accepted");
   op->preset = [decodes = num_accepted.has_value()](const Model& model, Index tokens) {
     Settings settings = Conv::preset(model);
     settings.insert(
         {{"activation", "silu"}, {"lengths", decodes ? decode_step.at("lengths") : std::to_string(tokens)}});
-    return pinned({{"channels", model.conv_channels()}}, settings);
+    return pinned({{"channels", model.at("conv_channels")}}, settings);
   };
   return op.reference([=](Frame& frame) {
     constexpr Index tile_channels = 256;
@@ -81,8 +80,8 @@ Conv Conv::declare(OpBuilder& op, const StatefulBatch& batch, Operand slot, Axis
   conv.weight =
       op.input("weight", "The last tap meets the current token", {channels, taps}, "weight_dtype", fills::weight(0.5));
   conv.bias = op.optional(op.input("bias", "Added to each sum", {channels}, "weight_dtype", fills::weight(0.5)));
-  conv.state = op.state("conv_state", "Earlier inputs, oldest first", slot, {channels, columns}, "conv_state_dtype",
-                        fills::activation());
+  conv.state = declare_pool(op, "conv_state", "Earlier inputs, oldest first", slot, {channels, columns},
+                            "conv_state_dtype", fills::activation());
   op[conv.weight].strides = op[conv.state].strides = Strides::transposed;
   op.step({"round-products", "each product is rounded to 16 bits before it is added, as in vLLM"});
   op.step({"cast-to-state", "x and the result pass through the format of conv_state, as in vLLM",
@@ -91,8 +90,8 @@ Conv Conv::declare(OpBuilder& op, const StatefulBatch& batch, Operand slot, Axis
 }
 
 Settings Conv::preset(const Model& model) {
-  return {{"taps", std::to_string(model.taps)},
-          {"x.layout", pitch(model.qkvz_width())},
+  return {{"taps", std::to_string(model.at("taps"))},
+          {"x.layout", pitch(model.at("qkvz_width"))},
           {"conv_state.layout", "transposed"},
           {"conv_state_dtype", "dtype"},
           {"weight_dtype", "dtype"},
@@ -115,8 +114,8 @@ Balls Conv::window(const Frame& f, Index n, Span tokens, Span channel_span) cons
   Balls fresh = f.load(x(Span{first, tokens.end() - first}, channel_span));
   if (input_format(f, *this) != f.format(x)) fresh = f.narrow(fresh, f.format(state));
   if (old == 0) return fresh;
-  if (!sequence.has_initial_state) return stack(Balls::filled(old, channel_span.count, 0), fresh);
-  const Span columns{sequence.accepted - 1 + history - old, old};
+  if (!has_history(f.call(), n)) return stack(Balls::filled(old, channel_span.count, 0), fresh);
+  const Span columns{accepted(f, n) - 1 + history - old, old};
   return stack(f.load(state(source_slot(f.input(slot), n, 1), channel_span, columns).transposed()), fresh);
 }
 
@@ -133,8 +132,8 @@ void Conv::expect_states(Frame& frame, bool speculative) const {
     const Index fresh = std::min(kept, length);
     const Index old = kept - fresh;
     const auto columns = [&](Index begin, Index count) { return state(place, all, Span{begin, count}).transposed(); };
-    if (sequence.has_initial_state) {
-      f.expect_copy(columns(0, old), columns(sequence.accepted - 1 + history - old, old));
+    if (has_history(f.call(), n)) {
+      f.expect_copy(columns(0, old), columns(accepted(f, n) - 1 + history - old, old));
     } else {
       f.expect_zeros(columns(0, old));
     }

@@ -46,8 +46,7 @@ Operand Chunked::final_state() const {
 }
 
 std::vector<Axis> Chunked::snapshots() const {
-  const Axis chunks = op.axis({"chunks", "chunk", "the chunks of 64 that cu_seqlens gives", AxisKind::chunks, 0});
-  return {chunks, heads.value_heads, heads.value_size, heads.key_size};
+  return {declare_chunks(op, batch), heads.value_heads, heads.value_size, heads.key_size};
 }
 
 }  // namespace radiance::ops

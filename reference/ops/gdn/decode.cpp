@@ -1,4 +1,3 @@
-#include "../ops.hpp"
 #include "fills.hpp"
 #include "gdn.hpp"
 
@@ -55,8 +54,9 @@ Balls Recurrence::step(const HeadInputs& inputs, Index token) {
 Decode Decode::declare(OpBuilder& op, const StatefulBatch& batch, const Heads& heads) {
   op.choice({"state_dtype", "The format of state", {"f32", "f32", "dtype"}});
   Decode decode{.heads = heads, .gates = Gates::declare(op, batch.tokens, heads.value_heads), .slot = batch.slot};
-  decode.state = op.state("state", "One matrix per value head, keys fastest", batch.slot,
-                          {heads.value_heads, heads.value_size, heads.key_size}, "state_dtype", fills::moderate(0.25));
+  decode.state =
+      declare_pool(op, "state", "One matrix per value head, keys fastest", batch.slot,
+                   {heads.value_heads, heads.value_size, heads.key_size}, "state_dtype", fills::moderate(0.25));
   decode.out = op.output("out", "What each query reads", {batch.tokens, heads.value_heads, heads.value_size}, "dtype");
   decode.scale = declare_scale(op, heads.key_size);
   decode.l2norm = op.param({.name = "l2norm",
@@ -88,7 +88,7 @@ void Decode::expect(Frame& frame, const Source& source) const {
     inputs.g = gates.g(f, sequence.tokens, {head, 1});
     inputs.beta = gates.beta(f, sequence.tokens, {head, 1});
 
-    Recurrence recurrence(f.load(state(source_slot(f.input(slot), n, sequence.accepted), head, all, all)));
+    Recurrence recurrence(f.load(state(source_slot(f.input(slot), n, accepted(f, n)), head, all, all)));
     for (Index token = 0; token < sequence.tokens.count; ++token) {
       f.expect(out(sequence.tokens.begin + token, head, all), recurrence.step(inputs, token));
       if (f.uses("narrow-state"))
@@ -125,7 +125,7 @@ Op gdn_decode() {
   op->preset = [declared = op.declared()](const Model& model, Index) {
     Settings settings = Gates::preset(model);
     settings.insert({*decode_step.begin(), {"state_dtype", "f32"}, {"l2norm", "1"}, {"scale", "auto"}});
-    for (const char* name : {"q.layout", "k.layout", "v.layout"}) settings[name] = pitch(model.qkvz_width());
+    for (const char* name : {"q.layout", "k.layout", "v.layout"}) settings[name] = pitch(model.at("qkvz_width"));
     return head_preset(declared, model, settings);
   };
   return op.reference([=](Frame& frame) {

@@ -1,6 +1,5 @@
 // Launches that fuse several stages. Their references compose the stages' own.
 #include "../conv/conv.hpp"
-#include "../ops.hpp"
 #include "fills.hpp"
 #include "gdn.hpp"
 #include "radiance/reference/elementwise.hpp"
@@ -107,9 +106,9 @@ Op gdn_fused_update() {
   OpBuilder op("gdn_fused_update", "A whole decode step of the layer's core, in one launch.",
                "(q, k, v) = causal_conv1d_update(x) with silu, split by channel\nout = gdn_decode(q, k, v, a, b)");
   const StatefulBatch batch = declare_decode_batch(op, true);
-  const Projection projection = Projection::declare(op, batch, op.slot_index("conv_slot", {{{batch.sequences}}}));
+  const Projection projection = Projection::declare(op, batch, declare_slots(op, batch, {"conv_slot"}));
   const Decode decode = Decode::declare(op, batch, projection.heads);
-  const Operand num_accepted = op->find_operand(Role::num_accepted).value();
+  const Operand num_accepted = op->find_operand("num_accepted").value();
   // The layer always normalises here: keys straight out of a convolution would make the recurrence diverge.
   op->params[decode.l2norm.id] = {.name = "l2norm",
                                   .doc = "q and k are always normalised, with eps 1e-6",

@@ -25,20 +25,21 @@ Axis declare_value_heads(OpBuilder& op) {
 }
 
 Narrowing head_preset(const Op& op, const Model& model, const Settings& more) {
-  std::map<std::string, Index> sizes{{"key_size", model.head_size},
-                                     {"value_size", model.head_size},
-                                     {"key_heads", model.key_heads},
-                                     {"ratio", model.value_heads / model.key_heads},
-                                     {"value_heads", model.value_heads}};
+  std::map<std::string, Index> sizes{{"key_size", model.at("head_size")},
+                                     {"value_size", model.at("head_size")},
+                                     {"key_heads", model.at("key_heads")},
+                                     {"ratio", model.at("value_heads") / model.at("key_heads")},
+                                     {"value_heads", model.at("value_heads")}};
   std::erase_if(sizes, [&](const auto& size) {
     const auto axis = op.find_axis(size.first);
-    return !axis || op[*axis].kind != AxisKind::free;
+    return !axis || !op[*axis].is_free();
   });
   return pinned(sizes, more);
 }
 
 PackedBatch declare_chunked_batch(OpBuilder& op) {
-  return op.packed({.longest = 330, .edges = {16, 64, 64, 128, 128, 192}, .chunk = chunk_tokens, .extreme = 4200});
+  return declare_ragged(op,
+                        {.longest = 330, .edges = {16, 64, 64, 128, 128, 192}, .chunk = chunk_tokens, .extreme = 4200});
 }
 
 void declare_prefill_preset(OpBuilder& op) {
@@ -68,8 +69,8 @@ Gates Gates::declare(OpBuilder& op, Axis tokens, Axis value_heads) {
 }
 
 Settings Gates::preset(const Model& model) {
-  const std::string width = pitch(2 * model.value_heads);
-  return {{"a.layout", width + ",offset:" + std::to_string(model.value_heads)},
+  const std::string width = pitch(2 * model.at("value_heads"));
+  return {{"a.layout", width + ",offset:" + std::to_string(model.at("value_heads"))},
           {"b.layout", width},
           {"dt_bias_dtype", "dtype"}};
 }

@@ -1,4 +1,3 @@
-#include "../ops.hpp"
 #include "chunked.hpp"
 #include "fills.hpp"
 

@@ -1,5 +1,4 @@
 // The stages of the chunked delta rule. Each is bounded from its own observed inputs. i and j are places in a chunk.
-#include "../ops.hpp"
 #include "chunked.hpp"
 #include "fills.hpp"
 
@@ -173,6 +172,7 @@ Op gdn_chunk_h() {
   op.step({"narrow-state", "the state is carried in the format of h"});
   op->recipes = {"narrow-operands", "narrow-operands+decay-keys", "plain"};
   return op.reference([=](Frame& frame) {
+    const std::vector<Index> firsts = first_chunks(frame.call().batch());
     frame.parallel(std::ssize(frame.sequences()) * frame[heads.value_heads], [&](Frame& f, Index task) {
       const Index n = task / f[heads.value_heads];
       const Index head = task % f[heads.value_heads];
@@ -182,11 +182,11 @@ Op gdn_chunk_h() {
                                    : Balls::filled(f[heads.value_size], f[heads.key_size], 0);
       for (Index c = 0; c * chunk_tokens < sequence.tokens.count; ++c) {
         const Span tokens = piece_of(sequence.tokens, c, chunk_tokens);
-        const Region snapshot = h(sequence.first_chunk + c, head, all, all);
+        const Region snapshot = h(firsts[n] + c, head, all, all);
         f.need_soon({v_new(tokens, head, all), k(tokens, head / f[heads.ratio], all)});
         if (tokens.end() < sequence.tokens.end()) {
           const Span next = piece_of(sequence.tokens, c + 1, chunk_tokens);
-          f.need_soon({h(sequence.first_chunk + c + 1, head, all, all), u(next, head, all), w(next, head, all)});
+          f.need_soon({h(firsts[n] + c + 1, head, all, all), u(next, head, all), w(next, head, all)});
         }
         f.expect(snapshot, state);
         // The chunk restarts from the kernel's own snapshot, so no radius feeds back and none can grow without bound.
@@ -235,9 +235,10 @@ Op gdn_chunk_o() {
     // A small call gains little from a first pass, and keeps its exact figures. So does an f32 output.
     const bool screens =
         frame.effort() == Effort::screen && frame.input(v).size() >= 1 << 16 && frame.format(out) != Format::f32;
+    const std::vector<Index> firsts = first_chunks(frame.call().batch());
     for_chunks(frame, heads.key_heads, [&](Frame& f, const Stretch& chunk, Index key_head) {
       const Balls queries = f.load(q(chunk.tokens, key_head, all));
-      const Index snapshot = f.sequences()[chunk.sequence].first_chunk + chunk.index;
+      const Index snapshot = firsts[chunk.sequence] + chunk.index;
       Balls products = lower_products(queries, f.load(k(chunk.tokens, key_head, all)));
       if (scales_first) products = products * factor;
       for (Index head = key_head * f[heads.ratio]; head < (key_head + 1) * f[heads.ratio]; ++head) {

@@ -1,5 +1,4 @@
 #include "../common.hpp"
-#include "../ops.hpp"
 
 namespace radiance::ops {
 namespace {
@@ -100,12 +99,14 @@ Op nvfp4_gemv() {
   const Operand sfb = op.input("sfb", "Scales of b", {}, "e4m3fn", fill_scales(std::nullopt, blocks));
   op[sfa].forms = {{{batches, sfa_bytes}, blocked}, {{batches, m, blocks}, linear}};
   op[sfb].forms = {{{batches, sfb_bytes}, blocked}, {{batches, blocks}, linear}};
+  op[sfa].strides = op[sfb].strides = Strides::pitched;
   const Operand out = op.output("out", "The products", {batches, m}, "f16");
   declare_accumulation(op);
   op->propagates_nan = true;
   op->preset = [](const Model& model, Index) {
-    return Narrowing{
-        {"batches", {"1"}}, {"m", {std::to_string(model.qkvz_width())}}, {"k", {std::to_string(model.hidden)}}};
+    return Narrowing{{"batches", {"1"}},
+                     {"m", {std::to_string(model.at("qkvz_width"))}},
+                     {"k", {std::to_string(model.at("hidden"))}}};
   };
   return op.reference([=](Frame& frame) {
     constexpr Index tile = 16;

@@ -1,5 +1,4 @@
 #include "../common.hpp"
-#include "../ops.hpp"
 
 namespace radiance::ops {
 
@@ -27,7 +26,7 @@ Op skinny_gemm() {
   op->propagates_nan = true;
   op->work = [=](const Sizes& s) { return s[m] * s[n] * s[k] / 16; };
   op->preset = [](const Model& model, Index) {
-    return pinned({{"m", 12}, {"n", 2 * model.value_heads}, {"k", model.hidden}}, {{"bias", "no"}});
+    return pinned({{"m", 12}, {"n", 2 * model.at("value_heads")}, {"k", model.at("hidden")}}, {{"bias", "no"}});
   };
   return op.reference([=](Frame& frame) {
     constexpr Index tile_tokens = 64;

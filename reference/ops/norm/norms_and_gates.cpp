@@ -1,6 +1,5 @@
 // The small ops around the delta rule: its gates and its two norms.
 #include "../gdn/gdn.hpp"
-#include "../ops.hpp"
 #include "radiance/reference/elementwise.hpp"
 
 namespace radiance::ops {
@@ -15,8 +14,8 @@ Rows declare_rows(OpBuilder& op, bool per_value_head) {
   declare_dtype(op);
   op->propagates_nan = true;
   op->preset = [=](const Model& model, Index tokens) {
-    const Index heads = per_value_head ? model.value_heads : model.key_heads;
-    return pinned({{"rows", tokens * heads}, {"channels", model.head_size}}, {{"eps", "1e-06"}});
+    const Index heads = per_value_head ? model.at("value_heads") : model.at("key_heads");
+    return pinned({{"rows", tokens * heads}, {"channels", model.at("head_size")}}, {{"eps", "1e-06"}});
   };
   return {op.axis({.name = "rows",
                    .item = "row",
@@ -74,7 +73,7 @@ Op gdn_gating() {
   const Operand beta = op.output("beta", "The write strength", {tokens, heads}, "beta_dtype");
   op->recipes = {"plain", "narrow-beta"};
   op->preset = [](const Model& model, Index length) {
-    return pinned({{"tokens", length}, {"value_heads", model.value_heads}}, Gates::preset(model));
+    return pinned({{"tokens", length}, {"value_heads", model.at("value_heads")}}, Gates::preset(model));
   };
   return op.reference([=](Frame& frame) {
     const Index height = tile_height(frame[heads]);

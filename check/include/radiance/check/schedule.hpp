@@ -2,6 +2,7 @@
 #pragma once
 
 #include "radiance/fixtures/case.hpp"
+#include "radiance/reference/lengths.hpp"
 
 namespace radiance {
 

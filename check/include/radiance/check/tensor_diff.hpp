@@ -1,6 +1,7 @@
 #pragma once
 
 #include "radiance/check/verdict.hpp"
+#include "radiance/core/usage.hpp"
 
 namespace radiance {
 
@@ -42,9 +43,8 @@ struct CompareOptions {
   bool detail = false;
 };
 
-/// Positions of the first axis that are marked in `ignored` are left out. The result does not depend on the thread
-/// count.
+/// Elements that are free in `usage` are left out. The result does not depend on the thread count.
 Difference compare_tensors(const Tensor& left, const Tensor& right, const CompareOptions& options = {},
-                           const std::vector<bool>& ignored = {});
+                           const Usage& usage = {});
 
 }  // namespace radiance

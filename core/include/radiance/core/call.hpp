@@ -1,6 +1,7 @@
 #pragma once
 
 #include "radiance/core/batch.hpp"
+#include "radiance/core/capture.hpp"
 
 namespace radiance {
 
@@ -24,14 +25,14 @@ class Call {
   const Tensor* input(Operand operand) const;
   const Tensor* output(Operand operand) const;
   const Form& form(Operand operand) const { return *forms_[operand.id]; }
+  Shape shape(Operand operand) const { return shape_of(form(operand), sizes_); }
   /// The parameter's value, or `fallback` if the op has no such parameter.
   std::string param_or(std::string_view name, std::string_view fallback) const;
 
  private:
   void bind_params();
   void bind_shapes();
-  void bind_batch();
-  void complete_sizes();
+  void complete_sizes(const Shape& in_shapes);
   void check_indices() const;
 
   std::shared_ptr<const Op> op_;
@@ -40,6 +41,11 @@ class Call {
   Batch batch_;
   std::vector<const Form*> forms_;
 };
+
+/// The size of an axis that is in no shape, until something else gives it one.
+inline constexpr Index unknown_size = -1;
+/// Throws an InputError if an axis breaks its rule.
+void check_rules(const Op& op, const Sizes& sizes);
 
 /// The canonical text of a parameter's value. Throws an InputError if it is not one that the parameter can take.
 std::string canonical_value(const ParamSpec& param, std::string_view text);

@@ -14,6 +14,7 @@ namespace radiance {
 
 class Call;
 class Frame;
+class Structure;
 
 /// Handles into an Op. They are small values, so a misspelt name is a compile error.
 struct Axis {
@@ -26,27 +27,23 @@ struct Param {
 /// The value of each axis of an op.
 struct Sizes {
   std::vector<Index> values;
+  Settings params;  ///< Of the call, for the formulas that depend on one.
 
   Index operator[](Axis axis) const { return values[axis.id]; }
 };
 using Formula = std::function<Index(const Sizes&)>;
 
-enum class AxisKind : std::uint8_t {
-  free,       ///< Drawn by the generator, and a setting of the case line.
-  derived,    ///< A formula of earlier axes.
-  tokens,     ///< Rows of a packed batch, pad rows included.
-  sequences,  ///< Sequences of the batch, padded ones included.
-  chunks,     ///< Chunks of all sequences.
-  window,     ///< Tokens that a speculative step can roll back over; 1 without num_accepted.
-  drafts,     ///< Columns of a slot table.
-  slots,      ///< Slots of a state pool.
+/// Ties a free axis to other free axes, or to parameters.
+struct AxisRule {
+  std::string text;  ///< What the size must be: "at most experts".
+  Formula nearest;   ///< The allowed size that is closest to the present one.
 };
 
+/// An axis is derived from others, or owned by a structure, or else free: a setting of the case line.
 struct AxisSpec {
   std::string name;
   std::string item;  ///< What a report calls one position: "channel".
   std::string doc;
-  AxisKind kind = AxisKind::free;
   Index min = 1;  ///< Binds every call, as does `multiple`.
   Index max = 1;  ///< Binds the generator only.
   Index multiple = 1;
@@ -56,6 +53,10 @@ struct AxisSpec {
   Formula infer;             ///< Recovers an axis that appears in no shape from those that do.
   /// Of a derived axis that packs others: its pieces end to end, each in C order.
   std::vector<std::vector<Axis>> parts;
+  std::optional<AxisRule> rule;  ///< Binds every call.
+  const Structure* owner = nullptr;
+
+  bool is_free() const { return !formula && owner == nullptr; }
 };
 
 /// Holds when `setting` has one of `values`, or when no setting is named.
@@ -68,13 +69,13 @@ struct Condition {
 struct Form {
   std::vector<Axis> axes;
   Condition when;
+
+  /// Where the axis is in the shape, if it is.
+  std::optional<Index> find(Axis axis) const;
 };
 
 /// A state is updated in place, so a call has it among both its inputs and its outputs.
 enum class Direction : std::uint8_t { input, output, state };
-
-/// What an index operand means to the batch.
-enum class Role : std::uint8_t { data, cu_seqlens, slot, has_initial_state, num_accepted };
 
 /// The layouts that serving gives an operand. Each includes those before it.
 enum class Strides : std::uint8_t {
@@ -108,16 +109,15 @@ struct OperandSpec {
   Strides strides = Strides::pitched;
   Fill fill;
   bool optional = false;
-  Condition present;  ///< When generated cases carry an optional operand.
-  Role role = Role::data;
-  Operand slots;  ///< Of a pool: the operand that selects its slots.
+  Condition present;                 ///< When generated cases carry an optional operand.
+  const Structure* owner = nullptr;  ///< Of an index operand that a structure draws and checks.
   /// Of an output: a value past the format's range becomes its largest, not an infinity or NaN.
   bool saturates = false;
   /// Of an integer operand: the axis whose positions it holds. An input is checked against it, and needs no fill.
   std::optional<Axis> indexes;
   bool distinct = false;  ///< Generated cases give no position of `indexes` twice.
-
-  bool is_pool() const { return slots.id >= 0; }
+  /// Of a cache: generated cases may also swap its second and third axes in memory, and leave a gap after each row.
+  bool permutes = false;
 };
 
 /// A setting of generated cases with listed values. The first is the simplest; repeats are drawn more often.
@@ -129,7 +129,8 @@ struct ChoiceSpec {
 
 enum class ParamType : std::uint8_t { word, integer, real };
 
-/// A scalar of the op. `values` are what the generator draws, the default first; a word can have no others.
+/// A scalar of the op. `values` are what the generator draws, the default first; a word has no others
+/// unless `parse` takes them.
 struct ParamSpec {
   std::string name;
   std::string doc;
@@ -137,6 +138,8 @@ struct ParamSpec {
   std::vector<std::string> values;
   std::function<double(const Sizes&)> automatic;  ///< What the value "auto" means.
   Settings synonyms;
+  /// Of free text: its usual spelling, which has no blanks. Throws an InputError if the text means nothing.
+  std::function<std::string(const std::string&)> parse;
 };
 
 /// One departure from plain arithmetic, in which everything is f32 until the output is rounded to nearest even.
@@ -147,30 +150,8 @@ struct StepSpec {
   std::function<bool(const Call&)> matters;
 };
 
-/// How the generator draws sequence lengths.
-struct BatchSpec {
-  Index longest = 1;
-  std::vector<Index> edges;
-  Index chunk = 0;    ///< Tokens per chunk, if the op works in chunks.
-  Index extreme = 0;  ///< A length past `longest` that a few cases reach, if there is one.
-
-  Index longest_ever() const { return std::max(longest, extreme); }
-  /// The most sequences in a generated batch. Servers decode far more of them at once than they prefill.
-  Index most_sequences() const { return chunk > 0 ? 270 : 1050; }
-};
-
-/// The per-rank shapes of a served model.
-struct Model {
-  std::string name;
-  Index hidden;
-  Index key_heads;
-  Index value_heads;
-  Index head_size;
-  Index taps;
-
-  Index conv_channels() const { return (2 * key_heads + value_heads) * head_size; }
-  Index qkvz_width() const { return conv_channels() + value_heads * head_size; }
-};
+/// The sizes of a served model on one rank, by name.
+using Model = std::map<std::string, Index>;
 
 /// Everything that the oracle knows of an op. Generation, shrinking, judging, file I/O and the docs all walk this.
 struct Op {
@@ -184,7 +165,9 @@ struct Op {
   std::vector<StepSpec> steps;
   /// Recipes that mainstream kernels are known to use, in the order tried. Other steps must be asked for.
   std::vector<std::string> recipes = {"plain"};
-  std::optional<BatchSpec> batch;
+  std::vector<std::shared_ptr<const Structure>> structures;
+  /// If set: throws an InputError for a call that breaks a rule which the rest of the declaration cannot state.
+  std::function<void(const Call&)> validate;
   /// Whether every right kernel gives a non-finite result where exact arithmetic does.
   bool propagates_nan = false;
   /// Work beyond touching the operands, in the same unit as one element.
@@ -196,18 +179,17 @@ struct Op {
   const OperandSpec& operator[](Operand operand) const { return operands[operand.id]; }
   const AxisSpec& operator[](Axis axis) const { return axes[axis.id]; }
   std::optional<Operand> find_operand(std::string_view wanted) const;
-  std::optional<Operand> find_operand(Role role) const;
   std::optional<Axis> find_axis(std::string_view wanted) const;
   const ParamSpec* find_param(std::string_view wanted) const;
-  /// The kind of the operand's first axis.
-  AxisKind leading_kind(const OperandSpec& operand) const {
-    return operand.forms[0].axes.empty() ? AxisKind::derived : (*this)[operand.forms[0].axes[0]].kind;
-  }
+  /// Of a pool: the structure's operand that holds positions along its first axis.
+  std::optional<Operand> table_of(const OperandSpec& pool) const;
   /// The formats that generated cases give the operand. A recorded call may use others of the same domain.
   std::vector<Format> formats_of(const OperandSpec& operand) const;
 };
 
 bool holds(const Condition& condition, const Settings& settings);
+/// The first form whose condition holds.
+const Form& form_of(const OperandSpec& operand, const Settings& settings);
 Shape shape_of(const Form& form, const Sizes& sizes);
 /// "[tokens, channels]"
 std::string to_string(const Op& op, const Form& form);

@@ -4,13 +4,6 @@
 
 namespace radiance {
 
-/// The axes and the operand that describe a packed batch.
-struct PackedBatch {
-  Axis tokens;
-  Axis sequences;
-  Operand cu_seqlens;
-};
-
 /// Declares an op. Each method adds one thing and returns its handle.
 class OpBuilder {
  public:
@@ -19,22 +12,15 @@ class OpBuilder {
   Axis axis(AxisSpec spec);
   Axis derived(std::string name, std::string item, std::string doc, Formula formula);
   Axis constant(std::string name, std::string item, Index value);
-
-  /// Sequences packed along a token axis. If `present` names a setting, cu_seqlens is optional, and without it each
-  /// sequence has one token.
-  PackedBatch packed(BatchSpec spec, const Condition& present = {});
-  /// An operand that selects slots of a state. Brings the parameters null_slot and pad_rows.
-  Operand slot_index(std::string name, std::vector<Form> forms);
+  /// Keeps one free axis from exceeding another.
+  void at_most(Axis axis, Axis limit);
 
   Operand input(std::string name, std::string doc, std::vector<Axis> axes, std::string format, Fill fill);
   Operand output(std::string name, std::string doc, std::vector<Axis> axes, std::string format);
-  /// An operand that the op reads and writes. The reference must give every element.
+  /// An operand that the op reads and writes. The reference gives every element that no structure keeps.
   Operand in_place(std::string name, std::string doc, std::vector<Axis> axes, std::string format, Fill fill);
   /// An input that holds positions along `indexed`.
   Operand index(std::string name, std::string doc, std::vector<Axis> axes, std::string format, Axis indexed);
-  /// A pool of slots, each of shape `axes`, that the op reads and writes in place.
-  Operand state(std::string name, std::string doc, Operand slots, std::vector<Axis> axes, std::string format,
-                Fill fill);
   Operand operand(OperandSpec spec);
   /// Makes an operand optional, with a yes-or-no choice of the same name for generated cases.
   Operand optional(Operand operand);

@@ -18,5 +18,7 @@ Fill activation(double scale = 1);
 Fill weight(double scale = 1);
 /// As `activation`, but hostile values stay within 2^6 of `scale`, for operands that feed a recurrence.
 Fill moderate(double scale = 1);
+/// For an operand that may have a format of one byte: there the values of `fill` become codes, and saturate.
+Fill coded(Fill fill);
 
 }  // namespace radiance::fills

@@ -60,6 +60,7 @@ class Frame {
   Frame(const Call& call, const Recipe& recipe, Sink& sink, Effort effort = Effort::exact)
       : call_(call), recipe_(recipe), sink_(sink), effort_(effort) {}
 
+  const Call& call() const { return call_; }
   Index operator[](Axis axis) const { return call_.sizes()[axis]; }
   const std::vector<Sequence>& sequences() const { return call_.batch().sequences; }
   bool has(Operand operand) const { return call_.input(operand) != nullptr; }

@@ -1,9 +1,9 @@
-#include "radiance/golden/cut.hpp"
+#include "radiance/core/cut.hpp"
 
 #include <algorithm>
-#include <set>
 
 #include "radiance/core/error.hpp"
+#include "radiance/core/structure.hpp"
 
 namespace radiance {
 namespace {
@@ -45,15 +45,6 @@ std::vector<Index> kept_of_parts(const AxisSpec& packed, const Sizes& sizes, con
   return positions;
 }
 
-int axis_of_kind(const Op& op, AxisKind kind) {
-  return static_cast<int>(std::ranges::find(op.axes, kind, &AxisSpec::kind) - op.axes.begin());
-}
-
-std::optional<Index> new_position(const std::vector<Index>& kept, Index old) {
-  const auto found = std::ranges::lower_bound(kept, old);
-  return found != kept.end() && *found == old ? std::optional(found - kept.begin()) : std::nullopt;
-}
-
 void copy_runs(const Tensor& source, const Tensor& destination, const std::vector<std::vector<Span>>& runs,
                Index axis) {
   if (axis == source.rank()) return copy_elements(source, destination);
@@ -79,34 +70,17 @@ Tensor gather(const Tensor& tensor, const Form& form, const Kept& kept) {
   return result;
 }
 
-// Keeps the slots of one pool that the sequences use, and renumbers the operand that selects them.
-void cut_pool(const Call& call, Operand pool, Span sequences, const std::optional<Place>& stray, Cut& cut) {
-  const Operand selector = call.op()[pool].slots;
-  const Tensor& slots = *call.input(selector);
-  const Index null_slot = parse_integer(call.param_or("null_slot", "0"), "null_slot");
-  const Index columns = slots.rank() == 1 ? 1 : slots.shape[1];
-  std::set<Index> used;
-  if (null_slot >= 0 && null_slot < call.input(pool)->shape[0]) used.insert(null_slot);
-  if (stray && stray->operand.id == pool.id) used.insert(stray->index[0]);
-  for (Index n = sequences.begin; n < sequences.end(); ++n) {
-    const Sequence& sequence = call.batch().sequences[n];
-    for (Index column = 0; sequence.live() && column < columns; ++column) {
-      const Index slot = source_slot(slots, n, column + 1);
-      if (slot != null_slot && (column < sequence.tokens.count || column == sequence.accepted - 1)) used.insert(slot);
-    }
+Tensor renumbered(const Tensor& indices, const Cut& cut, Axis axis) {
+  const std::vector<Index>& kept = cut.kept.at(axis.id);
+  std::vector<double> values = indices.values();
+  for (double& value : values) {
+    const auto found =
+        std::ranges::lower_bound(kept, value, {}, [](Index position) { return static_cast<double>(position); });
+    const bool stays = found != kept.end() && static_cast<double>(*found) == value;
+    if (!stays && !cut.lost.contains(axis.id)) throw InputError("the cut drops a position that an index names");
+    value = static_cast<double>(stays ? found - kept.begin() : cut.lost.at(axis.id));
   }
-  const std::vector<Index>& kept = cut.kept[call.form(pool).axes[0].id] = {used.begin(), used.end()};
-  const Index new_null = new_position(kept, null_slot).value_or(null_slot);
-  cut.params["null_slot"] = std::to_string(new_null);
-  const Tensor selected = slots.slice(0, sequences.begin, sequences.count);
-  std::vector<double> renumbered;
-  for (Index n = sequences.begin; n < sequences.end(); ++n) {
-    for (Index column = 0; column < columns; ++column) {
-      renumbered.push_back(
-          static_cast<double>(new_position(kept, source_slot(slots, n, column + 1)).value_or(new_null)));
-    }
-  }
-  cut.indices[call.op()[selector].name] = Tensor::from_values(slots.format, selected.shape, renumbered);
+  return Tensor::from_values(indices.format, indices.shape, values);
 }
 
 }  // namespace
@@ -139,42 +113,32 @@ Cut cut_axis(const Call& call, Axis axis, Span window) {
   return cut;
 }
 
-Cut cut_batch(const Call& call, Span sequences, Span tokens, const std::optional<Place>& stray) {
-  const Op& op = call.op();
-  const Batch& batch = call.batch();
+Cut cut_batch(const Call& call, const Portion& portion) {
   Cut cut;
-  append(cut.kept[axis_of_kind(op, AxisKind::sequences)], sequences.begin, sequences.end());
-  const int token_axis = axis_of_kind(op, AxisKind::tokens);
-  std::vector<Index>& rows = cut.kept[token_axis];
-  std::vector<Index> chunks;
-  std::vector<double> boundaries{0};
-  for (const Sequence& sequence : std::span(batch.sequences).subspan(sequences.begin, sequences.count)) {
-    const Index end = tokens.count < 0 ? sequence.tokens.count : std::min(tokens.end(), sequence.tokens.count);
-    append(rows, sequence.tokens.begin + tokens.begin, sequence.tokens.begin + end);
-    boundaries.push_back(static_cast<double>(rows.size()));
-    if (const Index chunk = op.batch->chunk; chunk > 0) {
-      append(chunks, sequence.first_chunk + tokens.begin / chunk, sequence.first_chunk + ceil_div(end, chunk));
-    }
-  }
-  if (const int id = axis_of_kind(op, AxisKind::chunks); id < std::ssize(op.axes)) cut.kept[id] = chunks;
-  Index pad_row = batch.sequences.empty() ? 0 : batch.sequences.back().tokens.end();
-  if (stray && call.form(stray->operand).axes[0].id == token_axis) pad_row = std::max(pad_row, stray->index[0]);
-  if (pad_row < call.sizes().values[token_axis]) rows.push_back(pad_row);
-  for (int id = 0; id < std::ssize(op.operands); ++id) {
-    const OperandSpec& spec = op.operands[id];
-    if (spec.is_pool()) cut_pool(call, {id}, sequences, stray, cut);
-    if (spec.role == Role::cu_seqlens && call.input({id}) != nullptr) {
-      cut.indices[spec.name] = Tensor::from_values(call.input({id})->format, {sequences.count + 1}, boundaries);
-    }
-  }
+  for (const auto& structure : call.op().structures) structure->cut(call, portion, cut);
   return cut;
+}
+
+std::vector<Carry> carries_of(const Op& op) {
+  std::vector<Carry> carries;
+  for (const auto& structure : op.structures) std::ranges::copy(structure->carries(op), std::back_inserter(carries));
+  return carries;
+}
+
+void resume(const Call& head, const Tensors& reached, Capture& rest) {
+  const Op& op = head.op();
+  for (const auto& [before, after] : carries_of(op)) rest.inputs[op[before].name] = reached.at(op[after].name);
+  for (const auto& structure : op.structures) structure->resume(head, rest);
 }
 
 Tensors apply(const Call& call, const Cut& cut, const Tensors& tensors) {
   Tensors result;
   for (const auto& [name, tensor] : tensors) {
-    const Form& form = call.form(call.op().find_operand(name).value());
-    result[name] = cut.indices.contains(name) ? cut.indices.at(name) : gather(tensor, form, cut.kept);
+    const Operand operand = call.op().find_operand(name).value();
+    Tensor& part = result[name] =
+        cut.indices.contains(name) ? cut.indices.at(name) : gather(tensor, call.form(operand), cut.kept);
+    const std::optional<Axis> indexed = call.op()[operand].indexes;
+    if (indexed && cut.kept.contains(indexed->id)) part = renumbered(part, cut, *indexed);
   }
   return result;
 }

@@ -11,7 +11,9 @@ using Kept = std::map<int, std::vector<Index>>;
 
 struct Cut {
   Kept kept;
-  Tensors indices;  ///< The index operands of the smaller call.
+  /// By axis id, what an index becomes if its position does not stay. Without an entry, that is an InputError.
+  std::map<int, Index> lost;
+  Tensors indices;  ///< Index operands that take more than cutting and renumbering.
   Settings params;  ///< Those that change.
 };
 
@@ -24,10 +26,25 @@ struct Place {
   Shape index;
 };
 
-/// Keeps some sequences with the slots that they use, the null slot, and one trailing pad row. If `stray` lies in
-/// another slot or trailing row, that stays too. `tokens` counts from the start of each sequence, and must begin on a
-/// chunk's edge.
-Cut cut_batch(const Call& call, Span sequences, Span tokens = all, const std::optional<Place>& stray = {});
+/// Some sequences of a batch, or some tokens of each.
+struct Portion {
+  Span sequences;
+  Span tokens = all;  ///< Counts from the start of each sequence, and begins at a multiple of the batch's step.
+  /// Whether what the sequences do not use goes too, but for a sample of it. If not, pools stay whole.
+  bool trims = false;
+  std::optional<Place> stray;  ///< Stays, even if no sequence uses it.
+};
+Cut cut_batch(const Call& call, const Portion& portion);
+
+/// What a sequence hands from one call to the next. The two are the same for a state.
+struct Carry {
+  Operand before;
+  Operand after;
+};
+std::vector<Carry> carries_of(const Op& op);
+/// Makes `rest` go on from where the only sequence of `head` ended. `reached` holds each Carry::after by name. Throws
+/// Decline if the op cannot do that.
+void resume(const Call& head, const Tensors& reached, Capture& rest);
 
 /// Cuts tensors that are named and shaped like the call's operands.
 Tensors apply(const Call& call, const Cut& cut, const Tensors& tensors);

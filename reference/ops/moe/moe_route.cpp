@@ -1,0 +1,99 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "../common.hpp"
+
+namespace radiance::ops {
+namespace {
+
+// Makes the logit of rank `rank` tie with the next one, counting from 0 at the largest.
+void tie(std::span<double> row, Index rank) {
+  if (rank + 1 >= std::ssize(row)) return;
+  std::vector<Index> order(row.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](Index expert) { return row[expert]; });
+  row[order[rank + 1]] = row[order[rank]];
+}
+
+void make_hostile(Draw& draw, std::span<double> row, Index k) {
+  Random& random = draw.random;
+  // The first row stays finite, so that some output always tells right from wrong.
+  switch (random.between(0, draw.index[0] == 0 ? 4 : 6)) {
+    case 0:
+      return tie(row, 0);
+    case 1:
+      return tie(row, k - 1);
+    case 2:
+      return std::fill(row.begin(), row.end(), row[0]);
+    case 3:
+      row[random.between(0, std::ssize(row) - 1)] = 100;
+      return;
+    case 4:
+      // Unequal logits whose scores saturate, and so tie.
+      for (double& logit : row) logit *= 20;
+      return;
+    default:
+      const double special = random.chance(0.5) ? NAN : -HUGE_VAL;
+      const double share = random.pick<double>({0.1, 0.9, 1});
+      for (double& logit : row) logit = random.chance(share) ? special : logit;
+  }
+}
+
+Fill fill_logits(Axis k) {
+  return [=](Draw& draw, std::span<double> row) {
+    const fills::Regime regime = fills::regime(draw);
+    for (double& logit : row)
+      logit = regime == fills::Regime::exact ? static_cast<double>(draw.random.between(-15, 15)) / 4
+                                             : 2 * draw.random.normal();
+    if (regime == fills::Regime::hostile) make_hostile(draw, row, draw.sizes[k]);
+  };
+}
+
+// As large as the gaps between the leading scores, so that it changes the ranking but does not make it.
+void fill_bias(Draw& draw, std::span<double> row) {
+  const double size =
+      draw.settings.at("scoring") == "sigmoid" ? 0.1 : std::min(0.1, 4 / static_cast<double>(row.size()));
+  for (double& value : row) value = size * draw.random.normal();
+}
+
+}  // namespace
+
+Op moe_route() {
+  OpBuilder op("moe_route", "Chooses each token's experts, and weighs them.",
+               "score = softmax(logits), or sigmoid(logits);  ids = the k largest of score + bias, in any order\n"
+               "weights = score[ids];  with renormalize, over their sum");
+  declare_dtype(op);
+  const Axis tokens =
+      op.axis({.name = "tokens", .item = "token", .doc = "rows", .max = 70000, .edges = {4, 16, 32, 128, 1024}});
+  const Axis experts = op.axis({.name = "experts",
+                                .item = "expert",
+                                .doc = "E",
+                                .max = 1024,
+                                .edges = {8, 16, 32, 64, 128, 160, 256, 256, 384, 512},
+                                .on_edge = 0.7});
+  const Axis k = op.axis({.name = "k",
+                          .item = "choice",
+                          .doc = "experts per token",
+                          .max = 16,
+                          .edges = {1, 2, 4, 6, 8, 8, 10},
+                          .on_edge = 0.7});
+  op.at_most(k, experts);
+  op.input("logits", "The router's projection", {tokens, experts}, "dtype", fill_logits(k));
+  op.optional(op.input("bias", "Moves the choice, but not the weights", {experts}, "f32", fill_bias));
+  op[op.output("ids", "The chosen experts, all different", {tokens, k}, "i32")].indexes = experts;
+  op.output("weights", "The weight of each", {tokens, k}, "f32");
+  op.param({"scoring", "Turns logits into scores", ParamType::word, {"softmax", "sigmoid"}});
+  op.param({.name = "renormalize",
+            .doc = "Whether each token's weights add up to 1",
+            .values = {"1", "0"},
+            .synonyms = {{"true", "1"}, {"false", "0"}}});
+  op->preset = [](const Model& model, Index length) {
+    if (!model.contains("experts")) return Narrowing();
+    return pinned({{"tokens", length}, {"experts", model.at("experts")}, {"k", model.at("experts_per_token")}},
+                  {{"scoring", "softmax"}, {"renormalize", "1"}, {"bias", "no"}});
+  };
+  return op.declared();
+}
+
+}  // namespace radiance::ops
