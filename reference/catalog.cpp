@@ -29,11 +29,25 @@ struct Entry {
 
 static std::vector<Entry>& catalog() {
   static std::vector<Entry> entries{
-      BUILT_IN(causal_conv1d_prefill),  //
-      BUILT_IN(causal_conv1d_update),  BUILT_IN(skinny_gemm),   BUILT_IN(gdn_gating),       BUILT_IN(l2norm),
-      BUILT_IN(gated_rmsnorm),         BUILT_IN(gdn_decode),    BUILT_IN(gdn_cumsum),       BUILT_IN(gdn_kkt),
-      BUILT_IN(gdn_solve_tril),        BUILT_IN(gdn_wu),        BUILT_IN(gdn_chunk_h),      BUILT_IN(gdn_chunk_o),
-      BUILT_IN(gdn_prefill),           BUILT_IN(gdn_conv_prep), BUILT_IN(gdn_fused_update), BUILT_IN(nvfp4_gemv),
+      // clang-format off
+      BUILT_IN(causal_conv1d_prefill),
+      BUILT_IN(causal_conv1d_update),
+      BUILT_IN(skinny_gemm),
+      BUILT_IN(gdn_gating),
+      BUILT_IN(l2norm),
+      BUILT_IN(gated_rmsnorm),
+      BUILT_IN(gdn_decode),
+      BUILT_IN(gdn_cumsum),
+      BUILT_IN(gdn_kkt),
+      BUILT_IN(gdn_solve_tril),
+      BUILT_IN(gdn_wu),
+      BUILT_IN(gdn_chunk_h),
+      BUILT_IN(gdn_chunk_o),
+      BUILT_IN(gdn_prefill),
+      BUILT_IN(gdn_conv_prep),
+      BUILT_IN(gdn_fused_update),
+      BUILT_IN(nvfp4_gemv),
+      // clang-format on
   };
   return entries;
 }

@@ -237,8 +237,10 @@ class PagedCache final : public Structure {
                      [&](std::vector<SequencePlan>& drawn) { drawn[0].cached = std::max(drawn[0].cached, cached); });
     };
     const auto halve = [&drawing](std::vector<SequencePlan>& drawn) {
-      Index& most = std::ranges::max_element(drawn, {}, &SequencePlan::cached)->cached;
-      most = draw_context(drawing.random, most / 2);
+      // Like sequences stay alike, so that a crowd's line stays short.
+      const Index most = std::ranges::max(drawn, {}, &SequencePlan::cached).cached;
+      const Index less = draw_context(drawing.random, most / 2);
+      for (SequencePlan& sequence : drawn) sequence.cached = sequence.cached == most ? less : sequence.cached;
     };
     const auto stretch = [&drawing, raise] {
       raise(longest_context - drawing.random.between(0, longest_context / 64));
