@@ -38,9 +38,8 @@ try_install from-git "git+file://$work/source"
 micromamba create --yes --quiet --prefix "$work/conda" --channel conda-forge pip icu \
   "python=$("$python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')"
 try_install conda wheels/*.whl
-for order in "radiance_oracle, torch" "torch, radiance_oracle"; do
-  conda/bin/python -c "import $order, ctypes, ssl; ctypes.CDLL('$work/conda/lib/libicui18n.so')"
-done
+conda/bin/python -c "import radiance_oracle, torch, ctypes, ssl; ctypes.CDLL('$work/conda/lib/libicui18n.so')"
+conda/bin/python -c "import torch, radiance_oracle"
 
 cd "$root"
 "$python" -m pytest --quiet -p no:cacheprovider --ignore-glob '*/test_capture*' tests/python

@@ -109,9 +109,14 @@ def _in_some_worker(job: Job, kernels: Sequence[Kernel], hooks: Hooks) -> Report
                 return report.noting(f"{name} dies or hangs in a fork of this process, so a copy ran in a new one")
         return forked(job)
     try:
-        return sent(job)
+        report = sent(job)
     except NoDevice as error:
         raise NoWorkers(f"{name} cannot run in a worker ({error}). With workers=0 it runs in this process") from None
+    if report.counts["crashed"] == len(report.results):
+        return report.noting(
+            f"a copy of {name} ran in a new process. If it needs something of this one, pass workers=0"
+        )
+    return report
 
 
 def _subclasses(kind: type[BaseException]) -> Iterator[type[BaseException]]:

@@ -26,6 +26,7 @@ from .declare import Function, Kernel
 from .module_copies import ModuleCopies, is_installed
 
 _Source = tuple[str, list[str]]
+_TORCH_OP = torch._ops.OpOverloadPacket, torch._ops.OpOverload
 
 # What belongs to one process. The worker makes a new one.
 _MADE_ANEW: dict[type, Any] = {
@@ -79,12 +80,22 @@ def _jitted(kind: Any, function: types.FunctionType, source: _Source, options: d
     return kind(function, **options)
 
 
+def _uses_torch_ops(function: types.FunctionType) -> bool:
+    names = function.__code__.co_names
+    return "ops" in names or any(isinstance(function.__globals__.get(name), _TORCH_OP) for name in names)
+
+
+def _cached(function: Any, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Adds what kernels are made of: Triton functions, extensions built on the spot, and ctypes libraries."""
 
     def __init__(self, file: io.BytesIO, places: dict[int, str]) -> None:
         super().__init__(file)
         self._places = places
+        self._users = cloudpickle.list_registry_pickle_by_value()
         self.imports: set[str] = set()
         self.taken: set[str] = set()
 
@@ -98,10 +109,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _MADE_ANEW[type(value)], ()
         if type(value) is threading.local:
             return threading.local, (), vars(value)
-        if isinstance(value, types.FunctionType) and "ops" in value.__code__.co_names:
-            # What is under torch.ops was put there by some import.
+        if isinstance(value, types.FunctionType) and _uses_torch_ops(value):
+            # They were put there by some import.
             modules = [held.__name__ for held in value.__globals__.values() if isinstance(held, types.ModuleType)]
             self.imports.update({*modules, value.__module__} - {"__main__"})
+        if isinstance(value, _TORCH_OP):
+            return pkgutil.resolve_name, (f"torch:ops.{value}",)
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
+            return pkgutil.resolve_name, (value.__name__,)
+        if isinstance(value, functools._lru_cache_wrapper) and value.__module__ in {*self._users, "__main__"}:
+            return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, ctypes.CDLL):
             used = {name: symbol for name, symbol in vars(value).items() if isinstance(symbol, value._FuncPtr)}
             signatures = {name: (symbol.argtypes, symbol.restype) for name, symbol in used.items()}

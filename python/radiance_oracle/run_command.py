@@ -30,7 +30,7 @@ from .runner import run
 
 # Each kernel's process is forked from a process that has imported torch but has touched neither a GPU nor OpenMP.
 _WORKERS = multiprocessing.get_context("forkserver")
-_WORKERS.set_forkserver_preload(["torch", __name__])
+_WORKERS.set_forkserver_preload([__name__, "torch"])
 
 _RUN_OPTIONS = (
     "device",

@@ -65,6 +65,28 @@ def test_a_dropped_read_past_the_end_faults_and_is_shrunk():
     assert torch.ones(1, device="cuda").item() == 1
 
 
+def halving(**options):
+    @triton.autotune([triton.Config({}, num_warps=warps) for warps in (1, 2)], key=[], **options)
+    @triton.jit
+    def halve(out, pitch):
+        places = out + tl.program_id(0).to(tl.int64) * pitch + tl.arange(0, 128)
+        is_live = tl.arange(0, 128) < 96
+        tl.store(places, tl.load(places, is_live) * 0.5, is_live)
+
+    def tuned(call):
+        out = (plain.l2norm(call) * 2).contiguous()
+        halve[(len(out),)](out, 96)
+        return out
+
+    return tuned
+
+
+def test_an_autotuner_must_restore_what_it_changes():
+    options = {"cases": 3, "values": "ordinary", "shrink": False}
+    assert run(halving(), **options).counts["fail"] == 1
+    assert run(halving(restore_value=["out"]), **options).ok
+
+
 def test_an_offset_in_32_bits_is_caught():
     assert "pitch:" in run(lambda call: l2norm(call, "wraps"), shrink=False).failures[0].case
 

@@ -160,6 +160,7 @@ def test_refusing_every_pitch_is_not_blamed_on_32_bits():
     assert "32" not in " ".join(report.failures[0].details["notes"] + report.notes)
 
 
+@either_way
 def test_torch_compile_never_falls_back_to_eager_mode():
     def doubles(graph, _):
         return lambda *operands: [2 * result for result in graph(*operands)]
@@ -169,7 +170,7 @@ def test_torch_compile_never_falls_back_to_eager_mode():
         x = x.float()
         return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + eps) / 2
 
-    assert run(lambda call: halved_norm(call.x, call.eps), cases=12, dtype="f32", values="ordinary", workers=0).ok
+    assert run(lambda call: halved_norm(call.x, call.eps), cases=12, dtype="f32", values="ordinary", workers=1).ok
 
 
 SCRIPT = """
