@@ -113,9 +113,7 @@ def _in_some_worker(job: Job, kernels: Sequence[Kernel], hooks: Hooks) -> Report
     except NoDevice as error:
         raise NoWorkers(f"{name} cannot run in a worker ({error}). With workers=0 it runs in this process") from None
     if report.counts["crashed"] == len(report.results):
-        return report.noting(
-            f"a copy of {name} ran in a new process. If it needs something of this one, pass workers=0"
-        )
+        return report.noting(f"a copy of {name} ran in a new process. If it needs this one, pass workers=0")
     return report
 
 

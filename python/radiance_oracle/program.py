@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from . import _native
-from .report import Report
+from .report import Report, warn_under_pytest
 
 # Beside the compiled module, which an editable install keeps apart from the sources.
 PATH = Path(_native.__file__).parent / "bin" / "radiance-diff"
@@ -28,4 +28,4 @@ def check(*paths: str | os.PathLike[str], recipe: str = "", max_ulp: int | None 
     finished = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
     if not finished.stdout:
         raise _native.InputError(finished.stderr.strip())
-    return Report(finished.stdout)
+    return warn_under_pytest(Report(finished.stdout))

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import json
+import os
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from . import _native
+
+_MOST_REMARKS = 10
 
 
 class NotCheckedWarning(UserWarning):
@@ -110,3 +115,19 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<Report: {', '.join(f'{count} {status}' for status, count in self.counts.items() if count)}>"
+
+
+def warn_under_pytest(report: Report) -> Report:
+    """Pytest shows nothing else of a test that passes."""
+    if not report.ok or "PYTEST_CURRENT_TEST" not in os.environ:
+        return report
+    gaps = [f"{kernel}: not covered: {'; '.join(features)}" for kernel, features in report.not_covered.items()]
+    remarks = collections.Counter(
+        f"{result.status}: {note}" for result in report.results for note in result.details["notes"]
+    )
+    lines = [f"{count} x {remark}" for remark, count in remarks.most_common(_MOST_REMARKS)]
+    if len(remarks) > len(lines):
+        lines.append(f"and {len(remarks) - len(lines)} more")
+    for text in report.notes + gaps + ([f"notes on cases: {'; '.join(lines)}"] if lines else []):
+        warnings.warn(_native.printable(text), NotCheckedWarning, stacklevel=3)
+    return report

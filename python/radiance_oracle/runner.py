@@ -12,7 +12,7 @@ from . import _native
 from ._native import InputError
 from .declare import Function, Kernel, Values, kernel, narrowing
 from .progress import Progress
-from .report import NotCheckedWarning, Report
+from .report import Report, warn_under_pytest
 
 if TYPE_CHECKING:
     import torch
@@ -44,15 +44,6 @@ def _perform(
         return isolation.perform(isolation.Job(work, memory.find_device(device), workers, timeout), kernels, hooks)
     except isolation.NoWorkers as error:
         return Report(_native.single_result(kernels[0].op, kernels[0].name, "", str(error), crashed=False))
-
-
-def _warning_under_pytest(report: Report) -> Report:
-    """Pytest shows nothing else of a test that passes."""
-    if report.ok and "PYTEST_CURRENT_TEST" in os.environ:
-        gaps = [f"{name}: not covered: {'; '.join(features)}" for name, features in report.not_covered.items()]
-        for text in report.notes + gaps:
-            warnings.warn(_native.printable(text), NotCheckedWarning, stacklevel=3)
-    return report
 
 
 def run(
@@ -133,7 +124,7 @@ def run(
         return session.run(_native.CaseChoice(**choice), max_ulp, rerun_command, folder, *hooks)
 
     with contextlib.closing(Progress(kernels[0].name, enabled=progress)) as shown:
-        return _warning_under_pytest(_perform(work, kernels, device, workers, timeout, [on_case or str, shown]))
+        return warn_under_pytest(_perform(work, kernels, device, workers, timeout, [on_case or str, shown]))
 
 
 def assert_correct(op: str, function: Function, **options: Any) -> Report:
@@ -170,7 +161,7 @@ def replay(
     kernels = [kernel(op, recipe=recipe)(function)]
     # One is enough, since files are replayed in order.
     workers = 1 if workers is None else workers
-    return _warning_under_pytest(_perform(lambda session, _: session.replay(names), kernels, device, workers, timeout))
+    return warn_under_pytest(_perform(lambda session, _: session.replay(names), kernels, device, workers, timeout))
 
 
 def record(

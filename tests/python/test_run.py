@@ -194,6 +194,7 @@ def test_what_was_not_checked_reaches_the_warnings():
     assert report.counts["pass"] > 15
     assert "further cases were drawn" in str(caught[0].message)
     assert "dtype=f16" in str(caught[1].message).partition("not covered")[2]
+    assert "declined: bf16 only" in str(caught[2].message)
 
 
 def test_same_bits():
