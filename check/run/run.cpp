@@ -47,9 +47,11 @@ class Campaign {
     } else {
       run_series(std::ssize(run_.only), [&](Index place) { return run_.only[place]; }, true);
     }
-    if (report_.results.size() > before) return;
-    const char* const cause = workers_.has_lost_device() ? "an earlier kernel left the device unusable"
-                                                         : "no case falls to this run or shard";
+    // A shard that is beyond the last case shows nothing at all, and must add nothing to a merge.
+    const bool is_left_to_other_shards = options_.shard.index > 1 && shard_size(options_) == 0;
+    if (report_.results.size() > before || is_left_to_other_shards) return;
+    const char* const cause =
+        workers_.has_lost_device() ? "an earlier kernel left the device unusable" : "no case was asked for";
     report_.results.push_back({op_.name, name_, "", false, {.status = Status::declined, .notes = {cause}}});
   }
 

@@ -71,10 +71,9 @@ TEST(Declines, FurtherCasesAreDrawnAndShardsShareThem) {
 }
 
 TEST(Declines, AKernelWithoutACaseIsStillListed) {
-  RunOptions options = quickly(1);
-  options.shard = {2, 2};
-  const Report report = run(built_in("l2norm"), options);
-  EXPECT_EQ(report.results.at(0).kernel, "l2norm");
+  const Report report =
+      run_kernels({{built_in("gdn_gating"), quickly(1)}, {built_in("l2norm"), quickly(0)}}, *emulated().device);
+  EXPECT_EQ(report.results.at(1).kernel, "l2norm");
   EXPECT_EQ(report.exit_code(), 3);
 }
 
