@@ -163,6 +163,7 @@ Call::Call(std::shared_ptr<const Op> op, Capture capture)
   check_indices();
   resolve_automatic(*op_, sizes_, capture_.params);
   if (op_->validate) op_->validate(*this);
+  if (op_->graph) capture_.graph = op_->graph(capture_);
 }
 
 const Tensor* Call::input(Operand operand) const { return find(capture_.inputs, op()[operand].name); }

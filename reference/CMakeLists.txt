@@ -1,6 +1,6 @@
 find_package(Eigen3 REQUIRED NO_MODULE)
 
-file(GLOB numerics_sources CONFIGURE_DEPENDS numerics/*.cpp)
+file(GLOB numerics_sources CONFIGURE_DEPENDS numerics/*.cpp numerics/blocks/*.cpp)
 # The envelope takes millions of short sums, in any order. No proven bound is computed in these two files.
 set_source_files_properties(numerics/envelope.cpp numerics/noise.cpp PROPERTIES
                             COMPILE_OPTIONS "-fassociative-math;-fno-signed-zeros")
@@ -30,5 +30,5 @@ foreach(level IN LISTS RADIANCE_VECTOR_LEVELS)
   add_dependencies(radiance_numerics radiance_numerics_${level})
 endforeach()
 
-radiance_library(reference *.cpp structures/*.cpp ops/*.cpp ops/*/*.cpp)
+radiance_library(reference *.cpp graph/*.cpp structures/*.cpp ops/*.cpp ops/*/*.cpp)
 target_link_libraries(radiance_reference PUBLIC radiance::core radiance_numerics PRIVATE OpenMP::OpenMP_CXX)

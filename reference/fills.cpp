@@ -109,4 +109,30 @@ Fill coded(Fill fill) {
   };
 }
 
+Fill within(double low, double high) {
+  return coded([=](Draw& draw, std::span<double> row) {
+    const Format format = draw.format;
+    // Rounding must not carry a value past an end.
+    const auto inward = [&](double end, double sign) {
+      if (!is_float(format)) return sign * std::ceil(sign * end);
+      const double rounded = round_to(format, std::clamp(end, -largest_finite(format), largest_finite(format)));
+      return sign * rounded >= sign * end ? rounded : round_to(format, rounded + sign * ulp(format, rounded));
+    };
+    const auto [first, last] = std::pair(inward(low, 1), inward(high, -1));
+    const double on_end = regime(draw) == Regime::hostile ? 0.25 : 0;
+    for (double& value : row) {
+      value = is_float(format) ? draw.random.uniform(first, last) : std::floor(draw.random.uniform(first, last + 1));
+      if (draw.random.chance(on_end)) value = draw.random.chance(0.5) ? first : last;
+    }
+  });
+}
+
+Fill any_format(Fill reals) {
+  return [reals = coded(std::move(reals))](Draw& draw, std::span<double> row) {
+    if (is_float(draw.format)) return reals(draw, row);
+    for (double& value : row)
+      value = static_cast<double>(draw.random.between(0, draw.format == Format::boolean ? 1 : 255));
+  };
+}
+
 }  // namespace radiance::fills

@@ -93,6 +93,14 @@ void Frame::expect_zeros(const Region& output) {
   sink_.expect_bits(output, {shape.format, zero.data(), shape.rows, shape.columns, 0, 0});
 }
 
+bool Frame::tentatively(const std::function<bool(Frame&)>& attempt) {
+  const std::unique_ptr<Sink> sink = sink_.fork();
+  Frame frame(call_, recipe_, *sink, effort_);
+  const bool stands = attempt(frame);
+  if (stands) sink_.join(*sink);
+  return stands;
+}
+
 Index Frame::threads() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
 
 void Frame::parallel(Index tasks, const std::function<void(Frame&, Index)>& task) {

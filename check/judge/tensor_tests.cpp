@@ -16,7 +16,7 @@ namespace {
 // drifts toward zero gives the same only if its drift is half a ULP everywhere, which cannot hold over three binades.
 bool may_be_truncated(const Tensor& output, const Comparison& compared) {
   const Screen& screen = compared.screen;
-  return compared.basis == Basis::statistical && output.element_bytes() == 2 && screen.misrounded >= 24 &&
+  return compared.stragglers.expected > 0 && output.element_bytes() == 2 && screen.misrounded >= 24 &&
          screen.misrounded >= screen.inexact / 4 && screen.largest_misrounded >= 8 * screen.smallest_misrounded;
 }
 

@@ -64,7 +64,7 @@ class CapturePair {
     if (left.op != right.op || left.op.empty()) return;
     try {
       calls_.reserve(2);
-      for (const Capture* capture : {&left, &right}) calls_.emplace_back(find_op(left.op), *capture);
+      for (const Capture* capture : {&left, &right}) calls_.push_back(recorded_call(*capture));
       left_ = &calls_[0].capture();
       right_ = &calls_[1].capture();
     } catch (const InputError& error) {

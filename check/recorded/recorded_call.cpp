@@ -6,6 +6,7 @@
 #include "radiance/check/recorded.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/reference/catalog.hpp"
+#include "radiance/reference/equations.hpp"
 
 namespace radiance {
 namespace {
@@ -102,6 +103,7 @@ void flatten_rows(const Op& op, Capture& capture) {
 }  // namespace
 
 Call recorded_call(Capture capture) {
+  if (capture.graph) return {op_of_graph(capture), capture};
   const Op& op = find_op(capture.op);
   take_scalar_inputs(op, capture);
   refuse_misplaced(op, capture);

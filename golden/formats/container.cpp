@@ -6,9 +6,12 @@
 #include <algorithm>
 
 #include "radiance/core/error.hpp"
+#include "radiance/golden/graph_text.hpp"
 
 namespace radiance::golden {
 namespace {
+
+constexpr std::string_view constants = "inputs/constant.";
 
 // The signature follows the user block, whose size is 0 or a power of two from 512.
 bool is_hdf5(std::string_view text) {
@@ -55,10 +58,14 @@ std::vector<Index> integer_list(const std::string& text, const std::string& what
 
 void check_version(const Container& container) {
   const std::string text = attribute(container, "", "format_version").value_or("1");
-  if (parse_real(text, "format_version") != capture_format_version) {
-    throw InputError(fmt::format("it has format_version {}, but this release reads only format_version {}", text,
-                                 capture_format_version));
-  }
+  if (const double version = parse_real(text, "format_version"); version != 1 && version != 2)
+    throw InputError(fmt::format("it has format_version {}, but this release reads only format_version 1 and 2", text));
+}
+
+// In version 1 that name was free.
+bool has_graph(const Container& container) {
+  return parse_real(attribute(container, "", "format_version").value_or("1"), "format_version") == 2 &&
+         attribute(container, "", "graph");
 }
 
 void read_pool_rest(const Container& container, const std::string& name, Capture& capture) {
@@ -85,7 +92,7 @@ void keep_the_rest(const Container& container, Settings& meta) {
     if (owner == "params" || owner == "meta") continue;
     for (const auto& [name, value] : attributes) {
       if (owner.empty()) {
-        if (!is_capture_field(name)) meta.emplace("root." + name, value);
+        if (!is_capture_field(name) && (name != "graph" || !has_graph(container))) meta.emplace("root." + name, value);
       } else if (!is_operand_key(owner) || !contains({"dtype", "strides", "kept_slots", "rest_checksum"}, name)) {
         meta.emplace(fmt::format("ignored.{}/{}", owner, name), value);
       }
@@ -170,9 +177,16 @@ Capture to_capture(const Container& container) {
   }
   Capture capture{*op, attributes_of(container, "params"), attributes_of(container, "meta")};
   keep_the_rest(container, capture.meta);
+  const auto graph =
+      has_graph(container) ? std::make_shared<Graph>(parse_graph(*attribute(container, "", "graph"))) : nullptr;
+  capture.graph = graph;
   for (const auto& [key, stored] : container.tensors) {
     if (!is_operand_key(key)) continue;
     const std::string name = key.substr(key.find('/') + 1);
+    if (graph && key.starts_with(constants)) {
+      graph->constants[key.substr(constants.size())] = to_tensor(container, key);
+      continue;
+    }
     (key.starts_with("inputs/") ? capture.inputs : capture.outputs)[name] = to_tensor(container, key);
     if (const auto strides = attribute(container, key, "strides")) {
       capture.strides.emplace(name, integer_list(*strides, "each of the strides of " + key));
@@ -186,6 +200,8 @@ void for_each_operand(const Capture& capture,
                       const std::function<void(const std::string&, const std::string&, const Tensor&)>& visit) {
   for (const auto& [name, tensor] : capture.inputs) visit("inputs/" + name, name, tensor);
   for (const auto& [name, tensor] : capture.outputs) visit("outputs/" + name, name, tensor);
+  if (!capture.graph) return;
+  for (const auto& [name, tensor] : capture.graph->constants) visit(std::string(constants) + name, "", tensor);
 }
 
 }  // namespace radiance::golden

@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "hdf5.hpp"
+#include "radiance/golden/graph_text.hpp"
 
 namespace radiance::golden {
 namespace {
@@ -98,7 +99,8 @@ void write_file(const Capture& capture, const std::filesystem::path& path, Purpo
   H5Pset_libver_bounds(access, H5F_LIBVER_V18, H5F_LIBVER_V18);
   const hid_t file = checked(H5Fcreate(path.c_str(), H5F_ACC_TRUNC, H5P_DEFAULT, access), doing);
   write_text(file, "op", capture.op);
-  write_setting(file, "format_version", std::to_string(capture_format_version));
+  write_setting(file, "format_version", std::to_string(format_version_of(capture)));
+  if (capture.graph) write_text(file, "graph", to_text(*capture.graph));
   write_group(file, "params", capture.params);
   write_group(file, "meta", capture.meta);
   write_group(file, "inputs");

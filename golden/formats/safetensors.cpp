@@ -7,6 +7,7 @@
 
 #include "container.hpp"
 #include "radiance/core/error.hpp"
+#include "radiance/golden/graph_text.hpp"
 
 namespace radiance::golden {
 namespace {
@@ -145,7 +146,7 @@ json metadata_of(const Capture& capture) {
     pools[operand] = {{"slots", rest.kept_slots}, {"before", rest.checksum_before}, {"after", rest.checksum_after}};
   }
   return to_json({{"op", capture.op},
-                  {"format_version", std::to_string(capture_format_version)},
+                  {"format_version", std::to_string(format_version_of(capture))},
                   {"params", dump(to_json(capture.params))},
                   {"meta", dump(to_json(capture.meta))},
                   {"strides", dump(strides)},
@@ -198,7 +199,7 @@ void unpack_json_attributes(Container& container) {
   // A misnamed field, such as "parameters", is opened too, so that what it holds is seen to be misplaced.
   for (const auto& field : root) {
     const std::string& owner = field.first;
-    if (is_capture_field(owner) || owner.empty() || !field.second.starts_with('{')) continue;
+    if (is_capture_field(owner) || owner.empty() || owner == "graph" || !field.second.starts_with('{')) continue;
     try {
       for_each_entry(owner, [&](const std::string& name, const json& value) {
         attributes[owner].emplace(name, setting_text(value));
@@ -237,6 +238,7 @@ void write_safetensors(const Capture& capture, const std::filesystem::path& path
   std::ranges::sort(tensors, {}, [](const auto& entry) { return -entry.second.element_bytes(); });
   const std::vector<TypeName> names = type_names();
   json header = {{"__metadata__", metadata_of(capture)}};
+  if (capture.graph) header["__metadata__"]["graph"] = to_text(*capture.graph);
   Index offset = 0;
   for (const auto& [key, tensor] : tensors) {
     // Older readers lack the 8-bit floats; `dtypes` names them.

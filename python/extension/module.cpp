@@ -17,6 +17,7 @@
 #include "radiance/jobs/save.hpp"
 #include "radiance/reference/catalog.hpp"
 #include "session.hpp"
+#include "tracing.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -130,5 +131,6 @@ NB_MODULE(_native, module) {
   radiance::python::bind_catalog(module);
   radiance::python::bind_reports(module);
   radiance::python::bind_destinations(module);
+  radiance::python::bind_tracing(module);
   radiance::python::bind_session(module);
 }

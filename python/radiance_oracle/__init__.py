@@ -6,10 +6,12 @@ from .call import Call
 from .capture import capture, mark
 from .declare import Kernel, kernel
 from .program import check
+from .references import Axis, Operand, assert_close, op
 from .report import NotCheckedWarning, Report, Result
 from .runner import assert_correct, assert_same_bits, record, replay, run
 
 __all__ = [
+    "Axis",
     "Call",
     "Decline",
     "InputError",
@@ -17,9 +19,11 @@ __all__ = [
     "NoDevice",
     "NotCheckedWarning",
     "Op",
+    "Operand",
     "Report",
     "Result",
     "__version__",
+    "assert_close",
     "assert_correct",
     "assert_same_bits",
     "capture",
@@ -27,6 +31,7 @@ __all__ = [
     "find_op",
     "kernel",
     "mark",
+    "op",
     "ops",
     "record",
     "replay",

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def capture(
-    op: str,
+    op: str | Callable[..., Any],
     *,
     outputs: Sequence[str] = ("out",),
     names: Mapping[str, str | None] | None = None,
@@ -25,7 +25,16 @@ def capture(
     drops them with None. `params` are those that the function does not take. `outputs` names what it returns (a tensor,
     a tuple or a dict) or, if it returns None, the arguments that it writes.
     `state` and `conv_state` are pools.
+
+    `op` may be a plain torch function instead. It is traced for each call's arguments, and the capture carries the graph.
     """
+    if not isinstance(op, str) or hasattr(op, "function"):
+        # This needs the whole package, which a container with only the zipapp lacks.
+        from radiance_oracle.tracing.recording import planner
+
+        return lambda function: recorded(
+            function, planner(getattr(op, "function", op), outputs, names or {}, params or {})
+        )
 
     def plan(given: dict[str, Any]) -> list[Plan]:
         import torch

@@ -36,6 +36,7 @@ class Plan:
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
     pools: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Each state, and the operand with its slots.
     meta: dict[str, Any] = dataclasses.field(default_factory=dict)
+    graph: str = ""  # Of a traced function.
 
 
 def scalar(value: Any) -> bool | int | float | str | None:

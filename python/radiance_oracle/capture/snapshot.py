@@ -106,4 +106,6 @@ class Snapshot:
             "pools": self.pools,
         }
         metadata = {key: json.dumps(value, default=describe) for key, value in fields.items()}
+        if self.plan.graph:
+            metadata |= {"format_version": "2", "graph": self.plan.graph}
         return save(self.tensors, {"op": self.plan.op, **metadata})

@@ -4,6 +4,8 @@
 
 namespace radiance {
 
+class Graph;
+
 using Tensors = std::map<std::string, Tensor, std::less<>>;
 
 /// What stands in for the slots that a capture left out of a state pool.
@@ -22,6 +24,7 @@ struct Capture {
   Tensors outputs;
   std::map<std::string, Shape, std::less<>> strides;  ///< As the kernel saw them, by operand.
   std::map<std::string, PoolRest, std::less<>> pool_rests;
+  std::shared_ptr<const Graph> graph;  ///< If set, the call is judged by this, and `op` is only its name.
 };
 
 }  // namespace radiance

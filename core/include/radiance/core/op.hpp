@@ -15,6 +15,8 @@ namespace radiance {
 class Call;
 class Frame;
 class Structure;
+class Graph;
+struct Capture;
 
 /// Handles into an Op. They are small values, so a misspelt name is a compile error.
 struct Axis {
@@ -175,6 +177,8 @@ struct Op {
   /// The settings that make a case model-shaped. `tokens` is the length of a prefill.
   std::function<Narrowing(const Model&, Index tokens)> preset;
   std::function<void(Frame&)> reference;
+  /// Of a traced function: the graph of a call, which its capture then carries.
+  std::function<std::shared_ptr<const Graph>(const Capture&)> graph;
 
   const OperandSpec& operator[](Operand operand) const { return operands[operand.id]; }
   const AxisSpec& operator[](Axis axis) const { return axes[axis.id]; }

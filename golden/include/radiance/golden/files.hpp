@@ -9,7 +9,8 @@
 
 namespace radiance {
 
-inline constexpr Index capture_format_version = 1;
+/// Version 2 adds a graph. A capture without one is written as version 1, which every release reads.
+inline Index format_version_of(const Capture& capture) { return capture.graph ? 2 : 1; }
 
 /// Reads HDF5 or safetensors, whatever the file is named.
 Capture read_capture(const std::filesystem::path& path);

@@ -20,5 +20,9 @@ Fill weight(double scale = 1);
 Fill moderate(double scale = 1);
 /// For an operand that may have a format of one byte: there the values of `fill` become codes, and saturate.
 Fill coded(Fill fill);
+/// Between two numbers, both included, and whole if the format is an integer one. Hostile values favour the ends.
+Fill within(double low, double high);
+/// `reals` for the float formats, rounded to codes in those of one byte. An integer of one byte takes any value.
+Fill any_format(Fill reals);
 
 }  // namespace radiance::fills

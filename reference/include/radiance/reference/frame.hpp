@@ -108,6 +108,9 @@ class Frame {
   void expect_copy(const Region& output, const Region& input);
   void expect_zeros(const Region& output);
 
+  /// What `attempt` expects counts only if it returns true.
+  bool tentatively(const std::function<bool(Frame&)>& attempt);
+
   static Index threads();
   /// Runs independent tasks on all cores.
   void parallel(Index tasks, const std::function<void(Frame&, Index)>& task);

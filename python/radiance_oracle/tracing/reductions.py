@@ -1,0 +1,185 @@
+"""Operators that work along axes: sums, maxima, softmax, norms, choices and products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+
+from .._native import Expression, InputError, concatenate
+from .movement import padded
+from .terms import Site, Term, axes_of, on_axis, rule
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+def _along(value: Expression, kind: str, axes: Sequence[int]) -> Expression:
+    for axis in axes:
+        value = value.along(kind, axis)
+    return value
+
+
+def _mean(value: Expression, axes: Sequence[int], correction: float = 0) -> Expression:
+    return _along(value, "sum", axes) / value.real(math.prod(value.shape[axis] for axis in axes) - correction)
+
+
+@rule("sum mean")
+def _sum(site: Site, x: Term, dim: Dims = None, *_: object, **__: object) -> Expression:
+    value, axes = site.cast(x), axes_of(x, dim)
+    return site.held(_along(value, "sum", axes) if site.name == "sum" else _mean(value, axes)).reshape(site.shape)
+
+
+@rule("cumsum")
+def _cumsum(site: Site, x: Term, dim: int, **_: object) -> Expression:
+    return site.held(_along(site.cast(x), "running_sum", axes_of(x, dim)))
+
+
+@rule("amax amin any all")
+def _extreme(site: Site, x: Term, dim: Dims = None, *_: object, **__: object) -> Expression:
+    value, axes = site.cast(x), axes_of(x, dim)
+    is_largest = site.name in ("amax", "any", "max")
+    return (_along(value, "max", axes) if is_largest else -_along(-value, "max", axes)).reshape(site.shape)
+
+
+@rule("argmax argmin")
+def _arg_extreme(site: Site, x: Term, dim: int | None = None, *_: object, **__: object) -> Expression:
+    scores = x.value.reshape([-1]) if dim is None else x.value
+    _, indices = (scores if site.name.endswith("max") else -scores).top(dim or 0, 1, False)
+    return indices.reshape(site.shape)
+
+
+@rule("max min")
+def _max(site: Site, x: Term, dim: int | Term | None = None, *_: object, **__: object) -> Expression | list[Expression]:
+    if isinstance(dim, Term):
+        return site.cast(x).apply(f"{site.name}imum", [site.cast(dim)])
+    return _extreme(site, x) if dim is None else [_extreme(site, x, dim), _arg_extreme(site, x, dim)]
+
+
+@rule("topk")
+def _topk(site: Site, x: Term, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Expression]:
+    values, indices = (x.value if largest else -x.value).top(dim, k, sorted)
+    return [values if largest else -values, indices]
+
+
+@rule("sort")
+def _sort(site: Site, x: Term, dim: int = -1, descending: bool = False, **_: object) -> list[Expression]:
+    return _topk(site, x, x.fake.shape[dim], dim, descending)
+
+
+@rule("_softmax _safe_softmax _log_softmax")
+def _softmax(site: Site, x: Term, dim: int, *_: object) -> Expression:
+    if site.name != "_log_softmax":
+        return site.held(x.value.along("softmax", dim))
+    # On the CPU, torch holds the sum and its logarithm in the result's dtype.
+    shifted = x.value - x.value.shift(dim)
+    return site.held(shifted - site.held(site.held(shifted.apply("exp").along("sum", dim)).apply("log")))
+
+
+@rule("logsumexp")
+def _logsumexp(site: Site, x: Term, dim: Dims, *_: object) -> Expression:
+    """Torch holds each of its steps in the result's dtype."""
+    value, axes = site.cast(x), axes_of(x, dim)
+    shift = value
+    for axis in axes:
+        shift = shift.shift(axis)
+    total = site.held(_along(site.held(site.held(value - shift).apply("exp")), "sum", axes))
+    return site.held(site.held(total.apply("log")) + shift).reshape(site.shape)
+
+
+@rule("var std var_mean std_mean")
+def _variance(
+    site: Site, x: Term, dim: Dims = None, *rest: float, correction: float | None = None, **_: object
+) -> Expression | list[Expression]:
+    axes = axes_of(x, dim)
+    mean = _mean(x.value, axes)
+    centred = x.value - mean
+    spread = _mean(centred * centred, axes, rest[0] if rest else 1 if correction is None else correction)
+    spread = site.held(spread.apply("sqrt") if site.name.startswith("std") else spread).reshape(site.shape)
+    return [spread, site.held(mean).reshape(site.shape)] if site.name.endswith("mean") else spread
+
+
+def _product(site: Site, left: Expression, right: Expression) -> Expression:
+    if site.narrow != "f32" and site.dtype.is_floating_point:
+        left, right = (factor.convert("may_round", site.narrow) for factor in (left, right))
+    return left.product(right, site.narrow)
+
+
+@rule("mm bmm mv dot _int_mm")
+def _matmul(site: Site, left: Term, right: Term, *_: object) -> Expression:
+    rows = left.value if left.fake.ndim > 1 else on_axis(left.value, 1, 2)
+    columns = right.value if right.fake.ndim > 1 else on_axis(right.value, 0, 2)
+    return site.held(_product(site, rows, columns)).reshape(site.shape)
+
+
+@rule("addmm baddbmm addmv")
+def _add_matmul(site: Site, bias: Term, left: Term, right: Term, beta: float = 1, alpha: float = 1) -> Expression:
+    """cuBLASLt may round the product before it adds the bias."""
+    product = _matmul(site, left, right)
+    product = product if alpha == 1 else site.held(product * site.wide(alpha))
+    return (
+        site.held(product + (bias.value if beta == 1 else site.held(bias.value * site.wide(beta)))) if beta else product
+    )
+
+
+@rule("convolution")
+def _convolution(
+    site: Site,
+    x: Term,
+    weight: Term,
+    bias: Term | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    _: object,
+    groups: int,
+) -> Expression:
+    if x.fake.ndim != 3 or transposed:
+        raise InputError("only a convolution along one axis that is not transposed is supported")
+    (batch, features, length), (_, channels, taps) = site.shape, weight.fake.shape
+    source = padded(x.value, 2, padding[0], padding[0], site.cast(0))
+    windows = [source.slice(2, tap * dilation[0], length, stride[0]) for tap in range(taps)]
+    if features == groups and channels == 1:
+        terms = [window * weight.value.slice(2, tap, 1).reshape([features, 1]) for tap, window in enumerate(windows)]
+        result = sum(terms[1:], terms[0])
+    else:
+        stacked = concatenate([window.reshape([batch, groups, channels, length]) for window in windows], 2)
+        weights = weight.value.permute([0, 2, 1]).reshape([groups, features // groups, taps * channels])
+        result = _product(site, weights, stacked).reshape(site.shape)
+    return site.held(result if bias is None else site.held(result) + on_axis(bias.value, 1, 3))
+
+
+@rule("_assert_async _assert_scalar _assert_tensor_metadata _functional_assert_async")
+def _assertion(*_: object, **__: object) -> None:
+    """It has no result."""
+
+
+def attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """What scaled_dot_product_attention means: f32 scores, and a scale that may be folded into the queries."""
+    if dropout_p:
+        raise InputError("dropout is random")
+    shape = None
+    if enable_gqa and key.shape[-3] != query.shape[-3]:
+        shape, heads = (*query.shape[:-1], value.shape[-1]), (key.shape[-3], query.shape[-3] // key.shape[-3])
+        if attn_mask is not None and attn_mask.ndim > 2:
+            attn_mask = attn_mask.unflatten(-3, heads if attn_mask.shape[-3] > 1 else (1, 1))
+        query, key, value = query.unflatten(-3, heads), key.unsqueeze(-3), value.unsqueeze(-3)
+    scores = (query.float() * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.float().mT
+    if is_causal:
+        rows, columns = (torch.arange(extent) for extent in scores.shape[-2:])
+        scores = scores.masked_fill(rows[:, None] < columns, -math.inf)
+    if attn_mask is not None:
+        scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    result = (scores.softmax(-1) @ value.float()).to(query.dtype)
+    return result if shape is None else result.reshape(shape)

@@ -1,0 +1,332 @@
+#include "evaluator.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <set>
+
+namespace radiance {
+namespace {
+
+constexpr Subgraph::Limits strip_limits{.small = 1 << 12, .large = 1 << 15, .growth = 1.2, .most_cost = HUGE_VAL};
+constexpr double bytes_per_element = 3 * sizeof(double);
+
+const Tensor& tensor_of(const Graph& graph, const Call& call, const Node& node) {
+  const auto constant = graph.constants.find(node.name);
+  if (node.kind == Kind::given) return call.capture().outputs.at(node.name);
+  return constant != graph.constants.end() ? constant->second : call.capture().inputs.at(node.name);
+}
+
+// A probe rounds as a kernel does: at a scale of its own where one can, and now and then not at all. The first rounds
+// everywhere and at no other scale, as the function itself does.
+Block as_probe(int probe, int id, const Node& node, const Block& argument, const Block& result) {
+  Random random = Random(probe).fork(id);
+  if (node.kind != Kind::may_round) return drawn_from(result, random.bits());
+  const double phase = random.uniform();
+  if (probe > 0 && !node.is_scaled && phase < 0.25) return drawn_from(argument, random.bits());
+  return rounded_at_scale(argument, node, probe > 0 && node.is_scaled ? std::exp2(-phase) : 1);
+}
+
+}  // namespace
+
+// How the tiles of one node are evaluated.
+class Evaluator::Stage {
+ public:
+  Stage(const Evaluator& evaluator, int root)
+      : evaluator_(evaluator),
+        graph_(evaluator.graph_),
+        all_(graph_, root, [&](int node) { return evaluator.at_hand(node); }) {
+    const std::set<int> held = nodes_to_hold();
+    const auto add_segment = [&](int node, bool computes_it) {
+      static const Block in_the_tile;
+      const Subgraph& segment = segments_.emplace_back(graph_, node, [&](int other) {
+        return held.contains(other) && !(computes_it && other == node) ? &in_the_tile : evaluator.at_hand(other);
+      });
+      for (const Subgraph::Step& step : segment.steps()) {
+        if (step.is_source && held.contains(step.node)) last_segments_[step.node] = segments_.size() - 1;
+      }
+    };
+    for (std::size_t i = 0; i < all_.steps().size(); ++i) {
+      const int node = all_.steps()[i].node;
+      if (!held.contains(node)) continue;
+      held_steps_.push_back(i);
+      if (graph_[node].kind != Kind::product) add_segment(node, true);
+      for (int side = 1; side >= 0 && graph_[node].kind == Kind::product; --side)
+        add_segment(graph_[node].arguments[side], false);
+    }
+    add_segment(root, false);
+  }
+
+  const Subgraph& all() const { return all_; }
+
+  void run(const Box& tile, const std::function<void(const Block&)>& take) const {
+    const Subgraph::Boxes boxes = held_steps_.empty() ? Subgraph::Boxes() : all_.needs(tile);
+    std::map<int, Held> held;
+    std::size_t segment = 0;
+    for (const std::size_t step : held_steps_) {
+      const int node = all_.steps()[step].node;
+      if (const std::optional<Box>& box = boxes[step]) held[node] = hold(node, *box, segment, held);
+      const std::size_t first = std::exchange(segment, segment + (graph_[node].kind == Kind::product ? 2 : 1));
+      for (std::size_t done = first; done < segment; ++done) {
+        for (const Subgraph::Step& used : segments_[done].steps()) {
+          if (used.is_source && held.contains(used.node) && last_segments_.at(used.node) == done) held.erase(used.node);
+        }
+      }
+    }
+    in_strips(segments_.back(), tile, held, take);
+  }
+
+ private:
+  struct Held {
+    Block block;
+    std::unique_ptr<BlockProduct> product;
+  };
+
+  // Products, and whatever more than one segment would otherwise compute.
+  std::set<int> nodes_to_hold() const {
+    constexpr int none = -1;
+    constexpr int several = -2;
+    const std::vector<Subgraph::Step>& steps = all_.steps();
+    std::vector<int> segment_of(steps.size(), none);
+    int segments = segment_of.back() = 0;
+    std::set<int> held;
+    for (Index i = std::ssize(steps) - 1; i >= 0; --i) {
+      const Kind kind = graph_[steps[i].node].kind;
+      if (steps[i].is_source || kind <= Kind::positions) continue;
+      if (kind == Kind::product || (segment_of[i] == several && !is_view(kind))) {
+        held.insert(steps[i].node);
+        segment_of[i] = ++segments;
+      }
+      for (const int argument : steps[i].arguments) {
+        const int own = kind == Kind::product ? ++segments : segment_of[i];
+        segment_of[argument] = segment_of[argument] == none || segment_of[argument] == own ? own : several;
+      }
+    }
+    return held;
+  }
+
+  Held hold(int id, const Box& box, std::size_t segment, const std::map<int, Held>& held) const {
+    const Node& node = graph_[id];
+    Held result;
+    if (node.kind != Kind::product) {
+      in_strips(segments_[segment], box, held, [&](const Block& strip) {
+        if (strip.box == box) result.block = strip;
+        if (result.block.mid == nullptr && result.block.raw == nullptr) result.block = Block::allocate(box);
+        if (strip.box != box) copy(strip, result.block.part(strip.box));
+      });
+      return result;
+    }
+    const int last = box.rank - 1;
+    std::array factors{box.with(last, {0, 0}), box.with(last - 1, {0, 0})};
+    for_each_need(graph_, node, box, [&](std::size_t side, const Box& needed) { factors[side] = needed; });
+    result.product = BlockProduct::start(node, factors[0], factors[1], evaluator_.options_.is_rough);
+    for (int side = 1; side >= 0 && factors[0].size() > 0; --side) {
+      const auto add = [&](const Block& piece) { result.product->add(static_cast<BlockProduct::Side>(side), piece); };
+      const Block* const ready = evaluator_.at_hand(node.arguments[side]);
+      if (ready != nullptr && !evaluator_.flushes_f16_) {
+        add(ready->part(factors[side]));
+      } else {
+        in_strips(segments_[segment + 1 - side], factors[side], held,
+                  [&](const Block& strip) { add(loaded(strip, evaluator_.flushes_f16_)); });
+      }
+    }
+    result.product->multiply(box);
+    return result;
+  }
+
+  Block source(int node, const Box& box, const std::map<int, Held>& held) const {
+    const auto found = held.find(node);
+    if (found == held.end()) return evaluator_.at_hand(node)->part(box);
+    if (!found->second.product) return found->second.block.part(box);
+    const Block block = found->second.product->read(box);
+    const std::optional<int> probe = evaluator_.options_.probe;
+    return probe ? as_probe(*probe, node, graph_[node], block, block) : block;
+  }
+
+  void in_strips(const Subgraph& segment, const Box& box, const std::map<int, Held>& held,
+                 const std::function<void(const Block&)>& take) const {
+    const std::vector<Subgraph::Step>& steps = segment.steps();
+    std::vector<Block> blocks(steps.size());
+    std::vector<Block> arguments;
+    segment.for_each_piece(box, strip_limits, [&](const Box&, const Subgraph::Boxes& boxes) {
+      for (int i = 0; i < std::ssize(steps); ++i) {
+        const Subgraph::Step& step = steps[i];
+        if (const std::optional<Box>& own = boxes[i])
+          blocks[i] = step.is_source ? source(step.node, *own, held) : compute(step, *own, blocks, arguments);
+        for (const int argument : step.arguments) {
+          if (steps[argument].last_use == i) blocks[argument] = {};
+        }
+      }
+      take(std::exchange(blocks.back(), {}));
+    });
+  }
+
+  Block compute(const Subgraph::Step& step, const Box& box, std::vector<Block>& blocks,
+                std::vector<Block>& arguments) const {
+    const Node& node = graph_[step.node];
+    arguments.assign(step.arguments.size(), {});
+    for_each_need(graph_, node, box, [&](std::size_t i, const Box& needed) {
+      Block& block = blocks[step.arguments[i]];
+      const bool loads = block.raw != nullptr && !is_view(node.kind) && !picks_from(node, i);
+      if (loads && needed == block.box) block = loaded(block, evaluator_.flushes_f16_);
+      arguments[i] = loads ? loaded(block.part(needed), evaluator_.flushes_f16_) : block.part(needed);
+    });
+    if (is_view(node.kind)) return view(node, graph_[node.arguments[0]].shape, arguments[0], box);
+    const Block result = apply(node, arguments, box, evaluator_.options_.arithmetic);
+    const std::optional<int> probe = evaluator_.options_.probe;
+    return probe ? as_probe(*probe, step.node, node, arguments.empty() ? result : arguments[0], result) : result;
+  }
+
+  const Evaluator& evaluator_;
+  const Graph& graph_;
+  Subgraph all_;
+  std::vector<std::size_t> held_steps_;
+  /// One for each held node, or for a product its right and its left factor, and last the root's.
+  std::vector<Subgraph> segments_;
+  std::map<int, std::size_t> last_segments_;  ///< That read each held node.
+};
+
+Evaluator::Evaluator(Frame& frame, const Graph& graph, const std::vector<Target>& targets, EvaluatorOptions options)
+    : graph_(graph),
+      options_(options),
+      flushes_f16_(frame.uses(step::flush_f16)),
+      blocks_(graph.size()),
+      needed_(graph.size()),
+      targets_(targets) {
+  const auto need = [&](int node, const Box& box) {
+    needed_[node] = needed_[node] ? bounding(*needed_[node], box) : box;
+  };
+  for (const auto& [node, box] : targets) need(node, box);
+  for (int id = graph.size() - 1; id >= 0; --id) {
+    if (const std::optional<Box> box = needed_[id])
+      for_each_need(graph, graph[id], *box,
+                    [&](std::size_t i, const Box& part) { need(graph[id].arguments[i], part); });
+  }
+  for (int id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (!needed_[id]) continue;
+    if (node.kind <= Kind::given) blocks_[id] = Block::of(tensor_of(graph, frame.call(), node));
+    const Block* const argument = is_view(node.kind) ? at_hand(node.arguments[0]) : nullptr;
+    if (argument == nullptr || !is_free_view(node, graph[node.arguments[0]].shape, *argument)) continue;
+    const Box whole = Box::whole(node.shape);
+    for_each_need(graph, node, whole, [&](std::size_t, const Box& part) {
+      blocks_[id] = view(node, graph[node.arguments[0]].shape, argument->part(part), whole);
+    });
+  }
+  // Memory stays within a few times that of the operands.
+  room_ = 1 << 21;
+  for (const Tensors* group : {&frame.call().capture().inputs, &frame.call().capture().outputs, &graph.constants}) {
+    for (const auto& [name, tensor] : *group) room_ += 3 * static_cast<double>(tensor.bytes()) / bytes_per_element;
+  }
+  for (const auto& [node, box] : targets) store_what_is_shared(frame, node, box);
+  for (const auto& [node, box] : targets) {
+    const Stage& stage = *stages_.emplace_back(std::make_unique<Stage>(*this, node));
+    stage.all().for_each_piece(box, tile_limits(node, box),
+                               [&](const Box& tile, const auto&) { tiles_.emplace_back(stages_.size() - 1, tile); });
+  }
+}
+
+Evaluator::~Evaluator() = default;
+
+Subgraph::Limits Evaluator::tile_limits(int root, const Box& box) const {
+  const Subgraph all(graph_, root, [&](int node) { return at_hand(node); });
+  return {.small = 1 << 17,
+          .large = 1 << 20,
+          .growth = 1.03,
+          .most_cost = std::max(all.load(all.needs(box)).cost / 24, 4e5)};
+}
+
+void Evaluator::store_what_is_shared(Frame& frame, int root, const Box& box) {
+  for (std::vector<int> nodes; !(nodes = worth_storing(root, box)).empty();) {
+    for (const int node : nodes) room_ -= static_cast<double>(needed_[node].value().size());
+    for (const int node : nodes) store(frame, node);
+  }
+}
+
+// It follows the cuts down to a tile. Where one would repeat much, the nodes that both halves need whole are worth
+// storing. Where none makes a long reduction fit, the reduction before it is.
+std::vector<int> Evaluator::worth_storing(int root, Box box) const {
+  const Subgraph all(graph_, root, [&](int node) { return at_hand(node); });
+  const std::vector<Subgraph::Step>& steps = all.steps();
+  const Subgraph::Limits limits = tile_limits(root, box);
+  const auto size_of = [&](int step) { return static_cast<double>(needed_[steps[step].node].value().size()); };
+  const auto half_of = [&](int axis) { return box.with(axis, {box.begin[axis], box.count[axis] / 2}); };
+  for (;;) {
+    const Subgraph::Boxes boxes = all.needs(box);
+    const Subgraph::Load load = all.load(boxes);
+    if (load.footprint <= limits.large && load.cost <= limits.most_cost) return {};
+    if (const int axis = all.cut_of(box, load, {0, HUGE_VAL, limits.growth, HUGE_VAL}).axis; axis >= 0) {
+      box = half_of(axis);
+      continue;
+    }
+    std::vector<int> best;
+    double least = room_;
+    for (int axis = 0; axis < box.rank; ++axis) {
+      if (box.count[axis] < 2) continue;
+      const Subgraph::Boxes half = all.needs(half_of(axis));
+      std::set<int> shared;
+      for (std::size_t i = 0; i < steps.size(); ++i) {
+        for (int argument : half[i] && half[i] != boxes[i] ? steps[i].arguments : std::vector<int>()) {
+          while (!steps[argument].is_source && is_view(graph_[steps[argument].node].kind))
+            argument = steps[argument].arguments[0];
+          if (!steps[argument].arguments.empty() && half[argument] && half[argument] == boxes[argument])
+            shared.insert(argument);
+        }
+      }
+      std::erase_if(shared, [&](int step) { return size_of(step) > room_; });
+      std::vector<int> nodes;
+      double size = 0;
+      for (const int step : shared) {
+        nodes.push_back(steps[step].node);
+        size += size_of(step);
+      }
+      if (!nodes.empty() && size < least) std::tie(best, least) = std::pair(nodes, size);
+    }
+    if (!best.empty()) return best;
+    if (const int axis = all.cut_of(box, load, limits).axis; axis >= 0) {
+      box = half_of(axis);
+      continue;
+    }
+    for (int i = static_cast<int>(steps.size()) - 2; i >= 0; --i) {
+      const bool reduces = !steps[i].is_source && graph_[steps[i].node].kind >= Kind::sum;
+      if (reduces && boxes[i] && boxes[i]->size() > box.size() && size_of(i) <= room_) return {steps[i].node};
+    }
+    return {};
+  }
+}
+
+void Evaluator::store(Frame& frame, int node) {
+  if (blocks_[node]) return;
+  const Box box = needed_[node].value();
+  store_what_is_shared(frame, node, box);
+  const Stage stage(*this, node);
+  std::vector<Box> tiles;
+  stage.all().for_each_piece(box, tile_limits(node, box), [&](const Box& tile, const auto&) { tiles.push_back(tile); });
+  Block result = Block::allocate(box);
+  std::atomic<bool> is_exact = true;
+  frame.parallel(std::ssize(tiles), [&](Frame&, Index tile) {
+    stage.run(tiles[tile], [&](const Block& strip) {
+      const Block values = loaded(strip, flushes_f16_);
+      if (values.radius != nullptr) is_exact = false;
+      copy(values, result.part(strip.box));
+    });
+  });
+  if (is_exact) result.radius = result.variance = nullptr;
+  blocks_[node] = std::move(result);
+}
+
+void Evaluator::run(Frame& frame, const Take& take) const {
+  frame.parallel(tiles(), [&](Frame& own, Index tile) {
+    const Index target = tiles_[tile].first;
+    stages_[target]->run(tiles_[tile].second,
+                         [&](const Block& strip) { take(own, tile, target, dense(loaded(strip, flushes_f16_))); });
+  });
+}
+
+Block Evaluator::whole(Frame& frame) const {
+  Block result = Block::allocate(targets_.front().box);
+  run(frame, [&](Frame&, Index, Index, const Block& strip) { copy(strip, result.part(strip.box)); });
+  return result;
+}
+
+}  // namespace radiance

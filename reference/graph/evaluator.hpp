@@ -1,0 +1,60 @@
+// Evaluates nodes of a graph on all cores, in little memory.
+//
+// A node's box is cut into tiles, one task each. Within a tile, products are made whole, and everything between them in
+// strips that fit the cache. What many tiles would repeat is evaluated first, and stored. No cut depends on the number
+// of threads.
+#pragma once
+
+#include "radiance/reference/frame.hpp"
+#include "subgraph.hpp"
+
+namespace radiance {
+
+struct Target {
+  int node;
+  Box box;
+};
+
+struct EvaluatorOptions {
+  Arithmetic arithmetic;
+  bool is_rough = false;  ///< As for BlockProduct.
+  /// If set, the values are not balls but those of one imagined right kernel, a probe. Each number gives another.
+  std::optional<int> probe;
+};
+
+class Evaluator {
+ public:
+  /// Stores what the targets' tiles share.
+  Evaluator(Frame& frame, const Graph& graph, const std::vector<Target>& targets, EvaluatorOptions options);
+  Evaluator(const Evaluator&) = delete;
+  Evaluator& operator=(const Evaluator&) = delete;
+  ~Evaluator();
+
+  using Take = std::function<void(Frame&, Index tile, Index target, const Block& strip)>;
+  Index tiles() const { return std::ssize(tiles_); }
+  /// Gives `take` every strip, from any thread. Those of one tile come in order.
+  void run(Frame& frame, const Take& take) const;
+  /// Of the first target, and dense.
+  Block whole(Frame& frame) const;
+
+ private:
+  class Stage;
+
+  const Block* at_hand(int node) const { return blocks_[node] ? &*blocks_[node] : nullptr; }
+  Subgraph::Limits tile_limits(int root, const Box& box) const;
+  void store_what_is_shared(Frame& frame, int root, const Box& box);
+  std::vector<int> worth_storing(int root, Box box) const;
+  void store(Frame& frame, int node);
+
+  const Graph& graph_;
+  EvaluatorOptions options_;
+  bool flushes_f16_;
+  std::vector<std::optional<Block>> blocks_;  ///< By node: views of operands, and what is stored.
+  std::vector<std::optional<Box>> needed_;    ///< By node, for all the targets.
+  double room_ = 0;                           ///< How many more elements may be stored.
+  std::vector<Target> targets_;
+  std::vector<std::unique_ptr<Stage>> stages_;  ///< By target.
+  std::vector<std::pair<Index, Box>> tiles_;    ///< With their targets.
+};
+
+}  // namespace radiance

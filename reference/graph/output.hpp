@@ -1,0 +1,31 @@
+// Where a graph's expectation lies in the call's outputs.
+#pragma once
+
+#include "evaluator.hpp"
+
+namespace radiance {
+
+class Output {
+ public:
+  Output(const Frame& frame, const Graph& graph, const Expectation& expectation);
+
+  Operand operand() const { return operand_; }
+  int node() const { return node_; }
+  const Box& box() const { return values_.box; }
+  Narrow rounding() const { return rounding_; }
+  /// The kernel's values over a box of the node, dense.
+  Block observed(const Box& box) const { return dense(values_.part(box)); }
+  /// Hands a dense block to the judge. `plausible` may be null.
+  void expect(Frame& frame, const Block& block, double* plausible) const;
+
+ private:
+  Operand operand_;
+  int node_;
+  Shape origin_;
+  Block values_;
+  Narrow rounding_;
+};
+
+std::vector<Target> targets_of(const std::vector<Output>& outputs);
+
+}  // namespace radiance

@@ -1,0 +1,293 @@
+// The variances that blocks carry take errors to be independent, so they can only accept. Whatever they cast doubt on
+// is evaluated again by probes, which share errors as a kernel does: a rounded maximum or denominator, equal values.
+// Only what the probes cannot explain either is a fault.
+#include "statistics.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace radiance {
+namespace {
+
+constexpr int probe_count = 32;
+// An estimate from 32 probes makes 9 deviations as rare, by Student's t, as 6.4 known ones.
+constexpr double probe_allowance = 9 / plausible_deviations;
+// Likewise, 6 are passed with probability 1e-6.
+constexpr double gain_deviations = 6;
+// With fewer, a gain goes to the probes. Independent errors have less variance than is carried, so that is rare.
+constexpr double unsuspicious_gain_deviations = 4;
+constexpr double u = 0x1p-24;
+
+// Of the errors of `count` elements, in deviations.
+double noise_share(const Errors& errors, double terms) {
+  return errors.count == 0 ? 0 : std::sqrt(errors.squares / errors.count) / Noise{1, terms}.limit();
+}
+
+Errors total_of(const std::vector<Errors>& rows) {
+  Errors total;
+  for (const Errors& row : rows) total += row;
+  return total;
+}
+
+Index row_length(const Box& box) {
+  return box.rank > 0 && box.count[box.rank - 1] >= 8 ? box.count[box.rank - 1] : box.size();
+}
+
+// The gains that are no evidence, however many elements show them.
+class GainLimit {
+ public:
+  // An approximate function errs one way by up to 16 u. A matrix unit truncates each of n additions by 0.75 u of its
+  // accumulator, which averages half of the sum, and TF32 truncates its operands.
+  GainLimit(const Graph& graph, const Output& output) : least_(ulp(output.rounding().format, 1) / 16) {
+    std::map<int, double, std::greater<>> drifts{{output.node(), 0}};
+    for (const auto& [id, later] : drifts) {
+      const Node& node = graph[id];
+      const double terms = node.kind == Kind::product ? static_cast<double>(graph[node.arguments[0]].shape.back()) : 0;
+      const double lost = node.kind == Kind::may_round ? 2 * node.number : 0;
+      const double drift = later + lost + (is_view(node.kind) ? 0 : 16 * u + 0.375 * terms * u);
+      for (const int argument : node.arguments) drifts[argument] = std::max(drifts[argument], drift);
+      drift_ = std::max(drift_, drift);
+      if (node.kind == Kind::may_round) least_ = std::max(least_, ulp(node.format, 1) / 16);
+    }
+  }
+
+  /// Truncating an output is a gain of 0.36 ULPs of 1. A sixth of that is not looked for, which spares most right
+  /// kernels the probes.
+  double operator()(double spread) const { return drift_ + std::max(least_, spread); }
+
+ private:
+  double least_;
+  double drift_ = 0;
+};
+
+// A part of an output, with its errors as a kernel made them and as the probes do.
+class SecondOpinion {
+ public:
+  SecondOpinion(Frame& frame, const Graph& graph, const Output& output, const Box& box, Arithmetic arithmetic)
+      : output_(output), length_(row_length(box)), observed_(output.observed(box)), plausible_(box.size()) {
+    const auto evaluate = [&](std::optional<int> probe) {
+      const bool is_rough = probe && output.rounding().format != Format::f32;
+      return Evaluator(frame, graph, {{output.node(), box}}, {arithmetic, is_rough, probe}).whole(frame);
+    };
+    expected_ = evaluate(std::nullopt);
+    rows_ = errors(observed_, output.rounding(), HUGE_VAL);
+    if (total_of(rows_).outside > 0) return;
+    for (int probe = 0; probe < probe_count; ++probe) probes_.push_back(evaluate(probe));
+    for (Index i = 0; i < box.size(); ++i) {
+      double squares = 0;
+      for (const Block& probe : probes_) squares += std::pow(probe_allowance * (probe.mid[i] - expected_.mid[i]), 2);
+      expected_.variance[i] =
+          std::isnan(squares) ? expected_.variance[i] : std::max(expected_.variance[i], squares / probe_count);
+    }
+    rows_ = errors(observed_, output.rounding());
+  }
+
+  bool has_wrong_elements() const { return total_of(rows_).outside > 0; }
+
+  // A sum of n like squares has a relative variance of 2 / n. The probes' sums give n, of which half is counted.
+  std::string noise() {
+    std::vector<std::vector<Errors>> theirs;
+    for (const Block& probe : probes_) theirs.push_back(with_total(errors(probe, {Format::f32})));
+    const std::vector<Errors> ours = with_total(rows_);
+    for (std::size_t row = 0; row < ours.size(); ++row) {
+      double mean = 0;
+      double variance = 0;
+      for (const std::vector<Errors>& probe : theirs) mean += probe[row].squares / probe_count;
+      for (const std::vector<Errors>& probe : theirs) variance += std::pow(probe[row].squares - mean, 2) / probe_count;
+      const double terms = variance > 0 ? std::max(std::min(mean * mean / variance, ours[row].count), 1.0) : 1;
+      if (noise_share(ours[row], terms) <= 1) continue;
+      return fmt::format(
+          "{} elements from {} on have {:.3g} times a right kernel's rounding noise, where the limit is {:.3g}",
+          ours[row].count, to_string(index_of(row + 1 < ours.size() ? static_cast<Index>(row) * length_ : 0)),
+          std::sqrt(ours[row].squares / ours[row].count), Noise{1, terms}.limit());
+    }
+    return "";
+  }
+
+  // Outputs that lie close together round alike, so the probes' outputs are rounded too, at several phases.
+  std::string gain(const GainLimit& limit_of) {
+    const Errors ours = total_of(rows_);
+    const Node rounding{.format = output_.rounding().format};
+    double squares = 0;
+    for (int probe = 0; probe < probe_count && ours.size > 0; ++probe) {
+      const Block rounded = rounded_at_scale(probes_[probe], rounding, std::exp2(-1.0 * probe / probe_count));
+      squares += std::pow(total_of(errors(rounded, {rounding.format})).along / ours.size, 2);
+    }
+    const double gain = ours.along / ours.size;
+    const double limit = limit_of(std::max(gain_deviations * std::sqrt(squares / probe_count),
+                                           unsuspicious_gain_deviations / std::sqrt(ours.size)));
+    if (!(std::abs(gain) > limit)) return "";
+    return fmt::format("the outputs are {:.2g}% too {} on average, where rounding explains {:.2g}%: a wrong scale{}",
+                       100 * std::abs(gain), gain < 0 ? "small" : "large", 100 * limit,
+                       gain < 0 ? ", or truncation" : "");
+  }
+
+ private:
+  std::vector<Errors> errors(const Block& values, Narrow to, double deviations = plausible_deviations) {
+    return errors_of(values.mid, expected_, length_, to, deviations, false, plausible_.data());
+  }
+  static std::vector<Errors> with_total(std::vector<Errors> rows) {
+    rows.push_back(total_of(rows));
+    return rows;
+  }
+  Shape index_of(Index offset) const {
+    const Box& box = expected_.box;
+    Shape index(box.rank);
+    for (int axis = box.rank - 1; axis >= 0; offset /= box.count[axis--])
+      index[axis] = box.begin[axis] + offset % box.count[axis];
+    return index;
+  }
+
+  const Output& output_;
+  Index length_;
+  Block observed_;
+  Block expected_;
+  std::vector<Block> probes_;
+  std::vector<double> plausible_;
+  std::vector<Errors> rows_;
+};
+
+struct Doubt {
+  Index output = 0;
+  Box box;
+  double weight = 0;
+};
+
+// What the first look at one tile found.
+struct Sighting {
+  Index output = 0;
+  Errors total;
+  std::vector<Doubt> doubts;
+  Doubt most_gain;
+};
+
+// Many rows and many columns, since errors are shared along both.
+Box grown_for_gain(const Box& strip, const Box& whole) {
+  Box box = strip;
+  Index room = 1 << 15;
+  for (int axis = box.rank - 1; axis >= 0; --axis) {
+    const Index rows = whole.size() / whole.count[axis];
+    const Index count = std::min(whole.count[axis], axis + 1 == box.rank ? std::max<Index>(256, room / rows) : room);
+    box = box.with(axis, {std::min(strip.begin[axis], whole.count[axis] - count), count});
+    room = std::max<Index>(room / count, 1);
+  }
+  return box;
+}
+
+class StatisticalJudge {
+ public:
+  StatisticalJudge(Frame& frame, const Graph& graph, const std::vector<Output>& outputs, Arithmetic arithmetic)
+      : frame_(frame),
+        graph_(graph),
+        outputs_(outputs),
+        arithmetic_(arithmetic),
+        evaluator_(frame, graph, targets_of(outputs), {arithmetic, frame.effort() == Effort::screen}),
+        sightings_(evaluator_.tiles()) {}
+
+  // Doubtful elements are admitted at first. If one is then found wrong, they are all handed over again as they are.
+  void run() {
+    const bool stands = frame_.tentatively([&](Frame& trial) {
+      look(trial, true);
+      return resolve_doubts();
+    });
+    if (!stands) look(frame_, false);
+    for (const auto& [operand, kind, summary] : reports_) frame_.report(operand, kind, summary);
+  }
+
+ private:
+  void look(Frame& frame, bool admits) {
+    evaluator_.run(frame, [&](Frame& own, Index tile, Index target, const Block& strip) {
+      const Output& output = outputs_[target];
+      if (strip.radius == nullptr) return output.expect(own, strip, nullptr);
+      const Block plausible = Block::allocate(strip.box, true);
+      const std::vector<Errors> rows = errors_of(output.observed(strip.box).mid, strip, row_length(strip.box),
+                                                 output.rounding(), plausible_deviations, admits, plausible.mid);
+      output.expect(own, strip, plausible.mid);
+      const Errors total = total_of(rows);
+      double noise = noise_share(total, total.count);
+      for (const Errors& row : rows) noise = std::max(noise, noise_share(row, row.count));
+      Sighting& sighting = sightings_[tile];
+      sighting.output = target;
+      sighting.total += total;
+      if (admits && (total.outside > 0 || noise > 1))
+        sighting.doubts.push_back({target, strip.box, total.outside + noise});
+      if (const double weight = std::abs(total.along); weight > sighting.most_gain.weight)
+        sighting.most_gain = {target, strip.box, weight};
+    });
+  }
+
+  // Returns false if some elements must be handed over again.
+  bool resolve_doubts() {
+    std::vector<Doubt> doubts;
+    std::map<int, Sighting> by_operand;
+    double outside = 0;
+    for (const Sighting& sighting : sightings_) {
+      doubts.insert(doubts.end(), sighting.doubts.begin(), sighting.doubts.end());
+      outside += sighting.total.outside;
+      Sighting& sum = by_operand[outputs_[sighting.output].operand().id];
+      sum.total += sighting.total;
+      if (sighting.most_gain.weight > sum.most_gain.weight) sum.most_gain = sighting.most_gain;
+    }
+    std::ranges::stable_sort(doubts, std::greater(), &Doubt::weight);
+    // A gain says more about a fault than the elements that it moves.
+    for (const auto& [operand, sum] : by_operand) test_gain(sum);
+    for (const Doubt& doubt : doubts) {
+      if (!reports_.empty()) break;
+      const Output& output = outputs_[doubt.output];
+      SecondOpinion opinion(frame_, graph_, output, doubt.box, arithmetic_);
+      if (opinion.has_wrong_elements() && outside > 0) return false;
+      report(output, "noise", opinion.has_wrong_elements() ? far_off : opinion.noise());
+    }
+    return reports_.empty() || outside == 0;
+  }
+
+  void test_gain(const Sighting& sum) {
+    if (sum.most_gain.weight == 0 || !reports_.empty()) return;
+    const Output& output = outputs_[sum.most_gain.output];
+    const GainLimit limit(graph_, output);
+    if (std::abs(sum.total.along / sum.total.size) <= limit(unsuspicious_gain_deviations / std::sqrt(sum.total.size)))
+      return;
+    SecondOpinion opinion(frame_, graph_, output, grown_for_gain(sum.most_gain.box, output.box()), arithmetic_);
+    if (!opinion.has_wrong_elements()) return report(output, "gain", opinion.gain(limit));
+    if (sum.total.outside == 0) report(output, "noise", far_off);
+  }
+
+  void report(const Output& output, const char* kind, const std::string& summary) {
+    if (!summary.empty()) reports_.emplace_back(output.operand(), kind, summary);
+  }
+
+  static constexpr const char* far_off = "some elements are further off than a right kernel's rounding explains";
+
+  Frame& frame_;
+  const Graph& graph_;
+  const std::vector<Output>& outputs_;
+  Arithmetic arithmetic_;
+  Evaluator evaluator_;
+  std::vector<Sighting> sightings_;
+  std::vector<std::tuple<Operand, std::string, std::string>> reports_;
+};
+
+}  // namespace
+
+bool needs_statistics(const Graph& graph) {
+  const std::vector<bool> needed = graph.needed();
+  for (int id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (!needed[id] || node.is_integer) continue;
+    const bool sums = node.kind == Kind::sum || node.kind == Kind::running_sum || node.kind == Kind::softmax;
+    const bool narrows = (node.kind == Kind::may_round || node.kind == Kind::scatter) &&
+                         (node.format != Format::f32 || node.number > 0x1p-16);
+    if (narrows || node.kind == Kind::product ||
+        (graph.is_traced && sums && graph[node.arguments[0]].shape.back() > 64))
+      return true;
+  }
+  return false;
+}
+
+void expect_statistically(Frame& frame, const Graph& graph, const std::vector<Output>& outputs, Arithmetic arithmetic) {
+  StatisticalJudge(frame, graph, outputs, arithmetic).run();
+}
+
+}  // namespace radiance

@@ -1,0 +1,172 @@
+// Nodes that move elements: joins, gathers and scatters.
+#include "radiance/core/error.hpp"
+#include "rules.hpp"
+
+namespace radiance::numerics {
+namespace {
+
+// An uncertain index gives a ball around all that it may pick, up to so many. Past that, nothing is known.
+constexpr Index most_candidates = 64;
+
+Value value_at(const Block& block, Index offset) {
+  if (block.raw == nullptr) return run_of(block, offset, 1)[0];
+  const Index bytes = info(block.format).bytes;
+  const double value = decode(block.format, load_bits(block.raw + offset * bytes, bytes));
+  const double lost = std::abs(value) < flushed ? std::abs(value) : 0;
+  return {value, lost, lost * lost};
+}
+
+// The positions that an index may plausibly hold.
+Span candidates(Value index, Index extent, double deviations) {
+  const double reach = index.reach(deviations);
+  if (reach == 0 && index.mid == index.mid) {
+    if (!(index.mid >= -static_cast<double>(extent) && index.mid < static_cast<double>(extent)))
+      throw InputError("the index " + std::to_string(std::llround(index.mid)) + " is outside an axis of " +
+                       std::to_string(extent));
+    return {static_cast<Index>(index.mid) + (index.mid < 0 ? extent : 0), 1};
+  }
+  const double first = std::ceil(index.mid - reach);
+  if (!(first >= 0 && first < static_cast<double>(extent))) return {0, extent};
+  return {static_cast<Index>(first),
+          static_cast<Index>(smaller(index.mid + reach + 1, static_cast<double>(extent)) - first)};
+}
+
+// `count` elements of a block, as a block of one axis.
+Block line_of(const Block& block, Index offset, Index count, Index step) {
+  Block line = block.advanced(offset);
+  line.box = {.rank = 1, .count = {count}};
+  line.strides = {step};
+  return line;
+}
+
+Block concatenated(const Node& node, std::span<const Block> parts, const Box& box) {
+  const Index axis = node.integers[0];
+  const Block result =
+      Block::allocate(box, std::ranges::all_of(parts, [](const Block& part) { return part.radius == nullptr; }));
+  Index position = box.begin[axis];
+  for (const Block& part : parts) {
+    if (part.mid == nullptr) continue;
+    copy(part, result.part(box.with(axis, {position, part.box.count[axis]})));
+    position += part.box.count[axis];
+  }
+  return result;
+}
+
+Block gathered(const Node& node, std::span<const Block> arguments, const Box& box, double deviations) {
+  const Block& source = arguments[0];
+  const Shape& axes = node.integers;
+  const Block result = Block::allocate(box);
+  std::vector<Place> strides{result.strides};
+  for (const Block& argument : arguments) strides.push_back(broadcast_to(argument, box).strides);
+  for (const Index axis : axes) strides[1][axis] = 0;
+  Walk walk(box, strides);
+  // Whole rows are taken at once where the indices stay the same along them.
+  Index length = walk.length();
+  for (std::size_t i = 0; i < axes.size(); ++i) length = walk.step(i + 2) == 0 ? length : 1;
+  do {
+    for (Index first = 0; first < walk.length(); first += length) {
+      Index from = walk.offset(1) + first * walk.step(1);
+      Index others = 1;
+      Index other_step = 0;
+      bool is_proven = true;
+      for (std::size_t i = 0; i < axes.size(); ++i) {
+        const Value index = value_at(arguments[i + 1], walk.offset(i + 2) + first * walk.step(i + 2));
+        const Span span = candidates(index, source.box.count[axes[i]], deviations);
+        from += span.begin * source.strides[axes[i]];
+        is_proven &= index.radius == 0;
+        if (span.count == 1) continue;
+        others = others > 1 || span.count == 0 ? most_candidates + 1 : span.count;
+        other_step = source.strides[axes[i]];
+      }
+      const Index to = walk.offset(0) + first;
+      if (is_proven && others == 1 && length >= 8) {
+        copy(line_of(source, from, length, walk.step(1)), line_of(result, to, length, 1));
+        continue;
+      }
+      for (Index i = 0; i < length; ++i, from += walk.step(1)) {
+        Value value = others <= most_candidates ? value_at(source, from) : unknown;
+        for (Index other = 1; other < others && others <= most_candidates; ++other)
+          value = hull(value, value_at(source, from + other * other_step));
+        put(result, to + i, {value.mid, is_proven ? value.radius : infinity, value.variance});
+      }
+    }
+  } while (walk.next());
+  const bool is_exact =
+      std::all_of(result.radius, result.radius + box.size(), [](double radius) { return radius == 0; });
+  return is_exact ? Block{.box = box, .strides = result.strides, .mid = result.mid, .storage = result.storage} : result;
+}
+
+// Writes to one place come in any order, so their result is a ball around them all. Additions there are a sum, whose
+// partial sums are at most as large as all its magnitudes.
+class Scatter {
+ public:
+  Scatter(const Node& node, const Block& base)
+      : axis_(node.integers[0]),
+        extent_(node.shape[axis_]),
+        adds_(node.integers[1] != 0),
+        roundoff_(node.is_integer ? 0 : std::max(2 * u, ulp(node.format, 1) / 2)),
+        result_(Block::allocate(base.box)),
+        writes_(base.box.size()) {
+    copy(base, result_);
+    if (adds_) magnitudes_.assign(result_.mid, result_.mid + base.box.size());
+  }
+
+  Block of(const Block& all_indices, const Block& all_values, double deviations) {
+    const Box& box = result_.box;
+    const Box written = box.with(axis_, all_indices.box[axis_]);
+    const Block indices = broadcast_to(all_indices, written);
+    const Block values = broadcast_to(all_values, written);
+    Place strides = result_.strides;
+    strides[axis_] = 0;
+    Walk walk(written, std::array{strides, indices.strides, values.strides});
+    const Index length = walk.step(1) == 0 ? walk.length() : 1;
+    do {
+      for (Index first = 0; first < walk.length(); first += length) {
+        const Value index = value_at(indices, walk.offset(1) + first * walk.step(1));
+        const Span span = candidates(index, extent_, deviations);
+        for (Index at = std::max(span.begin, box.begin[axis_]); at < std::min(span.end(), box[axis_].end()); ++at) {
+          for (Index i = first; i < first + length; ++i) {
+            write(walk.offset(0) + i * walk.step(0) + (at - box.begin[axis_]) * result_.strides[axis_],
+                  value_at(values, walk.offset(2) + i * walk.step(2)), span.count == 1);
+          }
+        }
+      }
+    } while (walk.next());
+    for (std::size_t i = 0; i < magnitudes_.size() && roundoff_ > 0; ++i) {
+      if (writes_[i] == 0) continue;
+      result_.variance[i] += writes_[i] * square(roundoff_ * magnitudes_[i] + flushed) / 3;
+      result_.radius[i] +=
+          std::expm1(writes_[i] * roundoff_) * (magnitudes_[i] + result_.radius[i]) + flushed * writes_[i];
+    }
+    return result_;
+  }
+
+ private:
+  void write(Index offset, Value value, bool is_sure) {
+    const Value old = run_of(result_, offset, 1)[0];
+    if (!adds_) return put(result_, offset, writes_[offset]++ == 0 && is_sure ? value : hull(old, value));
+    ++writes_[offset];
+    magnitudes_[offset] = std::abs(magnitudes_[offset]) + std::abs(value.mid);
+    if (!is_sure) value = hull({0}, value);
+    put(result_, offset, {old.mid + value.mid, old.radius + value.radius, old.variance + value.variance});
+  }
+
+  Index axis_;
+  Index extent_;
+  bool adds_;
+  double roundoff_;
+  Block result_;
+  std::vector<int> writes_;
+  std::vector<double> magnitudes_;
+};
+
+}  // namespace
+
+Block apply_indices(const Node& node, std::span<const Block> arguments, const Box& box, Arithmetic arithmetic) {
+  if (node.kind == Kind::concatenate) return concatenated(node, arguments, box);
+  if (node.kind == Kind::gather) return gathered(node, arguments, box, arithmetic.deviations);
+  if (arguments[1].box.size() == 0) return arguments[0];
+  return Scatter(node, arguments[0]).of(arguments[1], arguments[2], arithmetic.deviations);
+}
+
+}  // namespace radiance::numerics

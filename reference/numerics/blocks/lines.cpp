@@ -1,0 +1,273 @@
+// Nodes that work along the last axis: sums, maxima, softmax and choices of the largest.
+#include <numeric>
+
+#include "../matrix.hpp"
+#include "radiance/reference/sums.hpp"
+#include "rules.hpp"
+
+namespace radiance::numerics {
+namespace {
+
+struct Terms {
+  double count = 0;
+  double sum = 0;
+  double magnitude = 0;
+  double radius = 0;
+  double variance = 0;
+};
+
+// The proven bound lets every partial sum be as large as S, the sum of magnitudes, and every error point one way. The
+// variance takes n roundings to nearest of partial sums up to S, which give 0.5 sqrt(n) u S at most. Equal terms round
+// alike, and a sum of one sign drifts if it truncates, by up to n u |sum| in all; that counts as six deviations.
+Value total_of(const Terms& terms) {
+  const double n = terms.count;
+  if (n <= 1) return {terms.sum, terms.radius, terms.variance};
+  const double largest = terms.magnitude + terms.radius;
+  const double floor = largest == 0 ? 0 : 2 * flushed * n;
+  const double own = n * square(u * terms.magnitude) / 4 + square(n * u * terms.sum / 6) + floor * floor;
+  return {terms.sum, unless_overflow(terms.radius + sum_error(static_cast<Index>(n)) * largest + floor, largest),
+          unless_overflow(terms.variance + own, terms.magnitude)};
+}
+
+bool has_grain(const double* values, Index count, double magnitude) {
+  // Every partial sum of multiples of this fits in 24 bits. Adding the shift drops all that is finer.
+  const double grain = binade_within(magnitude, flushed, f32_max) * 0x1p-23;
+  const double shift = grain * 0x1.8p52;
+  return sums_exactly(magnitude, grain) &&
+         std::all_of(values, values + count, [=](double value) { return (value + shift) - shift == value; });
+}
+
+Value sum_of(Run x, Index count, const Node& node, Arithmetic arithmetic) {
+  double sum = 0;
+  double magnitude = 0;
+  double radius = 0;
+  double variance = 0;
+#pragma omp simd reduction(+ : sum, magnitude, radius, variance)
+  for (Index i = 0; i < count; ++i) {
+    sum += x.mid[i];
+    magnitude += std::abs(x.mid[i]);
+    radius += x.radius[i];
+    variance += x.variance[i];
+  }
+  if (node.is_integer) return magnitude < 0x1p53 ? Value{sum, radius, variance} : unknown;
+  if (arithmetic.sums_as_given && radius == 0 && has_grain(x.mid, count, magnitude)) return {sum};
+  return total_of({static_cast<double>(count), sum, magnitude, radius, variance});
+}
+
+void running_sums_of(Run x, Index count, const Node& node, const Block& result, Index offset) {
+  Terms terms;
+  for (Index i = 0; i < count; ++i) {
+    terms = {terms.count + 1, terms.sum + x.mid[i], terms.magnitude + std::abs(x.mid[i]), terms.radius + x.radius[i],
+             terms.variance + x.variance[i]};
+    put(result, offset + i, node.is_integer ? Value{terms.sum, terms.radius, terms.variance} : total_of(terms));
+  }
+}
+
+// NaN if any midpoint is.
+double largest_midpoint(Run x, Index count) {
+  double top = -infinity;
+  double nans = 0;
+#pragma omp simd reduction(max : top) reduction(+ : nans)
+  for (Index i = 0; i < count; ++i) {
+    top = larger(x.mid[i], top);
+    nans += x.mid[i] != x.mid[i] ? 1.0 : 0.0;
+  }
+  return nans > 0 ? not_a_number : top;
+}
+
+// A value whose rank is that of `mid` stays within the largest error of those that can take its place.
+Value at_rank_of(double mid, Run x, Index count, double deviations) {
+  double own = 0;
+#pragma omp simd reduction(max : own)
+  for (Index i = 0; i < count; ++i) own = larger(x.mid[i] == mid ? x.radius[i] : 0, own);
+  double radius = own;
+  double variance = 0;
+#pragma omp simd reduction(max : radius, variance)
+  for (Index i = 0; i < count; ++i) {
+    const double gap = x.mid[i] == mid ? 0 : std::abs(x.mid[i] - mid);
+    radius = larger(x.radius[i] - gap, radius);
+    variance =
+        larger((gap < infinity) & !(square(gap) > square(deviations) * x.variance[i]) ? x.variance[i] : 0, variance);
+  }
+  return mid == mid ? Value{mid, radius, variance} : unknown;
+}
+
+// With t the shift of each score, its own and that of exp, p changes by a factor e^t / sum(p e^t). For t <= 1,
+// e^t - 1 <= t + t^2 =: s, so the factor is within (s + m) / (1 - m) of one, where m = sum(p s). To first order the
+// change is t - sum(p t), in which a dominant score's own error cancels. A kernel that folds a factor into the exponent
+// rounds the score and the maximum apart. One that goes block by block rescales less often than it adds.
+void softmax_of(Run x, Index count, const Block& result, Index offset) {
+  const double top = largest_midpoint(x, count);
+  double* const powers = result.mid + offset;
+  double* const shifts = result.radius + offset;
+  double* const variances = result.variance + offset;
+  for (Index i = 0; i < count; ++i) powers[i] = exponent(x.mid[i] - top);
+  exp_in_place({powers, powers + count});
+  double total = 0;
+  double moved = 0;
+  double shared = 0;
+#pragma omp simd reduction(+ : total, moved, shared)
+  for (Index i = 0; i < count; ++i) {
+    const double own = exponent_error(std::abs(x.mid[i]) + std::abs(top));
+    const double shift = x.radius[i] + own;
+    const double variance = x.variance[i] + own * own;
+    const double room = top - x.mid[i] - underflows;
+    const bool is_masked = x.mid[i] == -infinity;
+    const bool vanishes = is_masked | ((room > 0) & (square(room) > 49 * variance));
+    powers[i] = vanishes ? 0 : powers[i];
+    shifts[i] = is_masked | (room > shift) ? 0 : (shift <= 1) & !vanishes ? shift * (1 + shift) : infinity;
+    variances[i] = vanishes ? 0 : variance < 1 ? variance * (1 + 4 * variance) : infinity;
+    total += powers[i];
+    moved += powers[i] * shifts[i];
+    shared += square(powers[i]) * variances[i];
+  }
+  const Value sum = total_of({static_cast<double>(count), total, total, 0, 0});
+  const double share = std::abs(top) < infinity ? 1 / total : not_a_number;
+  const double mean = (moved + sum.radius) * share;
+  const double growth = mean < 1 ? 1 / (1 - mean) : infinity;
+  const double common = (shared + sum.variance) * square(share);
+  store(result, offset, count, [=](Index i) {
+    const double p = powers[i] * share;
+    return with_error(p, p * (shifts[i] + mean) * growth, square(p) * (variances[i] * (1 - 2 * p) + common),
+                      division_error + 2 * u);
+  });
+}
+
+// The largest scores of one line, and what else a kernel might have chosen.
+class Ranking {
+ public:
+  // Nothing checks the variance of a score, so twice its usual reach is allowed.
+  Ranking(Run x, Index count, Index wanted, double deviations) : x_(x), order_(count), low_(count), high_(count) {
+    for (Index i = 0; i < count; ++i) {
+      const double reach = x.radius[i] == 0 || x.mid[i] == -infinity ? 0 : x[i].reach(2 * deviations);
+      low_[i] = larger(x.mid[i] - reach, -infinity);
+      high_[i] = smaller(x.mid[i] + reach, infinity);
+    }
+    std::iota(order_.begin(), order_.end(), 0);
+    const auto is_before = [&](Index a, Index b) { return std::pair(-key(a), a) < std::pair(-key(b), b); };
+    std::ranges::partial_sort(order_, order_.begin() + std::min(wanted + 1, count), is_before);
+  }
+
+  Index operator[](Index rank) const { return order_[rank]; }
+
+  /// An index that could be another is a ball around every position.
+  void write_indices(Index wanted, const Block& result, Index offset) const {
+    const double centre = static_cast<double>(order_.size() - 1) / 2;
+    const std::vector<double> later = highest_after(order_, wanted);
+    double lowest = infinity;
+    for (Index rank = 0; rank < wanted; ++rank) {
+      const Index own = order_[rank];
+      const bool is_sure =
+          (rank == 0 || high_[own] < lowest) && (low_[own] > later[rank] || rank + 1 == std::ssize(order_));
+      put(result, offset + rank, is_sure ? Value{static_cast<double>(own)} : Value{centre, centre, square(centre)});
+      lowest = std::min(lowest, low_[own]);
+    }
+  }
+
+  /// They are distinct positions, and no ball that comes later lies wholly above one of theirs.
+  bool allows(const double* chosen, Index wanted, bool is_sorted) const {
+    std::vector<bool> is_taken(order_.size());
+    std::vector<Index> order;
+    for (const double index : std::span(chosen, wanted)) {
+      if (!(index >= 0 && index < static_cast<double>(order_.size())) || is_taken[static_cast<Index>(index)])
+        return false;
+      is_taken[order.emplace_back(static_cast<Index>(index))] = true;
+    }
+    for (Index i = 0; i < std::ssize(order_); ++i) {
+      if (!is_taken[i]) order.push_back(i);
+    }
+    const auto highest_low = [&](Index from) {
+      double highest = -infinity;
+      for (Index rank = from; rank < std::ssize(order); ++rank) highest = std::max(highest, low_[order[rank]]);
+      return highest;
+    };
+    double later = highest_low(wanted);
+    for (Index rank = wanted - 1; rank >= 0; --rank) {
+      if (high_[order[rank]] < later) return false;
+      if (is_sorted) later = std::max(later, low_[order[rank]]);
+    }
+    return true;
+  }
+
+  bool is_open(Index i) const { return low_[i] == -infinity && high_[i] == infinity; }
+
+ private:
+  // As in torch, NaN is the largest.
+  double key(Index i) const { return smaller(x_.mid[i], infinity); }
+
+  std::vector<double> highest_after(const std::vector<Index>& order, Index wanted) const {
+    std::vector<double> result(wanted);
+    double highest = -infinity;
+    for (Index rank = std::ssize(order) - 1; rank >= 0; highest = std::max(highest, high_[order[rank--]])) {
+      if (rank < wanted) result[rank] = highest;
+    }
+    return result;
+  }
+
+  Run x_;
+  std::vector<Index> order_;
+  std::vector<double> low_;
+  std::vector<double> high_;
+};
+
+void choose(const Node& node, Run x, Index count, const double* chosen, double deviations, const Block& result,
+            Index offset) {
+  const Index wanted = node.integers[0];
+  const Ranking ranking(x, count, wanted, deviations);
+  if (node.kind == Kind::top_indices) return ranking.write_indices(wanted, result, offset);
+  if (node.kind == Kind::selection) {
+    const bool is_legal = ranking.allows(chosen, wanted, node.integers[1] != 0);
+    for (Index rank = 0; rank < wanted; ++rank) {
+      const Index index = is_legal ? static_cast<Index>(chosen[rank]) : ranking[rank];
+      const double doubt = is_legal && ranking.is_open(index) ? infinity : 0;
+      put(result, offset + rank, {static_cast<double>(index), doubt, doubt});
+    }
+    return;
+  }
+  // No value of any rank moves further than the furthest that any of them does. That spares a long sort its square.
+  Value widest{0};
+  for (Index i = 0; i < count; ++i)
+    widest = {0, larger(x.radius[i], widest.radius), larger(x.variance[i], widest.variance)};
+  for (Index rank = 0; rank < wanted; ++rank) {
+    const double mid = x.mid[ranking[rank]];
+    const bool is_short = wanted <= 64 && widest.radius > 0;
+    put(result, offset + rank,
+        is_short ? at_rank_of(mid, x, count, deviations) : Value{mid, widest.radius, widest.variance});
+  }
+}
+
+}  // namespace
+
+Block apply_along_lines(const Node& node, std::span<const Block> arguments, const Box& box, Arithmetic arithmetic) {
+  const int last = box.rank - 1;
+  const Box lines = box.with(last, {0, node.shape[last]});
+  const Index count = arguments[0].box.count[last];
+  const Block source = count > 0 ? dense(arguments[0]) : Block::allocate(arguments[0].box, true);
+  const Block chosen = node.kind == Kind::selection ? dense(arguments[1]) : Block();
+  const bool is_exact = source.radius == nullptr && (node.kind == Kind::max || node.kind == Kind::top_values);
+  const Block result = Block::allocate(lines, is_exact);
+  for (Index line = 0, offset = 0; offset < lines.size(); ++line, offset += node.shape[last]) {
+    const Run x = run_of(source, line * count, count);
+    if (node.kind == Kind::sum) {
+      put(result, offset, sum_of(x, count, node, arithmetic));
+    } else if (node.kind == Kind::max) {
+      const double top = largest_midpoint(x, count);
+      put(result, offset, is_exact ? Value{top} : at_rank_of(top, x, count, arithmetic.deviations));
+    } else if (node.kind == Kind::running_sum) {
+      running_sums_of(x, count, node, result, offset);
+    } else if (node.kind == Kind::softmax) {
+      softmax_of(x, count, result, offset);
+    } else {
+      choose(node, x, count, chosen.mid != nullptr ? chosen.mid + offset : nullptr, arithmetic.deviations, result,
+             offset);
+    }
+  }
+  Block part = result.part(box);
+  // Exact indices let the nodes that follow take their short paths.
+  if (node.is_integer && result.radius != nullptr &&
+      std::all_of(result.radius, result.radius + lines.size(), [](double radius) { return radius == 0; }))
+    part.radius = part.variance = nullptr;
+  return part;
+}
+
+}  // namespace radiance::numerics

@@ -1,0 +1,200 @@
+// What each elementwise node does to one value. A radius is proven. A variance is carried to first order as if errors
+// were independent, and an f32 operation adds the square of its whole budget, so that only 16-bit roundings and long
+// sums make the plausible radius the smaller one.
+#pragma once
+
+#include "../functions.hpp"
+#include "runs.hpp"
+
+namespace radiance::numerics {
+
+/// Nearer to its format's largest value than this share, a value may overflow.
+inline constexpr double safe_share = 1 - 0x1p-7;
+
+/// A result that its arguments' errors move by `moved` at most and by `variance` in the mean square, and that adds an
+/// error of its own.
+inline Value with_error(double mid, double moved, double variance, double relative, double absolute = flushed) {
+  const double magnitude = std::abs(mid) + moved;
+  const double own = relative * std::abs(mid) + absolute;
+  return {mid, unless_overflow(moved + relative * magnitude + absolute, magnitude),
+          std::abs(mid) < safe_share * f32_max ? variance + own * own : infinity};
+}
+
+inline bool is_exactly_infinite(Value x) { return (std::abs(x.mid) == infinity) & (x.radius == 0); }
+
+/// As `rounded_to_f32`. An infinity that was given, such as a mask, stays exact.
+inline Value operation(double mid, double moved, double variance, Value left, Value right) {
+  const bool is_held = rounded_to_f32({mid, moved}).radius == 0;
+  const bool is_mask = (std::abs(mid) == infinity) & (is_exactly_infinite(left) | is_exactly_infinite(right));
+  return either(is_held | is_mask, {mid}, with_error(mid, moved, variance, 2 * u));
+}
+
+/// A mask of a format's lowest value may or may not overflow. It is kept as -inf with no bound, whose exp is still 0.
+inline Value or_very_low(Value x, double largest) {
+  return either((x.mid < -safe_share * largest) & (x.radius != 0), {-infinity, infinity, infinity}, x);
+}
+
+inline Value added(Value a, Value b) {
+  return or_very_low(operation(a.mid + b.mid, a.radius + b.radius, a.variance + b.variance, a, b), f32_max);
+}
+
+inline Value negated(Value x) { return {-x.mid, x.radius, x.variance}; }
+
+inline Value multiplied(Value a, Value b) {
+  const Ball exact = exact_product({a.mid, a.radius}, {b.mid, b.radius});
+  return operation(exact.mid, exact.radius, a.variance * (square(b.mid) + b.variance) + square(a.mid) * b.variance, a,
+                   b);
+}
+
+/// A fast reciprocal and a product cover a fast division. It gives zero for a denominator past 2^126.
+inline Value divided(Value a, Value b) {
+  const double reciprocal = 1 / b.mid;
+  const double mid = a.mid / b.mid;
+  const double room = std::abs(b.mid) - b.radius;
+  const double moved = room > 0 ? (a.radius + std::abs(mid) * b.radius) / room : infinity;
+  const bool is_known = (std::abs(b.mid) < 0x1p126) & (std::abs(b.mid) >= flushed) & (square(b.mid) > 49 * b.variance);
+  const double variance = (a.variance + square(mid) * b.variance) * square(reciprocal);
+  const Value result =
+      with_error(mid, is_known ? moved : infinity, is_known ? variance : infinity, division_error + 2 * u);
+  return either(is_known & is_exactly_infinite(a), {mid}, result);
+}
+
+/// The larger's own ball reaches lowest. The other's variance counts where it may plausibly be the larger.
+inline Value larger_of(Value a, Value b, double deviations) {
+  const bool is_first = (a.mid >= b.mid) | (a.mid != a.mid);
+  const Value top = either(is_first, a, b);
+  const Value other = either(is_first, b, a);
+  const double gap = top.mid - other.mid;
+  const bool competes = !(square(gap) > square(deviations) * other.variance) & (other.mid > -infinity);
+  return {top.mid, larger(other.radius - gap, top.radius),
+          competes ? larger(other.variance, top.variance) : top.variance};
+}
+
+/// `power` is e^x. Past a shift of 1, e^t <= 1 + t + t^2 no longer holds, and only the variance is left.
+inline Value exponential(Value x, double power) {
+  const Ball ball = exp_of({x.mid, x.radius}, power);
+  const double shift = x.variance + square(exponent_error(std::abs(x.mid)));
+  const bool vanishes = (x.mid < -underflows) & (square(x.mid + underflows) > 49 * shift);
+  const double variance =
+      (shift < 0.25) & (power < safe_share * f32_max) ? square(power) * shift * (1 + 4 * shift) : infinity;
+  const Value result{ball.mid, ball.radius, (vanishes ? 0 : variance) + square(flushed)};
+  return either(x.mid == -infinity, {0}, either(x.mid != x.mid, unknown, result));
+}
+
+/// `power` is e^-x. The slope is s (1 - s), and changes by at most e^t over a shift t.
+inline Value logistic(Value x, double power) {
+  const Ball ball = sigmoid_of({x.mid, x.radius}, power);
+  const double shift = x.variance + square(exponent_error(smaller(std::abs(x.mid), underflows)));
+  const double moved = square(x.mid) > 2500 + 100 * shift ? 0 : 1;
+  const double variance = shift < 0.25 ? square(ball.mid * (1 - ball.mid)) * shift * (1 + 4 * shift) : moved;
+  const Value result{ball.mid, ball.radius, variance + square(ball.mid * (3 * u + division_error) + flushed)};
+  return either(x.mid != x.mid, unknown, result);
+}
+
+inline Value softplus_value(Value x, double logarithm) {
+  const Ball ball = softplus_of({x.mid, x.radius}, logarithm);
+  const double own = softplus_of({x.mid, 0}, logarithm).radius;
+  return either(std::abs(x.mid) < infinity,
+                {ball.mid, ball.radius, square(smaller(1, ball.mid)) * x.variance + own * own}, unknown);
+}
+
+/// __logf errs by 2^-21.41 (6.1 u) near one and by 3 ULPs elsewhere, and its argument may be rounded first. The slope
+/// is largest at the low end.
+inline Value logarithm_of(Value x, double logarithm) {
+  const bool is_known = (x.mid >= flushed) & (square(x.mid) > 49 * x.variance);
+  const double moved = x.mid > x.radius ? x.radius / (x.mid - x.radius) : infinity;
+  const Value result = with_error(logarithm, moved, x.variance / square(x.mid), 8 * u, 9 * u);
+  return either((x.mid == 0) & (x.radius == 0), {-infinity}, either(is_known, result, unknown));
+}
+
+/// As x * rsqrt(x). A shift t moves the root by t / sqrt(x) at most, and never by more than sqrt(t).
+inline Value root_of(Value x) {
+  const double root = std::sqrt(x.mid);
+  return with_error(root, smaller(x.radius / root, std::sqrt(x.radius)),
+                    smaller(x.variance / (4 * x.mid), std::sqrt(x.variance)), 6 * u + division_error,
+                    (x.mid == 0) | (x.mid >= flushed) ? flushed : 0x1p-63);
+}
+
+inline Value reciprocal_root_of(Value x) {
+  const Ball ball = rsqrt_of({x.mid, x.radius});
+  const double relative = x.variance * square(square(ball.mid)) / 4;
+  const bool is_known = (x.mid >= flushed) & (x.mid < infinity) & (196 * relative < 1);
+  return either(is_known, {ball.mid, ball.radius, square(ball.mid) * (relative + square(4 * u + division_error))},
+                unknown);
+}
+
+/// __sinf and __cosf err by 2^-21.19 (7 u) up to pi. Past it they reduce the angle in f32, in turns, which rounds
+/// twice.
+inline Value wave(Value x, double value) {
+  return with_error(value, x.radius, x.variance, 0, 8 * u + 4 * u * x.bound());
+}
+
+/// `slope` is erf'(x), and the second derivative is below 1. The coarsest erf in use is Abramowitz and Stegun's 7.1.26,
+/// which errs by 1.5e-7 (2.6 u); its five f32 steps on terms up to 1.5, a division and an exp add 13 u.
+inline Value error_function(Value x, double value, double slope) {
+  const Value result = with_error(value, smaller((slope + x.radius) * x.radius, 2),
+                                  (square(slope) + x.variance) * x.variance, 0, 16 * u);
+  return either(x.mid != x.mid, unknown, result);
+}
+
+/// A function that never falls, and jumps. The result is centred on what a kernel can plausibly give, and a jump that
+/// may be taken counts in full, however rarely it is.
+template <class Step>
+Value stepped(Value x, double deviations, Step step) {
+  const double reach = x.reach(deviations);
+  const double low = step(x.mid - reach);
+  const double high = step(x.mid + reach);
+  const double half = low == high ? 0 : (high - low) / 2;
+  const double mid = low + half;
+  const double radius = larger(step(x.mid + x.radius) - mid, mid - step(x.mid - x.radius));
+  const bool is_exact = (x.radius == 0) & (low == x.mid);
+  return either(is_exact, {low}, either(std::abs(mid) < infinity, {mid, radius, square(half)}, unknown));
+}
+
+/// 1 where `a - b` passes the test, which can change only at zero.
+template <class Test>
+Value compared(Value a, Value b, double deviations, Test test) {
+  const Value gap{a.mid == b.mid ? 0 : a.mid - b.mid, a.radius + b.radius, a.variance + b.variance};
+  const double reach = gap.reach(deviations);
+  const bool is_sure = (gap.radius == 0) | (std::abs(gap.mid) > gap.radius);
+  const bool is_likely = is_sure | (std::abs(gap.mid) > reach);
+  return either(is_likely, {test(gap.mid) ? 1.0 : 0.0, is_sure ? 0.0 : 1.0, 0}, {0.5, 0.5, 0.25});
+}
+
+/// A ball that holds both.
+inline Value hull(Value a, Value b) {
+  const double half = a.mid == b.mid ? 0 : (b.mid - a.mid) / 2;
+  const Value both{a.mid + half, std::abs(half) + larger(a.radius, b.radius),
+                   square(half) + larger(a.variance, b.variance)};
+  return either(std::abs(half) < infinity, both, unknown);
+}
+
+inline Value selected(Value test, Value yes, Value no) {
+  const Value chosen = either(test.mid != 0, yes, no);
+  const Value other = either(test.mid != 0, no, yes);
+  const double both = larger(chosen.radius, smaller(std::abs(other.mid - chosen.mid) + other.radius, infinity));
+  return either(test.variance != 0, hull(yes, no),
+                {chosen.mid, test.radius == 0 ? chosen.radius : both, chosen.variance});
+}
+
+/// A rounding that a kernel may leave out, or make on a multiple of the value, as an online softmax does. At any scale
+/// it loses at most `share`, or half of the format's smallest value. The error is uniform, so its variance is a third
+/// of that squared: 1.85 times what it averages over a binade.
+inline Value maybe_rounded(Value x, double share, double smallest, double largest) {
+  const auto loss = [=](double size) { return smaller(size, larger(share * size, smallest / 2)); };
+  const bool fits = std::abs(x.mid) < safe_share * largest;
+  const Value result{x.mid, x.bound() <= largest ? x.radius + loss(x.bound()) : infinity,
+                     fits ? x.variance + square(loss(std::abs(x.mid))) / 3 : infinity};
+  return either(is_exactly_infinite(x), x, or_very_low(result, largest));
+}
+
+/// Where no factor can move past the rounding, the ball's rounded ends bound it. A value that the format holds stays.
+inline Value maybe_rounded_in_place(Value x, const Rounder& even, const Rounder& away) {
+  const auto moved = [&](double end) { return larger(std::abs(even(end) - x.mid), std::abs(away(end) - x.mid)); };
+  const double radius = larger(moved(x.mid - x.radius), larger(moved(x.mid + x.radius), x.radius));
+  const double variance = x.variance + smaller(square(radius), square(even.ulp(x.mid)) / 12);
+  const bool fits = (radius == 0) | (std::abs(x.mid) < safe_share * even.largest());
+  return or_very_low({x.mid, radius, fits ? variance : infinity}, even.largest());
+}
+
+}  // namespace radiance::numerics

@@ -1,0 +1,97 @@
+// The loops that carry arithmetic over blocks.
+#pragma once
+
+#include "../loops.hpp"
+#include "radiance/reference/block.hpp"
+
+namespace radiance::numerics {
+
+/// One element of a block.
+struct Value {
+  double mid;
+  double radius = 0;
+  double variance = 0;
+
+  double bound() const { return std::abs(mid) + radius; }
+  /// How far a right kernel plausibly is from the midpoint.
+  double reach(double deviations) const { return smaller(deviations * std::sqrt(variance), smaller(radius, infinity)); }
+};
+
+inline constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
+inline constexpr Value unknown{not_a_number, infinity, infinity};
+
+inline double square(double value) { return value * value; }
+/// Chooses field by field, which the compiler can do in vectors.
+inline Value either(bool test, Value yes, Value no) {
+  return {test ? yes.mid : no.mid, test ? yes.radius : no.radius, test ? yes.variance : no.variance};
+}
+
+/// Consecutive elements.
+struct Run {
+  const double* mid;
+  const double* radius;
+  const double* variance;
+
+  Value operator[](Index i) const { return {mid[i], radius[i], variance[i]}; }
+};
+
+inline Run run_of(const Block& block, Index offset, Index count) {
+  if (block.radius == nullptr) return {block.mid + offset, zeros(count), zeros(count)};
+  return {block.mid + offset, block.radius + offset, block.variance + offset};
+}
+
+inline void put(const Block& block, Index offset, Value value) {
+  block.mid[offset] = value.mid;
+  if (block.radius == nullptr) return;
+  block.radius[offset] = value.radius;
+  block.variance[offset] = value.variance;
+}
+
+/// Stores cell(i) at `offset + i`.
+template <class Cell>
+[[gnu::flatten]] void store(const Block& destination, Index offset, Index count, Cell cell) {
+  double* const mid = destination.mid + offset;
+  double* const radius = destination.radius + offset;
+  double* const variance = destination.variance + offset;
+#pragma GCC ivdep
+  for (Index i = 0; i < count; ++i) {
+    const Value value = cell(i);
+    mid[i] = value.mid;
+    radius[i] = value.radius;
+    variance[i] = value.variance;
+  }
+}
+
+/// Walks a box in C order through several arrays at once, in runs that are as long as all their strides allow.
+class Walk {
+ public:
+  static constexpr std::size_t most_arrays = Graph::max_rank + 2;
+
+  Walk(const Box& box, std::span<const Place> strides);
+
+  Index length() const { return counts_[0]; }
+  Index step(std::size_t array) const { return strides_[array][0]; }
+  /// The runs along the next axis, and how far apart they are.
+  Index rows() const { return counts_[1]; }
+  Index pitch(std::size_t array) const { return strides_[array][1]; }
+  Index offset(std::size_t array) const { return offsets_[array]; }
+  /// Moves to the next run or, from axis 2, past all of `rows`. Returns false at the end.
+  bool next(int axis = 1);
+
+ private:
+  std::size_t arrays_;
+  int rank_ = 0;
+  Place counts_;  ///< The innermost axis first.
+  Place at_{};
+  std::array<Place, most_arrays> strides_;
+  std::array<Index, most_arrays> offsets_{};
+};
+
+/// The block repeated over those axes of `box` along which it has one element.
+Block broadcast_to(const Block& block, const Box& box);
+
+Block apply_elementwise(const Node& node, std::span<const Block> arguments, const Box& box, Arithmetic arithmetic);
+Block apply_along_lines(const Node& node, std::span<const Block> arguments, const Box& box, Arithmetic arithmetic);
+Block apply_indices(const Node& node, std::span<const Block> arguments, const Box& box, Arithmetic arithmetic);
+
+}  // namespace radiance::numerics
