@@ -110,6 +110,8 @@ Expression convert(Kind kind, Expression x, Format format, double lost_share) {
   return add({.kind = kind, .format = format, .number = lost_share}, {x});
 }
 
+Expression binade(Expression x, double factor) { return add({.kind = Kind::binade, .number = factor}, {x}); }
+
 Expression reinterpret(Expression x, Format from, Format to) {
   return add({.kind = Kind::reinterpret, .format = to, .name = std::string(name(from))}, {x});
 }
@@ -143,6 +145,12 @@ Expression shift_of(Expression x, Index axis) {
 Expression log_sum_exp(Expression x, Index axis) {
   const Expression shift = shift_of(x, axis);
   return log(sum(exp(x - shift), axis)) + shift;
+}
+
+// A kernel may take its codes from the scale before that is rounded for storing, or from a reciprocal that it makes
+// with a fast division of its own. Each of the two divisions is within 2.5 ULPs, or 5 * 2^-24.
+Expression stored_scale(Expression given, Format format) {
+  return convert(Kind::may_round, given, Format::f32, std::max(ulp(format, 1) / 2, 10 * 0x1p-24));
 }
 
 }  // namespace radiance

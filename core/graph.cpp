@@ -16,7 +16,8 @@ namespace {
 const std::vector<std::string>& kind_names() {
   static const std::vector<std::string> names = split(
       "input given constant positions reshape permute expand slice concatenate gather scatter negate abs exp log sqrt "
-      "rsqrt sin cos erf sigmoid softplus floor nearest is_nan midpoint may_round round to_integer reinterpret add "
+      "rsqrt sin cos erf sigmoid softplus floor nearest binade is_nan midpoint may_round round to_integer reinterpret "
+      "add "
       "subtract multiply divide maximum minimum less less_equal equal bit_and select sum max running_sum softmax "
       "top_values top_indices selection product",
       " ");
@@ -200,7 +201,8 @@ bool gives_integers(const Graph& graph, const Node& node) {
   const auto is_among = [&](std::initializer_list<Kind> kinds) { return std::ranges::count(kinds, node.kind) > 0; };
   if (is_among({input, given, constant, reinterpret})) return !is_float(node.format);
   if (is_among({positions, is_nan, to_integer, less, less_equal, equal, bit_and, top_indices, selection})) return true;
-  if (is_among({exp, log, sqrt, rsqrt, sin, cos, erf, sigmoid, softplus, may_round, round, softmax})) return false;
+  if (is_among({exp, log, sqrt, rsqrt, sin, cos, erf, sigmoid, softplus, binade, may_round, round, softmax}))
+    return false;
   for (std::size_t i = 0; i < node.arguments.size(); ++i) {
     if (passes_on(node, i) && !graph[node.arguments[i]].is_integer) return false;
   }

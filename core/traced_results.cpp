@@ -76,14 +76,11 @@ void follow_choice(std::vector<TracedResult>& results, std::size_t which) {
   for (TracedResult& result : results) result.value = replaced(result.value, replacements);
 }
 
-// A kernel may take its codes from the scale before that is rounded for storing, or from a reciprocal that it makes
-// with a fast division of its own. Each of the two divisions is within 2.5 ULPs, or 5 * 2^-24.
 void follow_scale(std::vector<TracedResult>& results, const TracedResult& scale) {
   if (!is_float(scale.format) || info(scale.format).bytes == 1) return;
   auto [source, given] = source_and_given(scale);
   if (source.node().kind <= Kind::positions) return;
-  const double lost_share = std::max(ulp(scale.format, 1) / 2, 10 * 0x1p-24);
-  const Replacements replacements{{source.id, convert(Kind::may_round, given, Format::f32, lost_share).id}};
+  const Replacements replacements{{source.id, stored_scale(given, scale.format).id}};
   for (TracedResult& codes : results) {
     if (info(codes.format).bytes == 1 && element_count(codes.value.shape()) > element_count(source.shape()))
       codes.value = replaced(codes.value, replacements);

@@ -47,6 +47,9 @@ static std::vector<Entry>& catalog() {
       BUILT_IN(gdn_conv_prep),
       BUILT_IN(gdn_fused_update),
       BUILT_IN(nvfp4_gemv),
+      BUILT_IN(quantize),
+      BUILT_IN(paged_attention),
+      BUILT_IN(moe_route),
       // clang-format on
   };
   return entries;

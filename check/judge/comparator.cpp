@@ -238,22 +238,6 @@ void Comparator::settle(const Region& region, const Screen& found, Settled how) 
   output.basis = std::max(output.basis, how.is_statistical ? Basis::statistical : Basis::proven);
 }
 
-void Comparator::settle_selection(const Region& region, const Selection& found) {
-  open(region, found.answer.rows, found.answer.columns);
-  Comparison& output = outputs_[region.operand];
-  const auto unbounded = static_cast<double>(found.unbounded);
-  output.screen +=
-      {.unbounded = unbounded, .telling = static_cast<double>(found.answer.size()) - unbounded, .blind = unbounded};
-  output.computed += found.answer.size();
-  output.basis = std::max(output.basis, Basis::proven);
-  *wrong_ += std::ssize(found.wrong);
-  if (!locates_) return;
-  for (const Selection::Wrong& wrong : found.wrong) {
-    if (Faults* worst = mark("selection", region, wrong.row, wrong.column, Basis::proven, 0))
-      worst->detail = wrong.reason;
-  }
-}
-
 void Comparator::report(Operand output, const std::string& kind, const std::string& summary) {
   outputs_[output.id].reports.emplace(kind, summary);
 }

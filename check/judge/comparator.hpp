@@ -63,7 +63,6 @@ class Comparator final : public Sink {
   double expect_noisy(const Region& region, const NoisyTile& tile) override;
   void expect_noisy_total(const Region& region, Noise noise, double squared_error) override;
   void settle(const Region& region, const Screen& found, Settled how) override;
-  void settle_selection(const Region& region, const Selection& found) override;
   void report(Operand output, const std::string& kind, const std::string& summary) override;
   std::unique_ptr<Sink> fork() override;
   void join(Sink& forked) override;

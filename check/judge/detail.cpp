@@ -57,8 +57,6 @@ class Distances final : public Sink {
     expect(region, tile.values);
     return 0;
   }
-  // Another choice is no distance away.
-  void settle_selection(const Region& /*region*/, const Selection& /*found*/) override {}
   void expect_noisy_total(const Region& /*region*/, Noise /*noise*/, double /*squared_error*/) override {}
 
   std::unique_ptr<Sink> fork() override { return std::make_unique<Distances>(call_); }

@@ -38,14 +38,6 @@ void note_widened_tensors(const Call& call, Verdict& verdict) {
   }
 }
 
-// A choice has no accepted range to show, only a reason.
-void word_selection(Finding& finding, const std::string& reason) {
-  const std::string& place = finding.worst->place;
-  finding.summary = fmt::format("{} wrong choice{}{}: {}", finding.count, finding.count == 1 ? "" : "s",
-                                place.empty() ? "" : (finding.count == 1 ? " at " : ", the first at ") + place, reason);
-  finding.worst.reset();
-}
-
 }  // namespace
 
 Verdict judge(const Call& call, const JudgeOptions& options) {
@@ -65,10 +57,7 @@ Verdict judge(const Call& call, const JudgeOptions& options) {
     }
     const OutputSummary& summary =
         verdict.outputs.emplace_back(summarise(op[operand].name, comparator[operand], checked));
-    for (Finding& finding : findings_of(call, operand, comparator[operand])) {
-      if (finding.kind == "selection") word_selection(finding, comparator[operand].faults.at(finding.kind).detail);
-      verdict.add(std::move(finding));
-    }
+    for (Finding& finding : findings_of(call, operand, comparator[operand])) verdict.add(std::move(finding));
     if (options.max_ulp && summary.ulps > static_cast<double>(*options.max_ulp)) {
       verdict.add({"ulp-limit", summary.operand,
                    fmt::format("an element is {} ULPs from the correctly rounded value; the limit is {}", summary.ulps,

@@ -40,6 +40,11 @@ Accumulation accumulation(const Frame& frame, Format narrow_format) {
   return result;
 }
 
+Summation summation(const Frame& frame) {
+  if (frame.uses("narrow-accumulator")) return Summation::narrow_accumulator;
+  return frame.uses("narrow-partials") ? Summation::narrow_partials : Summation::in_f32;
+}
+
 std::vector<Stretch> stretches(const Frame& frame, Index size) {
   std::vector<Stretch> result;
   for (Index n = 0; n < std::ssize(frame.sequences()); ++n) {

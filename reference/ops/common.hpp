@@ -2,8 +2,8 @@
 #pragma once
 
 #include "radiance/core/op_builder.hpp"
+#include "radiance/reference/equations.hpp"
 #include "radiance/reference/fills.hpp"
-#include "radiance/reference/frame.hpp"
 #include "radiance/reference/structures.hpp"
 
 namespace radiance::ops {
@@ -29,6 +29,7 @@ inline Index accepted(const Frame& frame, Index sequence) {
 /// The steps of a long sum that must be asked for.
 void declare_accumulation(OpBuilder& op);
 Accumulation accumulation(const Frame& frame, Format narrow_format);
+Summation summation(const Frame& frame);
 
 /// Up to `size` tokens of one live sequence.
 struct Stretch {

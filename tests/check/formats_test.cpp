@@ -118,16 +118,5 @@ TEST(Reference, MayReportAFindingOfItsOwn) {
   EXPECT_EQ(verdict.findings.at(0).summary, "too large");
 }
 
-TEST(Reference, MayJudgeASelectionItself) {
-  const auto with = [](const Selection& found) {
-    return judged(Tensor::from_values(Format::i32, {3}, Values{5, 5, 0}),
-                  [&](Frame& frame) { frame.settle_selection(out(all), found); });
-  };
-  EXPECT_EQ(with({ball(1, 0, 3)}).status, Status::pass);
-  EXPECT_EQ(with({.answer = ball(1, 0, 3), .unbounded = 3}).status, Status::inconclusive);
-  EXPECT_TRUE(mentions(with({ball(1, 0, 3), {{0, 1, "5 is chosen twice"}}}).findings.at(0).summary,
-                       "1 wrong choice at place 1: 5 is chosen twice"));
-}
-
 }  // namespace
 }  // namespace radiance

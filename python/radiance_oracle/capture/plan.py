@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 BUILT_IN_OPS = (
     *("causal_conv1d_prefill", "causal_conv1d_update", "skinny_gemm", "nvfp4_gemv", "l2norm", "gated_rmsnorm"),
     *("gdn_gating", "gdn_decode", "gdn_prefill", "gdn_chunk_o", "gdn_cumsum", "gdn_kkt", "gdn_solve_tril", "gdn_wu"),
-    *("gdn_chunk_h", "gdn_conv_prep", "gdn_fused_update"),
+    *("gdn_chunk_h", "gdn_conv_prep", "gdn_fused_update", "quantize", "paged_attention", "moe_route"),
 )
 
 

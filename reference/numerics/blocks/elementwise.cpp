@@ -254,6 +254,10 @@ Block apply_elementwise(const Node& node, std::span<const Block> arguments, cons
       return stepping([](double value) { return std::floor(value); });
     case Kind::nearest:
       return stepping([](double value) { return std::nearbyint(value); });
+    case Kind::binade:
+      return stepping([factor = node.number](double value) {
+        return value > 0 ? binade_within(value * factor, 0x1p-200, 0x1p200) : 0;
+      });
     case Kind::sqrt:
       return x.each<1>([](Value a) { return root_of(a); });
     case Kind::rsqrt:

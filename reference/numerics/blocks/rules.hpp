@@ -46,7 +46,8 @@ inline Value multiplied(Value a, Value b) {
                    b);
 }
 
-/// A fast reciprocal and a product cover a fast division. It gives zero for a denominator past 2^126.
+/// A fast reciprocal and a product cover a fast division. It gives zero for a denominator past 2^126, and is exact for
+/// a power of two.
 inline Value divided(Value a, Value b) {
   const double reciprocal = 1 / b.mid;
   const double mid = a.mid / b.mid;
@@ -56,7 +57,9 @@ inline Value divided(Value a, Value b) {
   const double variance = (a.variance + square(mid) * b.variance) * square(reciprocal);
   const Value result =
       with_error(mid, is_known ? moved : infinity, is_known ? variance : infinity, division_error + 2 * u);
-  return either(is_known & is_exactly_infinite(a), {mid}, result);
+  const bool is_shift = (b.radius == 0) & (std::bit_cast<std::uint64_t>(b.mid) << 12 == 0) &
+                        (rounded_to_f32({mid, a.radius}).radius == 0);
+  return either(is_known & (is_shift | is_exactly_infinite(a)), {mid}, result);
 }
 
 /// The larger's own ball reaches lowest. The other's variance counts where it may plausibly be the larger.
@@ -88,7 +91,7 @@ inline Value logistic(Value x, double power) {
   const double moved = square(x.mid) > 2500 + 100 * shift ? 0 : 1;
   const double variance = shift < 0.25 ? square(ball.mid * (1 - ball.mid)) * shift * (1 + 4 * shift) : moved;
   const Value result{ball.mid, ball.radius, variance + square(ball.mid * (3 * u + division_error) + flushed)};
-  return either(x.mid != x.mid, unknown, result);
+  return either(is_exactly_infinite(x), {x.mid > 0 ? 1.0 : 0.0}, either(x.mid != x.mid, unknown, result));
 }
 
 inline Value softplus_value(Value x, double logarithm) {

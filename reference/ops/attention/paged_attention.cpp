@@ -4,6 +4,82 @@
 #include "fills.hpp"
 
 namespace radiance::ops {
+namespace {
+
+struct Attention {
+  PagedKeys paged;
+  Operand q, k_cache, v_cache, q_scale, k_scale, v_scale, sinks, out, lse;
+  Param scale, softcap;
+
+  // A kernel may round each factor of a product to 16 bits once it has scaled it.
+  Expression scaled(Equations& e, Expression values, Operand factor) const {
+    return e.frame.has(factor) ? may_round(values * reshape(e[factor], {}), e.frame.format(out)) : values;
+  }
+
+  // [heads, keys, channels]
+  Expression fetch(Equations& e, Operand cache, Index sequence, Expression keys) const {
+    const Expression places = reshape(keys, {-1, 1, 1, 1});
+    const Expression size = keys.integer(e.frame[paged.page_size]);
+    const Expression table = reshape(slice(e[paged.block_table], 0, sequence, 1), {-1, 1, 1, 1});
+    const Expression rows =
+        gather(e[cache], {0, 1}, {gather(table, {0}, {places / size}), places - places / size * size});
+    return move_axis(reshape(rows, {keys.extent(0), rows.extent(2), rows.extent(3)}), 0, 1);
+  }
+
+  // [heads, tokens, ratio, keys], and one more key for the sink.
+  Expression scores(Equations& e, Index sequence, Span tokens, Expression keys, Index length) const {
+    const Frame& f = e.frame;
+    const auto [heads, size] = std::pair(f.input(k_cache).shape[2], f.input(k_cache).shape[3]);
+    const auto narrow = [&](Expression x) { return e.narrow_if("narrow-scores", x, f.format(out)); };
+    const Expression own =
+        move_axis(reshape(slice(e[q], 0, tokens.begin, tokens.count), {tokens.count, heads, -1, size}), 0, 1);
+    const Expression queries = scaled(e, reshape(own, {heads, -1, size}), q_scale);
+    const Expression seen = transpose(scaled(e, fetch(e, k_cache, sequence, keys), k_scale));
+    // A fused kernel may fold the scale into the queries. Eager attention rounds before the scale and after it.
+    Expression s = f.uses("narrow-scores") ? narrow(narrow(product(queries, seen)) * f.real(scale))
+                                           : product(may_round(queries * f.real(scale), f.format(out)), seen);
+    s = reshape(s, {heads, tokens.count, -1, keys.extent(0)});
+    if (const double cap = f.real(softcap); cap != 0) s = narrow(narrow(tanh(narrow(s / cap))) * cap);
+    const Expression last = reshape(e.positions(tokens.count) + s.integer(length - tokens.count), {-1, 1, 1});
+    if (f.word(paged.causal) == "1" && tokens.count > 1) s = select(keys <= last, s, s.real(-HUGE_VAL));
+    if (const auto window = static_cast<Index>(f.real(paged.window)); window > 0)
+      s = select(last - s.integer(window) < keys, s, s.real(-HUGE_VAL));
+    return f.has(sinks)
+               ? concatenate({s, expand(reshape(e[sinks], {heads, 1, -1, 1}), {heads, tokens.count, s.extent(2), 1})},
+                             -1)
+               : s;
+  }
+
+  // A kernel rounds the weights before it divides them, when the largest is 1 or more. In e4m3 that keeps many from
+  // underflowing.
+  Expression narrowed(const Frame& f, Expression weights) const {
+    if (domain_of(f.format(q)) != Domain::code) return may_round(weights, f.format(out));
+    const Expression largest = shift_of(weights, -1);
+    return may_round(weights / largest, f.format(q)) * largest;
+  }
+
+  void expect(Equations& e, Index sequence) const {
+    const Frame& f = e.frame;
+    const Span tokens = f.sequences()[sequence].tokens;
+    const auto length = static_cast<Index>(f.input(paged.kv_lengths).value({sequence}));
+    const auto window = static_cast<Index>(f.real(paged.window));
+    const Index first = window > 0 ? std::max<Index>(length - tokens.count - window + 1, 0) : 0;
+    const Expression keys = e.positions(length - first) + constant(e.graph, static_cast<double>(first), true);
+    const Expression s = scores(e, sequence, tokens, keys, length);
+    const Expression weights =
+        reshape(narrowed(f, slice(softmax(s), -1, 0, keys.extent(0))), {s.extent(0), -1, keys.extent(0)});
+    Expression sums = product(weights, scaled(e, fetch(e, v_cache, sequence, keys), v_scale));
+    if (f.uses("narrow-splits")) sums = may_round(sums, f.format(out));
+    const auto by_token = [&](Expression x, Index size) {
+      return reshape(move_axis(reshape(x, {s.extent(0), tokens.count, -1, size}), 0, 1), {tokens.count, -1, size});
+    };
+    e.expect(out, by_token(sums, sums.extent(-1)), {tokens.begin});
+    if (f.call().output(lse) != nullptr)
+      e.expect(lse, transpose(reshape(by_token(log_sum_exp(s), 1), {tokens.count, -1})), {0, tokens.begin});
+  }
+};
+
+}  // namespace
 
 Op paged_attention() {
   OpBuilder op("paged_attention", "Attention of new tokens over a paged cache: prefill, decode or both.",
@@ -30,31 +106,41 @@ Op paged_attention() {
   op->axes[ratio.id].infer = [=](const Sizes& s) { return s[heads] / s[kv_heads]; };
   const Axis one = op.constant("one", "entry", 1);
 
-  op.input("q", "Queries", {batch.tokens, heads, head_size}, "q_dtype", fills::coded(attention_fills::query));
+  Attention attention{paged};
+  attention.q =
+      op.input("q", "Queries", {batch.tokens, heads, head_size}, "q_dtype", fills::coded(attention_fills::query));
   const std::vector<Axis> cache{paged.blocks, paged.page_size, kv_heads, head_size};
-  const Operand k_cache = op.input("k_cache", "Keys, those of the new tokens included", cache, "cache_dtype",
-                                   fills::coded(attention_fills::key));
-  const Operand v_cache = op.input("v_cache", "Values", cache, "cache_dtype", fills::coded(attention_fills::value));
-  op[k_cache].permutes = op[v_cache].permutes = true;
+  attention.k_cache = op.input("k_cache", "Keys, those of the new tokens included", cache, "cache_dtype",
+                               fills::coded(attention_fills::key));
+  attention.v_cache = op.input("v_cache", "Values", cache, "cache_dtype", fills::coded(attention_fills::value));
+  op[attention.k_cache].permutes = op[attention.v_cache].permutes = true;
   const auto declare_scale = [&](const char* name, const Condition& present) {
     const Operand scale = op.input(name, "Absent: 1", {one}, "f32", attention_fills::scale(present.setting));
     op[scale].forms.emplace_back();
     op[scale].optional = true;
     op[scale].present = present;
+    return scale;
   };
-  declare_scale("q_scale", {"q_dtype", {"cache_dtype"}});
-  declare_scale("k_scale", {"cache_dtype", {"e4m3fn", "e4m3fnuz"}});
-  declare_scale("v_scale", {"cache_dtype", {"e4m3fn", "e4m3fnuz"}});
-  op.optional(op.input("sinks", "A score for each head that has no value", {heads}, "f32", attention_fills::sink));
-  op.output("out", "The weighted values", {batch.tokens, heads, head_size}, "dtype");
-  op.optional(op.output("lse", "The log of each softmax's denominator", {heads, batch.tokens}, "f32"));
+  attention.q_scale = declare_scale("q_scale", {"q_dtype", {"cache_dtype"}});
+  attention.k_scale = declare_scale("k_scale", {"cache_dtype", {"e4m3fn", "e4m3fnuz"}});
+  attention.v_scale = declare_scale("v_scale", {"cache_dtype", {"e4m3fn", "e4m3fnuz"}});
+  attention.sinks =
+      op.optional(op.input("sinks", "A score for each head that has no value", {heads}, "f32", attention_fills::sink));
+  attention.out = op.output("out", "The weighted values", {batch.tokens, heads, head_size}, "dtype");
+  attention.lse = op.optional(op.output("lse", "The log of each softmax's denominator", {heads, batch.tokens}, "f32"));
 
-  op.param({.name = "scale",
-            .doc = "Multiplies each score. auto is 1 / sqrt(head_size)",
-            .type = ParamType::real,
-            .values = {"auto", "auto", "auto", "0.25", "0.1173"},
-            .automatic = [=](const Sizes& s) { return 1 / std::sqrt(static_cast<double>(s[head_size])); }});
-  op.param({"softcap", "Bounds each score. 0 for none", ParamType::real, {"0", "0", "0", "0", "30", "2.5"}});
+  attention.scale =
+      op.param({.name = "scale",
+                .doc = "Multiplies each score. auto is 1 / sqrt(head_size)",
+                .type = ParamType::real,
+                .values = {"auto", "auto", "auto", "0.25", "0.1173"},
+                .automatic = [=](const Sizes& s) { return 1 / std::sqrt(static_cast<double>(s[head_size])); }});
+  attention.softcap =
+      op.param({"softcap", "Bounds each score. 0 for none", ParamType::real, {"0", "0", "0", "0", "30", "2.5"}});
+  op.step({"narrow-splits",
+           "the outputs of splits of the keys are rounded to 16 bits before they are merged, as in FlashInfer"});
+  op.step({"narrow-scores", "the scores are rounded to 16 bits after each step, as in eager attention"});
+  op->recipes = {"plain", "narrow-splits", "narrow-scores"};
   op->work = [=](const Sizes& s) { return s[batch.tokens] * s[paged.keys] / 16 * s[heads] * s[head_size]; };
   op->preset = [](const Model& model, Index tokens) {
     return pinned({{"head_size", model.at("attention_head_size")},
@@ -70,7 +156,11 @@ Op paged_attention() {
                    {"softcap", "0"},
                    {"sinks", "no"}});
   };
-  return op.declared();
+  return op.reference(equations([=](Equations& e, const Frame& f) {
+    for (Index n = 0; n < std::ssize(f.sequences()); ++n) {
+      if (f.sequences()[n].live()) attention.expect(e, n);
+    }
+  }));
 }
 
 }  // namespace radiance::ops

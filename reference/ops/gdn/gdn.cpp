@@ -76,7 +76,7 @@ Settings Gates::preset(const Model& model) {
 }
 
 Balls Gates::g(const Frame& f, Span tokens, Span heads) const {
-  return -exp(f.load(A_log(heads))) * softplus(f.load(a(tokens, heads)) + f.load(dt_bias(heads)));
+  return log_decay(f.load(a(tokens, heads)), f.load(A_log(heads)), f.load(dt_bias(heads)));
 }
 
 Balls Gates::beta(const Frame& f, Span tokens, Span heads) const {

@@ -36,6 +36,12 @@ inline constexpr double fused_eps = 1e-6;
 Balls reciprocal_norms(const Balls& rows, double eps);
 inline Balls l2_normalized(const Balls& rows, double eps) { return rows * reciprocal_norms(rows, eps); }
 
+/// Of balls or of expressions.
+template <class Values>
+Values log_decay(const Values& a, const Values& log_rate, const Values& bias) {
+  return -exp(log_rate) * softplus(a + bias);
+}
+
 /// The log decay and the write strength, from their projections.
 struct Gates {
   Operand a, b, A_log, dt_bias;

@@ -28,38 +28,10 @@ Op skinny_gemm() {
   op->preset = [](const Model& model, Index) {
     return pinned({{"m", 12}, {"n", 2 * model.at("value_heads")}, {"k", model.at("hidden")}}, {{"bias", "no"}});
   };
-  return op.reference([=](Frame& frame) {
-    constexpr Index tile_tokens = 64;
-    constexpr Index tile_features = 96;
-    const Index tiles = ceil_div(frame[n], tile_features);
-    const Accumulation summing = accumulation(frame, frame.format(x));
-    const bool narrows_first = frame.has(bias) && frame.uses("narrow-before-bias");
-    // A small call gains nothing from a first pass, and keeps its exact figures.
-    const bool screens = frame.effort() == Effort::screen && frame[n] * frame[k] >= 1 << 18 && !narrows_first &&
-                         !summing.partials && !summing.accumulator;
-    frame.parallel(ceil_div(frame[m], tile_tokens) * tiles, [&](Frame& f, Index task) {
-      const Span tokens = piece(task / tiles, tile_tokens, f[m]);
-      const Span features = piece(task % tiles, tile_features, f[n]);
-      const Balls offsets = f.has(bias) ? f.load(bias(features)) : Balls();
-      if (screens) {
-        const std::optional<Screen> found =
-            screen_rough_dots(f.memory(x(tokens, all)), f.memory(weight(features, all)), offsets,
-                              f.observed(out(tokens, features)), f.rounding(out));
-        if (found) return f.settle(out(tokens, features), *found, {.is_statistical = true, .is_rough = true});
-      }
-      LongDot dot(tokens.count, features.count, summing);
-      for (Index i = 0; i * LongDot::stretch < f[k]; ++i) {
-        const Span inner = piece(i, LongDot::stretch, f[k]);
-        dot.add(f.load(x(tokens, inner)), f.load(weight(features, inner)));
-      }
-      if (narrows_first) {
-        const auto finish = [&](const Balls& sums) { return f.narrow(sums, f.format(out)) + offsets; };
-        return f.expect(out(tokens, features), through_each_radius(dot.total(), finish));
-      }
-      if (f.has(bias)) dot.add_term(offsets);
-      f.expect(out(tokens, features), dot.total());
-    });
-  });
+  return op.reference(equations([=](Equations& e, const Frame& f) {
+    const Expression sums = product(e[x], transpose(e[weight]), summation(f), f.format(x));
+    e.expect(out, f.has(bias) ? e.narrow_if("narrow-before-bias", sums, f.format(out)) + e[bias] : sums);
+  }));
 }
 
 }  // namespace radiance::ops

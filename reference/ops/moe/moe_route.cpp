@@ -79,21 +79,32 @@ Op moe_route() {
                           .edges = {1, 2, 4, 6, 8, 8, 10},
                           .on_edge = 0.7});
   op.at_most(k, experts);
-  op.input("logits", "The router's projection", {tokens, experts}, "dtype", fill_logits(k));
-  op.optional(op.input("bias", "Moves the choice, but not the weights", {experts}, "f32", fill_bias));
-  op[op.output("ids", "The chosen experts, all different", {tokens, k}, "i32")].indexes = experts;
-  op.output("weights", "The weight of each", {tokens, k}, "f32");
-  op.param({"scoring", "Turns logits into scores", ParamType::word, {"softmax", "sigmoid"}});
-  op.param({.name = "renormalize",
-            .doc = "Whether each token's weights add up to 1",
-            .values = {"1", "0"},
-            .synonyms = {{"true", "1"}, {"false", "0"}}});
+  const Operand logits = op.input("logits", "The router's projection", {tokens, experts}, "dtype", fill_logits(k));
+  const Operand bias =
+      op.optional(op.input("bias", "Moves the choice, but not the weights", {experts}, "f32", fill_bias));
+  const Operand ids = op.output("ids", "The chosen experts, all different", {tokens, k}, "i32");
+  op[ids].indexes = experts;
+  const Operand weights = op.output("weights", "The weight of each", {tokens, k}, "f32");
+  const Param scoring = op.param({"scoring", "Turns logits into scores", ParamType::word, {"softmax", "sigmoid"}});
+  const Param renormalize = op.param({.name = "renormalize",
+                                      .doc = "Whether each token's weights add up to 1",
+                                      .values = {"1", "0"},
+                                      .synonyms = {{"true", "1"}, {"false", "0"}}});
+  op.step({"narrow-weights", "the weights are rounded to the format of the logits, as in transformers"});
+  op->recipes = {"plain", "narrow-weights"};
   op->preset = [](const Model& model, Index length) {
     if (!model.contains("experts")) return Narrowing();
     return pinned({{"tokens", length}, {"experts", model.at("experts")}, {"k", model.at("experts_per_token")}},
                   {{"scoring", "softmax"}, {"renormalize", "1"}, {"bias", "no"}});
   };
-  return op.declared();
+  return op.reference(equations([=](Equations& e, const Frame& f) {
+    const Expression scores = f.word(scoring) == "softmax" ? softmax(e[logits]) : sigmoid(e[logits]);
+    const Expression chosen = selection(f.has(bias) ? scores + e[bias] : scores, e.given(ids), false);
+    const Expression own = gather(scores, {-1}, {chosen});
+    e.expect(ids, chosen);
+    e.expect(weights,
+             e.narrow_if("narrow-weights", f.word(renormalize) == "1" ? own / sum(own) : own, f.format(logits)));
+  }));
 }
 
 }  // namespace radiance::ops

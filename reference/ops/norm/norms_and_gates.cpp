@@ -1,6 +1,5 @@
 // The small ops around the delta rule: its gates and its two norms.
 #include "../gdn/gdn.hpp"
-#include "radiance/reference/elementwise.hpp"
 
 namespace radiance::ops {
 namespace {
@@ -34,30 +33,6 @@ Param declare_eps(OpBuilder& op) {
   return op.param({"eps", "Added inside the root", ParamType::real, {"1e-06", "1e-06", "1e-05", "0.0123"}});
 }
 
-// Rows that fit the first-level cache. Their sums count as exact if they have a grain in common.
-Index tile_height(Index columns) { return std::max<Index>(1, 1024 / columns); }
-
-// Gives `expect` some rows of `x` and their values: many tiles at once, unless that would lose one's grain.
-void for_rows_of(Frame& frame, Operand x, std::vector<Operand> others,
-                 const std::function<void(Frame&, Span rows, const Balls& values)>& expect) {
-  const Shape& shape = frame.input(x).shape;
-  const Index height = tile_height(shape[1]);
-  const Index many = round_up(std::max<Index>(1, elementwise_region / shape[1]), height);
-  others.push_back(x);
-  frame.parallel(ceil_div(shape[0], many), [&](Frame& f, Index task) {
-    const Span rows = piece(task, many, shape[0]);
-    for (std::size_t i = 0; rows.end() < shape[0] && i < others.size(); ++i)
-      f.need_soon({others[i](piece(task + 1, many, shape[0]), all)});
-    const Balls values = f.load(x(rows, all));
-    bool has_grain = false;
-    for (Index i = 0; rows.count > height && i * height < rows.count; ++i)
-      has_grain = has_grain || common_grain(values.slice(piece(i, height, rows.count))) != 0;
-    if (!has_grain) return expect(f, rows, values);
-    for (Index i = 0; i * height < rows.count; ++i)
-      expect(f, piece_of(rows, i, height), f.load(x(piece_of(rows, i, height), all)));
-  });
-}
-
 }  // namespace
 
 Op gdn_gating() {
@@ -75,14 +50,10 @@ Op gdn_gating() {
   op->preset = [](const Model& model, Index length) {
     return pinned({{"tokens", length}, {"value_heads", model.at("value_heads")}}, Gates::preset(model));
   };
-  return op.reference([=](Frame& frame) {
-    const Index height = tile_height(frame[heads]);
-    frame.parallel(ceil_div(frame[tokens], height), [&](Frame& f, Index task) {
-      const Span rows = piece(task, height, f[tokens]);
-      f.expect(g(rows, all), gates.g(f, rows, all));
-      f.expect(beta(rows, all), gates.beta(f, rows, all));
-    });
-  });
+  return op.reference(equations([=](Equations& e, const Frame& f) {
+    e.expect(g, log_decay(e[gates.a], e[gates.A_log], e[gates.dt_bias]));
+    e.expect(beta, e.narrow_if("narrow-beta", sigmoid(e[gates.b]), f.format(gates.b)));
+  }));
 }
 
 Op l2norm() {
@@ -91,11 +62,10 @@ Op l2norm() {
   const Operand x = op.input("x", "Queries or keys", {axes.rows, axes.channels}, "dtype", fills::activation());
   const Operand out = op.output("out", "The scaled rows", {axes.rows, axes.channels}, "dtype");
   const Param eps = declare_eps(op);
-  return op.reference([=](Frame& frame) {
-    for_rows_of(frame, x, {out}, [&, epsilon = frame.real(eps)](Frame& f, Span rows, const Balls& values) {
-      expect_elementwise(f, out(rows, all), std::multiplies(), values, reciprocal_norms(values, epsilon));
-    });
-  });
+  return op.reference(equations([=](Equations& e, const Frame& f) {
+    const Expression rows = e[x];
+    e.expect(out, rows * rsqrt(sum(rows * rows) + f.real(eps)));
+  }));
 }
 
 Op gated_rmsnorm() {
@@ -110,20 +80,12 @@ Op gated_rmsnorm() {
   const Param activation = op.param(
       {.name = "activation", .doc = "Applied to z", .values = {"silu", "sigmoid"}, .synonyms = {{"swish", "silu"}}});
   op.step({"narrow-normalized", "the row is rounded to the format of x before and after the weight is applied"});
-  return op.reference([=](Frame& frame) {
-    const Balls weights = frame.load(weight(all));
-    const Balls epsilon = Balls::scalar(frame.real(eps));
-    const Balls share = Balls::scalar(1 / static_cast<double>(frame[axes.channels]));
-    const bool is_silu = frame.word(activation) == "silu";
-    const auto narrow = [&](const auto& row) { return frame.narrow_if("narrow-normalized", row, frame.format(x)); };
-    const auto formula = [&](const auto& values, const auto& scales, const auto& factors, const auto& gates) {
-      return narrow(narrow(values * scales) * factors) * (is_silu ? silu(gates) : sigmoid(gates));
-    };
-    for_rows_of(frame, x, {out, z}, [&](Frame& f, Span rows, const Balls& values) {
-      expect_elementwise(f, out(rows, all), formula, values, rsqrt(row_sums_of_squares(values) * share + epsilon),
-                         shared(weights), f.load(z(rows, all)));
-    });
-  });
+  return op.reference(equations([=](Equations& e, const Frame& f) {
+    const auto narrow = [&](Expression row) { return e.narrow_if("narrow-normalized", row, f.format(x)); };
+    const Expression rows = e[x];
+    const Expression normalized = narrow(rows * rsqrt(mean(rows * rows) + f.real(eps)));
+    e.expect(out, narrow(normalized * e[weight]) * (f.word(activation) == "silu" ? silu(e[z]) : sigmoid(e[z])));
+  }));
 }
 
 }  // namespace radiance::ops

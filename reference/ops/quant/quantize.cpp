@@ -88,12 +88,14 @@ Op quantize() {
                "codes = x / scale, clamped to qmax and rounded");
   declare_dtype(op);
   op.choice({"codes_dtype", "The format of codes", {"e4m3fn", "e4m3fn", "e4m3fnuz", "i8"}});
-  op.param({.name = "group",
-            .doc = "What shares a scale: a token, the tensor, or any count of a token's channels",
-            .values = {"token", "token", "tensor", "128", "128", "32", "16"},
-            .parse = parse_group});
-  op.param({"scale_rule", "How a scale follows from its group", ParamType::word, {"amax", "amax", "ceil"}});
-  op.param({"qmax", "The largest code. auto is the largest value of the format", ParamType::real, {"auto"}});
+  const Param group = op.param({.name = "group",
+                                .doc = "What shares a scale: a token, the tensor, or any count of a token's channels",
+                                .values = {"token", "token", "tensor", "128", "128", "32", "16"},
+                                .parse = parse_group});
+  const Param rule =
+      op.param({"scale_rule", "How a scale follows from its group", ParamType::word, {"amax", "amax", "ceil"}});
+  const Param qmax =
+      op.param({"qmax", "The largest code. auto is the largest value of the format", ParamType::real, {"auto"}});
   const Axis tokens =
       op.axis({.name = "tokens", .item = "token", .doc = "rows", .max = 600000, .edges = {4, 16, 32, 128, 1024}});
   const Axis channels = op.axis({.name = "channels",
@@ -114,13 +116,14 @@ Op quantize() {
       [=](const Sizes& s) { return group_channels(s.params) > 0 ? s[channels] / group_channels(s.params) : 1; });
   const Axis one = op.constant("one", "entry", 1);
 
-  op.input("x", "The activations", {tokens, channels}, "dtype", fill_values);
+  const Operand x = op.input("x", "The activations", {tokens, channels}, "dtype", fill_values);
   const Operand static_scale = op.optional(op.input("static_scale", "The scale of the whole tensor, whatever the group",
                                                     {one, one}, "f32", fill_static_scale));
   op[static_scale].forms = {{{one, one}}, {{one}}, {}};
   op[static_scale].strides = Strides::dense;
   op->choices.back().values = {"no", "no", "no", "yes"};
-  op[op.output("codes", "The quantised values", {tokens, channels}, "codes_dtype")].saturates = true;
+  const Operand codes = op.output("codes", "The quantised values", {tokens, channels}, "codes_dtype");
+  op[codes].saturates = true;
   const Operand scale = op.output(
       "scale", "What the codes of each group are multiplied by. Not needed with static_scale", {rows, groups}, "f32");
   op[scale].optional = true;
@@ -130,10 +133,40 @@ Op quantize() {
     if (call.input(static_scale) == nullptr && call.output(scale) == nullptr)
       throw InputError("the operand outputs/scale is missing, and there is no inputs/static_scale");
   };
+  const auto is_dynamic = [=](const Call& call) { return call.input(static_scale) == nullptr; };
+  op.step({"floor-amax", "a group's largest magnitude is taken to be at least 1e-10, as vLLM has it for groups",
+           is_dynamic});
+  op.step({"floor-scale", "a scale is at least 1 / (512 qmax), as vLLM has it for tokens", is_dynamic});
+  op.step({"lowest-code", "int8 codes are clamped to -128, not to -qmax",
+           [=](const Call& call) { return !is_dynamic(call) && call.output(codes)->format == Format::i8; }});
+  op->recipes = {"plain", "floor-amax", "floor-scale", "lowest-code"};
   op->preset = [](const Model& model, Index length) {
     return pinned({{"tokens", length}, {"channels", model.at("hidden")}});
   };
-  return op.declared();
+  return op.reference(equations([=](Equations& e, const Frame& f) {
+    const double largest = f.word(qmax) == "auto" ? largest_finite(f.format(codes)) : f.real(qmax);
+    const auto expect_codes = [&](Expression quotients) {
+      const double lowest = f.uses("lowest-code") && f.format(codes) == Format::i8 ? -128 : -largest;
+      e.expect(codes, reshape(clamp(quotients, lowest, largest), f.input(x).shape));
+    };
+    if (f.has(static_scale)) {
+      const Expression given = reshape(e[static_scale], {1, 1});
+      if (f.call().output(scale) != nullptr) e.expect(scale, expand(given, f.call().output(scale)->shape));
+      return expect_codes(e[x] / given);
+    }
+    const Expression values = reshape(e[x], {f[tokens], f[groups], f[channels] / f[groups]});
+    const Expression amax = f.word(group) == "tensor" ? max(max(abs(values)), 0) : max(abs(values));
+    const Expression given = reshape(e.given(scale), amax.shape());
+    Expression wanted = maximum(amax, amax.real(f.uses("floor-amax") ? 1e-10 : 0)) / largest;
+    if (f.uses("floor-scale")) wanted = maximum(wanted, amax.real(1 / (512 * largest)));
+    if (f.word(rule) == "ceil") wanted = binade(wanted, std::nextafter(2.0, 0.0));
+    // A group of zeros may have any finite scale.
+    const Expression is_zero = amax <= amax.real(0);
+    e.expect(scale,
+             reshape(select(minimum(is_zero, abs(given) < amax.real(HUGE_VAL)), given, wanted), {f[rows], f[groups]}));
+    expect_codes(values /
+                 select(is_zero, amax.real(1), f.word(rule) == "ceil" ? given : stored_scale(given, f.format(scale))));
+  }));
 }
 
 }  // namespace radiance::ops

@@ -41,6 +41,8 @@ Expression scatter(Expression base, Index axis, Expression index, Expression val
 Expression elementwise(Kind kind, std::vector<Expression> arguments);
 /// `kind` is may_round, round or to_integer.
 Expression convert(Kind kind, Expression x, Format format, double lost_share = 0);
+/// The largest power of two up to `factor * x`, for positive values.
+Expression binade(Expression x, double factor);
 Expression reinterpret(Expression x, Format from, Format to);
 /// `kind` is sum, max, running_sum or softmax. The axis stays.
 Expression along(Kind kind, Expression x, Index axis);
@@ -71,6 +73,10 @@ inline Expression sigmoid(Expression x) { return elementwise(Kind::sigmoid, {x})
 inline Expression softplus(Expression x) { return elementwise(Kind::softplus, {x}); }
 inline Expression maximum(Expression a, Expression b) { return elementwise(Kind::maximum, {a, b}); }
 inline Expression minimum(Expression a, Expression b) { return elementwise(Kind::minimum, {a, b}); }
+inline Expression clamp(Expression x, double low, double high) {
+  return minimum(maximum(x, x.real(low)), x.real(high));
+}
+inline Expression may_round(Expression x, Format format) { return convert(Kind::may_round, x, format); }
 inline Expression select(Expression test, Expression a, Expression b) {
   return elementwise(Kind::select, {test, a, b});
 }
@@ -85,6 +91,9 @@ inline Expression tanh(Expression x) { return sigmoid(x * 2) * 2 + -1; }
 /// The largest value, kept finite and taken as exact, to subtract before an exp.
 Expression shift_of(Expression x, Index axis);
 Expression log_sum_exp(Expression x, Index axis = -1);
+
+/// A scale as a kernel stored it in `format`, with what its codes may have been made from instead.
+Expression stored_scale(Expression given, Format format);
 
 /// One result of a traced function.
 struct TracedResult {

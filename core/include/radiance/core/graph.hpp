@@ -36,6 +36,7 @@ enum class Kind : std::uint8_t {
   softplus,
   floor,
   nearest,
+  binade,  ///< The largest power of two up to `number` times its argument.
   is_nan,
   midpoint,     ///< Its argument without its error, for a shift that cancels.
   may_round,    ///< A kernel may round to `format` here. If `number` is not 0, it may instead lose that share.

@@ -15,19 +15,6 @@ struct Settled {
   bool is_rough = false;        ///< Else its figures are those that its balls would give.
 };
 
-/// What a reference found of a region of an index output, where several answers may be right.
-struct Selection {
-  struct Wrong {
-    Index row;
-    Index column;
-    std::string reason;  ///< "expert 3 is chosen twice"
-  };
-
-  Balls answer;  ///< One right answer, of the region's shape.
-  std::vector<Wrong> wrong;
-  Index unbounded = 0;  ///< Places where any answer would have done.
-};
-
 /// Takes what a reference expects of the outputs, a tile at a time, while the tile is in cache.
 class Sink {
  public:
@@ -42,8 +29,6 @@ class Sink {
   virtual void expect_noisy_total(const Region& region, Noise noise, double squared_error) = 0;
   /// Every output of the region is accepted. Only a reference under Effort::screen says so.
   virtual void settle(const Region& region, const Screen& found, Settled how);
-  /// The reference has judged the region itself, by proven bounds. By default this expects its one right answer.
-  virtual void settle_selection(const Region& region, const Selection& found) { expect(region, found.answer); }
   /// A statistical test of the reference's own, over a whole output, has failed. That fails the recipe.
   virtual void report(Operand /*output*/, const std::string& /*kind*/, const std::string& /*summary*/) {}
 
@@ -100,7 +85,6 @@ class Frame {
     sink_.expect_noisy_total(region, noise, squared_error);
   }
   void settle(const Region& region, const Screen& found, Settled how) { sink_.settle(region, found, how); }
-  void settle_selection(const Region& region, const Selection& found) { sink_.settle_selection(region, found); }
   void report(Operand output, const std::string& kind, const std::string& summary) {
     sink_.report(output, kind, summary);
   }
