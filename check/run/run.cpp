@@ -97,13 +97,13 @@ class Campaign {
       if (!attempt.untested.empty()) note(name_ + " " + attempt.untested);
       const bool is_declined = attempt.verdict.status == Status::declined;
       if (is_declined) declined.push_back(place);
-      if (!is_declined || lists_declined) add_result(std::move(attempt));
+      if (!is_declined || lists_declined) add_result(attempt);
     }
     for (const auto& [generated, ticket] : ahead) workers_.cancel(ticket);
     return declined;
   }
 
-  void add_result(Attempt attempt) {
+  void add_result(const Attempt& attempt) {
     Result& result =
         report_.results.emplace_back(Result{op_.name, name_, attempt.tried.text(), false, attempt.verdict});
     if (run_.only.empty()) count_features(attempt.tried, result.verdict, report_.coverage[name_]);

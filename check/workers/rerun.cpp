@@ -16,10 +16,10 @@ std::optional<Rerun> find_rerun(Workers& workers, const std::string& request, st
     requests.push_back(request);
     return fails(workers.run_afresh(requests).value_or(Verdict()));
   };
-  const Rerun intermittent{{request},
-                           false,
-                           "it does not fail in every fresh process, even after the same calls, so the rerun may pass. "
-                           "That points to a race"};
+  Rerun intermittent{{request},
+                     false,
+                     "it does not fail in every fresh process, even after the same calls, so the rerun may pass. "
+                     "That points to a race"};
   if (earlier.empty() || !fails_after(earlier)) return intermittent;
   // Drops ever smaller runs of the earlier requests, for as long as the failure stays.
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);

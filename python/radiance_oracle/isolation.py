@@ -10,9 +10,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import cloudpickle
 import torch
 
-from . import _native, torch_settings
+from . import _native, fork_server, pickling, torch_settings
 from ._native import InputError, NoDevice
 from .binding import Binding
 from .build_watch import excuse_builds
@@ -42,10 +43,10 @@ class Job:
     device: torch.device
     workers: int
     timeout: float | None
-    settings: dict[str, Any] = dataclasses.field(default_factory=torch_settings.read)
+    settings: dict[int, Any] = dataclasses.field(default_factory=lambda: dict(torch_settings.read()))
     gives_up_early: bool = False
 
-    def host(self, kernels: Sequence[Kernel], load: Callable[[], Sequence[Function]], hooks: Hooks) -> str:
+    def _host(self, kernels: Sequence[Kernel], load: Callable[[], Sequence[Function]], hooks: Hooks) -> str:
         """Does the work with forks of this process, which get their functions from `load`."""
         memory = TorchMemory(self.device)
         bindings = [Binding(kernel, memory) for kernel in kernels]
@@ -71,6 +72,21 @@ class Job:
             natives = [binding.native() for binding in bindings]
             return self.work(_native.Session(natives, memory, prepare, self.workers, self.timeout, on_death), hooks)
 
+    def in_forks(self, kernels: Sequence[Kernel], hooks: Hooks) -> Report:
+        return Report(self._host(kernels, lambda: [kernel.function for kernel in kernels], hooks))
+
+    def on_copies(self, kernels: Sequence[Kernel], hooks: Hooks) -> Report:
+        """Only workers unpack the functions, which may open a GPU."""
+        bare = [dataclasses.replace(kernel, function=print) for kernel in kernels]
+        try:
+            parcel, imported = pickling.pack([kernel.function for kernel in kernels])
+            task = cloudpickle.dumps(lambda *hooks: self._host(bare, lambda: pickling.unpack(parcel), hooks))
+        except Exception as error:
+            raise NoDevice(f"{type(error).__name__}: {error}") from error
+        report = Report(fork_server.call(task, *hooks))
+        note = f"workers took these from a fresh import, since they cannot be copied: {', '.join(imported)}"
+        return report.noting(note) if imported else report
+
 
 def _become_worker(stdout: Any) -> None:
     global _is_worker
@@ -85,32 +101,23 @@ def _become_worker(stdout: Any) -> None:
 
 def _in_some_worker(job: Job, kernels: Sequence[Kernel], hooks: Hooks) -> Report:
     """A fork has all of the caller's state, so it comes first. But a GPU runtime does not survive one."""
-
-    def forked(job: Job) -> Report:
-        return Report(job.host(kernels, lambda: [kernel.function for kernel in kernels], hooks))
-
-    def sent(job: Job) -> Report:
-        from . import fork_server
-
-        return fork_server.host(job, kernels, hooks)
-
     if not job.workers:
-        return forked(job)
+        return job.in_forks(kernels, hooks)
     name = kernels[0].name
     wary = dataclasses.replace(job, gives_up_early=True)
     try:
         with contextlib.suppress(NoDevice):
             if job.device.type == "cpu" or not torch.cuda.is_initialized():
-                return forked(wary)
+                return wary.in_forks(kernels, hooks)
     except NeverReturned:
         # Nor do threads, so a kernel that waits for a pool of them, as JAX does, dies or hangs in every fork.
-        with contextlib.suppress(NoDevice, NeverReturned):
-            if not (report := sent(wary)).counts["crashed"]:
+        with contextlib.suppress(NoDevice, NeverReturned, fork_server.Ended):
+            if not (report := wary.on_copies(kernels, hooks)).counts["crashed"]:
                 return report.noting(f"{name} dies or hangs in a fork of this process, so a copy ran in a new one")
-        return forked(job)
+        return job.in_forks(kernels, hooks)
     try:
-        report = sent(job)
-    except NoDevice as error:
+        report = job.on_copies(kernels, hooks)
+    except (NoDevice, fork_server.Ended) as error:
         raise NoWorkers(f"{name} cannot run in a worker ({error}). With workers=0 it runs in this process") from None
     if report.counts["crashed"] == len(report.results):
         return report.noting(f"a copy of {name} ran in a new process. If it needs this one, pass workers=0")

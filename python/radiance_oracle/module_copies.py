@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.abc
 import importlib.machinery
 import importlib.util
 import os
@@ -30,7 +31,7 @@ def _changeable(contents: dict[str, Any], users: Container[str]) -> dict[str, An
     }
 
 
-class ModuleCopies:
+class ModuleCopies(importlib.abc.Loader):
     """A finder for sys.meta_path. It knows each module's file or, for a stand-in that has none, its contents."""
 
     def __init__(self, users: Container[str], dumps: Callable[..., bytes]) -> None:
@@ -65,7 +66,7 @@ class ModuleCopies:
 
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         if name not in self._files:
-            return importlib.machinery.ModuleSpec(name, self, is_package=True) if name in self._stand_ins else None  # type: ignore[arg-type]
+            return importlib.machinery.ModuleSpec(name, self, is_package=True) if name in self._stand_ins else None
         file, folders = self._files[name]
         spec: Any = importlib.util.spec_from_file_location(name, file, submodule_search_locations=folders)
         if spec and name in self._changes:
@@ -77,9 +78,6 @@ class ModuleCopies:
 
             spec.loader.exec_module = run_and_change
         return spec
-
-    def create_module(self, spec: object) -> None:
-        return None
 
     def exec_module(self, module: types.ModuleType) -> None:
         copy = pickle.loads(self._stand_ins[module.__name__])

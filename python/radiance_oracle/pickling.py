@@ -61,11 +61,6 @@ def _library(kind: type[ctypes.CDLL], path: str, signatures: dict[str, tuple[Any
     return library
 
 
-def _parts_of_symbol(symbol: Any) -> tuple[Any, ...]:
-    """A function that is in no library, such as a callback, has no name."""
-    return symbol._objects["0"], symbol.__name__, symbol.argtypes, symbol.restype
-
-
 def _parts_of_jitted(jitted: Any) -> tuple[Any, ...]:
     path = jitted.fn.__code__.co_filename
     kept = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
@@ -85,7 +80,7 @@ def _uses_torch_ops(function: types.FunctionType) -> bool:
     return "ops" in names or any(isinstance(function.__globals__.get(name), _TORCH_OP) for name in names)
 
 
-def _cached(function: Any, options: dict[str, Any]) -> Any:
+def _cached(function: Any, **options: Any) -> Any:
     return functools.lru_cache(**options)(function)
 
 
@@ -118,13 +113,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:
             return pkgutil.resolve_name, (value.__name__,)
         if isinstance(value, functools._lru_cache_wrapper) and value.__module__ in {*self._users, "__main__"}:
-            return _cached, (value.__wrapped__, value.cache_parameters())
+            return functools.partial(_cached, **value.cache_parameters()), (value.__wrapped__,)
         if isinstance(value, ctypes.CDLL):
             used = {name: symbol for name, symbol in vars(value).items() if isinstance(symbol, value._FuncPtr)}
             signatures = {name: (symbol.argtypes, symbol.restype) for name, symbol in used.items()}
             return _library, (type(value), value._name, signatures)
         if isinstance(value, ctypes._CFuncPtr):  # type: ignore[attr-defined]
-            return _symbol, _parts_of_symbol(value)
+            return _symbol, (value._objects["0"], value.__name__, value.argtypes, value.restype)  # type: ignore[index, attr-defined]
         if isinstance(value, type) and issubclass(value, ctypes._Pointer):
             return ctypes.POINTER, (value._type_,)
         if isinstance(value, types.ModuleType) and "." not in value.__name__:

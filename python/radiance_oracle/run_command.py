@@ -7,30 +7,26 @@ import contextlib
 import dataclasses
 import faulthandler
 import fnmatch
+import functools
 import glob
 import importlib
 import importlib.machinery
 import importlib.util
-import multiprocessing
 import os
+import pickle
 import shlex
 import signal
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from . import _native, adapters
+from . import _native, adapters, fork_server
 from ._native import InputError, NoDevice
 from .declare import Kernel, Narrowing
 from .report import Report
 from .runner import run
-
-# Each kernel's process is forked from a process that has imported torch but has touched neither a GPU nor OpenMP.
-_WORKERS = multiprocessing.get_context("forkserver")
-_WORKERS.set_forkserver_preload([__name__, "torch"])
 
 _RUN_OPTIONS = (
     "device",
@@ -51,10 +47,6 @@ _RUN_OPTIONS = (
 def _shard(text: str) -> tuple[int, int]:
     index, count = text.split("/")
     return int(index), int(count)
-
-
-class _Ended(Exception):
-    """A process ended without an answer."""
 
 
 def _report_parser(**options: Any) -> argparse.ArgumentParser:
@@ -106,6 +98,10 @@ def _import_file(path: Path) -> dict[str, object]:
 
 
 def _load(source: str) -> list[Kernel]:
+    """Never in the command's own process, which the module could end."""
+    faulthandler.enable()
+    # Standard output may carry a report.
+    os.dup2(2, 1)
     try:
         if source in adapters.NAMES:
             if importlib.util.find_spec(source) is None:
@@ -130,7 +126,7 @@ def _load(source: str) -> list[Kernel]:
     return list(kernels.values())
 
 
-def _select(arguments: argparse.Namespace, _: Callable[[str], None]) -> list[tuple[int, str, str]]:
+def _select(arguments: argparse.Namespace) -> list[tuple[int, str, str]]:
     """The kernels to run: the place of each in the source, its op and its name."""
     everything = _load(arguments.source)
     sources = [
@@ -198,43 +194,12 @@ def _run_kernel(arguments: argparse.Namespace, place: int, on_case: Callable[[st
     return report
 
 
-def _work(task: Callable[..., object], arguments: tuple[object, ...], parent: Connection) -> None:
-    """Sends each case line before it runs, so that a crash has a case, and at last the outcome or an error."""
-    faulthandler.enable()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # Standard output may carry a report.
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    try:
-        parent.send(task(*arguments, parent.send))
-    except (InputError, NoDevice) as error:
-        parent.send(error)
-
-
-def _in_a_process(task: Callable[..., Any], *arguments: object) -> Any:
-    """The user's module is never imported here, where it could end the command or write into a report."""
-    reader, writer = _WORKERS.Pipe(duplex=False)
-    worker = _WORKERS.Process(target=_work, args=(task, arguments, writer))
-    worker.start()
-    writer.close()
-    case = ""
-    try:
-        while isinstance(outcome := reader.recv(), str):
-            case = outcome
-    except EOFError:
-        worker.join()
-        code = worker.exitcode or 0
-        raise _Ended(case, signal.strsignal(-code) if code < 0 else f"exit code {code}") from None
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
-
-
 def _test(arguments: argparse.Namespace, place: int, op: str, name: str) -> Report:
+    cases = [""]
     try:
-        return _in_a_process(_run_kernel, arguments, place)
-    except _Ended as ended:
-        case, cause = ended.args
-        return Report(_native.single_result(op, name, case, f"its process ended: {cause}", crashed=True))
+        return fork_server.call(pickle.dumps(functools.partial(_run_kernel, arguments, place)), cases.append)
+    except fork_server.Ended as cause:
+        return Report(_native.single_result(op, name, cases[-1], f"its process ended: {cause}", crashed=True))
 
 
 def _deliver(report: Report, arguments: argparse.Namespace) -> int:
@@ -273,15 +238,15 @@ def main(argv: list[str]) -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     pool = ThreadPoolExecutor(arguments.jobs)
     try:
-        kernels = _in_a_process(_select, arguments)
+        kernels = fork_server.call(pickle.dumps(functools.partial(_select, arguments)))
         if arguments.list:
             print(*(f"{name:<40}{op}" for _, op, name in kernels), sep="\n")
             return 0
         report = Report.joined(pool.map(lambda kernel: _test(arguments, *kernel), kernels))
-    except _Ended as ended:
-        raise NoDevice(f"{arguments.source} ends its process when it is imported ({ended.args[1]})") from None
+    except fork_server.Ended as cause:
+        raise NoDevice(f"{arguments.source} ends its process when it is imported ({cause})") from None
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-        for worker in _WORKERS.active_children():
-            worker.kill()
+        for group in list(fork_server.busy):
+            os.killpg(group, signal.SIGKILL)
     return _deliver(report, arguments)

@@ -1,52 +1,34 @@
 """The settings of torch that change a kernel's results. A new process lacks them all, and a new thread some."""
 
-from __future__ import annotations
-
 import contextlib
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-_MATMUL = torch.backends.cuda.matmul
-_FLAGS = [
-    (_MATMUL, "fp32_precision"),
-    (_MATMUL, "allow_bf16_reduced_precision_reduction"),
-    (_MATMUL, "allow_fp16_reduced_precision_reduction"),
-    (_MATMUL, "allow_fp16_accumulation"),
-    (torch.backends.cudnn, "allow_tf32"),
-    (torch.backends.cudnn, "benchmark"),
+_MATMUL_FLAGS = ["fp32_precision", "allow_fp16_accumulation"]
+_MATMUL_FLAGS += [f"allow_{dtype}_reduced_precision_reduction" for dtype in ("bf16", "fp16")]
+# A getter, a setter, and the arguments of both.
+_SETTINGS: list[tuple[Any, ...]] = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_default_device, torch.set_default_device),
+    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    *((getattr, setattr, torch.backends.cuda.matmul, flag) for flag in _MATMUL_FLAGS),
+    *((getattr, setattr, torch.backends.cudnn, flag) for flag in ("allow_tf32", "benchmark")),
+    *((torch.is_autocast_enabled, torch.set_autocast_enabled, kind) for kind in ("cpu", "cuda")),
+    *((torch.get_autocast_dtype, torch.set_autocast_dtype, kind) for kind in ("cpu", "cuda")),
 ]
-_AUTOCAST: list[tuple[Callable[..., Any], Callable[..., Any]]] = [
-    (torch.is_autocast_enabled, torch.set_autocast_enabled),
-    (torch.get_autocast_dtype, torch.set_autocast_dtype),
-]
-_ACCESS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
-    "dtype": (torch.get_default_dtype, torch.set_default_dtype),
-    "device": (torch.get_default_device, torch.set_default_device),
-    "deterministic": (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
-    "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    **{name: (partial(getattr, owner, name), partial(setattr, owner, name)) for owner, name in _FLAGS},
-    **{
-        f"{kind} {setter.__name__}": (partial(getter, kind), partial(setter, kind))
-        for kind in ("cpu", "cuda")
-        for getter, setter in _AUTOCAST
-    },
-}
 
 
-def read() -> dict[str, Any]:
-    settings = {}
-    for name, (getter, _) in _ACCESS.items():
+def read() -> Iterator[tuple[int, Any]]:
+    for number, (getter, _, *arguments) in enumerate(_SETTINGS):
         # A version may lack a flag, and refuses to read an old flag once its successor has been set.
         with contextlib.suppress(AttributeError, RuntimeError):
-            settings[name] = getter()
-    return settings
+            yield number, getter(*arguments)
 
 
-def apply(settings: dict[str, Any]) -> None:
-    present = read()
-    for name, value in settings.items():
-        if present.get(name) != value:
-            _ACCESS[name][1](value)
+def apply(settings: dict[int, Any]) -> None:
+    for number, value in sorted(settings.items() - dict(read()).items()):
+        _, setter, *arguments = _SETTINGS[number]
+        setter(*arguments, value)
