@@ -1,35 +1,67 @@
-// The sizes of served models, from which each op's preset picks its shapes.
+#include "radiance/reference/models.hpp"
+
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "radiance/core/error.hpp"
-#include "radiance/reference/catalog.hpp"
 
 namespace radiance {
 namespace {
 
-// Unsharded. key_heads, value_heads, head_size and taps are the delta net's.
+Model transformer(Index hidden, Index intermediate, Index vocabulary, Index query_heads, Index kv_heads,
+                  Index head_size) {
+  return {{"hidden", hidden},           {"intermediate", intermediate}, {"vocabulary", vocabulary},
+          {"query_heads", query_heads}, {"kv_heads", kv_heads},         {"attention_head_size", head_size},
+          {"rotary_size", head_size},   {"attention_gates", 0},         {"norm_weight_offset", 0}};
+}
+
+Model with_delta_net(Model model, Index value_heads) {
+  model.insert({{"key_heads", 16}, {"value_heads", value_heads}, {"head_size", 128}, {"taps", 4}});
+  model["rotary_size"] = 64;
+  model["attention_gates"] = model["norm_weight_offset"] = 1;
+  return model;
+}
+
+Model with_experts(Model model, Index experts, Index per_token) {
+  model.insert(
+      {{"experts", experts}, {"experts_per_token", per_token}, {"expert_intermediate", model.at("intermediate")}});
+  return model;
+}
+
 const std::map<std::string, Model>& models() {
-  const auto qwen = [](Model own) {
-    own.insert({{"key_heads", 16}, {"head_size", 128}, {"taps", 4}, {"attention_head_size", 256}});
-    return own;
-  };
   static const std::map<std::string, Model> whole{
-      {"qwen3.5-0.8b", qwen({{"hidden", 1024}, {"value_heads", 16}, {"query_heads", 8}, {"kv_heads", 2}})},
-      {"qwen3.5-27b", qwen({{"hidden", 5120}, {"value_heads", 48}, {"query_heads", 24}, {"kv_heads", 4}})},
-      {"qwen3.5-35b-a3b", qwen({{"hidden", 2048},
-                                {"value_heads", 32},
-                                {"query_heads", 16},
-                                {"kv_heads", 2},
-                                {"experts", 256},
-                                {"experts_per_token", 8}})},
-      {"qwen3-next-80b-a3b", qwen({{"hidden", 2048},
-                                   {"value_heads", 32},
-                                   {"query_heads", 16},
-                                   {"kv_heads", 2},
-                                   {"experts", 512},
-                                   {"experts_per_token", 10}})},
+      {"llama-3.1-8b", transformer(4096, 14336, 128256, 32, 8, 128)},
+      {"llama-3.1-70b", transformer(8192, 28672, 128256, 64, 8, 128)},
+      {"smollm2-135m", transformer(576, 1536, 49152, 9, 3, 64)},
+      {"qwen3-30b-a3b", with_experts(transformer(2048, 768, 151936, 32, 4, 128), 128, 8)},
+      {"qwen3.5-0.8b", with_delta_net(transformer(1024, 3584, 248320, 8, 2, 256), 16)},
+      {"qwen3.5-27b", with_delta_net(transformer(5120, 17408, 248320, 24, 4, 256), 48)},
+      {"qwen3.5-35b-a3b", with_experts(with_delta_net(transformer(2048, 512, 248320, 16, 2, 256), 32), 256, 8)},
+      {"qwen3-next-80b-a3b", with_experts(with_delta_net(transformer(2048, 512, 151936, 16, 2, 256), 32), 512, 10)},
   };
   return whole;
+}
+
+// Each weight's rows and columns.
+std::vector<std::pair<Index, Index>> linear_layers(const Model& rank) {
+  const Index hidden = rank.at("hidden");
+  std::vector<std::pair<Index, Index>> layers;
+  const auto add_pair = [&](Index widened, Index narrowed) {
+    layers.insert(layers.end(), {{widened, hidden}, {hidden, narrowed}});
+  };
+  if (rank.contains("key_heads")) {
+    add_pair(rank.at("qkvz_width"), rank.at("value_heads") * rank.at("head_size"));
+    layers.emplace_back(2 * rank.at("value_heads"), hidden);
+  }
+  add_pair(rank.at("qkv_width"), rank.at("query_heads") * rank.at("attention_head_size"));
+  add_pair(2 * rank.at("intermediate"), rank.at("intermediate"));
+  if (rank.contains("experts")) {
+    layers.emplace_back(rank.at("experts"), hidden);
+    add_pair(2 * rank.at("expert_intermediate"), rank.at("expert_intermediate"));
+  }
+  layers.emplace_back(ceil_div(rank.at("vocabulary"), rank.at("ranks")), hidden);
+  return layers;
 }
 
 }  // namespace
@@ -40,21 +72,58 @@ std::vector<std::string> model_names() {
   return names;
 }
 
-Model find_model(std::string_view name, Index tensor_parallel) {
+Model whole_model(std::string_view name) {
   const auto found = models().find(lower_case(name));
   if (found == models().end())
     throw InputError(fmt::format("there is no model '{}'; the models are {}", name, join(model_names(), ", ")));
-  Model model = found->second;
-  if (tensor_parallel < 1 || model["key_heads"] % tensor_parallel != 0) {
-    throw InputError(
-        fmt::format("the {} key heads of {} do not split over {} ranks", model["key_heads"], name, tensor_parallel));
+  return found->second;
+}
+
+bool splits_over(const Model& whole, Index ranks) {
+  return ranks >= 1 && whole.at("query_heads") % ranks == 0 &&
+         (whole.at("kv_heads") % ranks == 0 || ranks % whole.at("kv_heads") == 0) &&
+         (!whole.contains("key_heads") || whole.at("key_heads") % ranks == 0);
+}
+
+Model on_one_rank(Model whole, Index ranks) {
+  if (!splits_over(whole, ranks)) {
+    throw InputError(fmt::format(
+        "the model's heads do not split over {} ranks: it has {} query heads and {} KV heads{}", ranks,
+        whole["query_heads"], whole["kv_heads"],
+        whole.contains("key_heads") ? fmt::format(", and {} key heads in its delta net", whole["key_heads"]) : ""));
   }
+  Model rank = std::move(whole);
+  rank["ranks"] = ranks;
   // Where there are more ranks than heads, each has a copy of one.
-  for (const char* heads : {"key_heads", "value_heads", "query_heads", "kv_heads"})
-    model[heads] = ceil_div(model[heads], tensor_parallel);
-  model["conv_channels"] = (2 * model["key_heads"] + model["value_heads"]) * model["head_size"];
-  model["qkvz_width"] = model["conv_channels"] + model["value_heads"] * model["head_size"];
-  return model;
+  for (const char* size :
+       {"key_heads", "value_heads", "query_heads", "kv_heads", "intermediate", "expert_intermediate"}) {
+    if (rank.contains(size)) rank[size] = ceil_div(rank[size], ranks);
+  }
+  rank["qkv_width"] =
+      ((1 + rank["attention_gates"]) * rank["query_heads"] + 2 * rank["kv_heads"]) * rank["attention_head_size"];
+  if (rank.contains("key_heads")) {
+    rank["conv_channels"] = (2 * rank["key_heads"] + rank["value_heads"]) * rank["head_size"];
+    rank["qkvz_width"] = rank["conv_channels"] + rank["value_heads"] * rank["head_size"];
+  }
+  return with_each_layer(rank).front();
+}
+
+std::vector<Model> with_each_layer(const Model& rank) {
+  std::vector<Model> layers;
+  for (const auto& [rows, columns] : linear_layers(rank)) {
+    Model& layer = layers.emplace_back(rank);
+    layer["out_features"] = rows;
+    layer["in_features"] = columns;
+  }
+  return layers;
+}
+
+Narrowing preset_of(const Op& op, const Model& rank, Index tokens) {
+  try {
+    return op.preset ? op.preset(rank, tokens) : Narrowing();
+  } catch (const std::out_of_range&) {
+    return {};
+  }
 }
 
 }  // namespace radiance

@@ -96,7 +96,7 @@ struct BenchCommand {
     if (!lines.empty() || !op.preset) return cases;
     Case shaped = simplest_case(op);
     const Model shapes = find_model(model, tensor_parallel.value_or(2));
-    for (const auto& [name, values] : op.preset(shapes, tokens.value_or(is_emulated ? 64 : 3296))) {
+    for (const auto& [name, values] : preset_of(op, shapes, tokens.value_or(is_emulated ? 64 : 3296))) {
       if (shaped.settings.contains(name)) shaped.settings[name] = values.front();
     }
     for (const auto& [name, values] : kernel.serves) {

@@ -67,7 +67,7 @@ KernelRun CaseChoice::plan(const Kernel& kernel) const {
   options.generate.narrowing = narrowing(op);
   if (!model.empty()) {
     const Model shapes = find_model(model, at_least_one("tp", tensor_parallel, 1));
-    Narrowing preset = op.preset ? op.preset(shapes, at_least_one("tokens", tokens, 3296)) : Narrowing();
+    Narrowing preset = preset_of(op, shapes, at_least_one("tokens", tokens, 3296));
     std::erase_if(preset, [&](const auto& setting) { return !has_setting(op, setting.first); });
     options.generate.narrowing.merge(preset);
   }

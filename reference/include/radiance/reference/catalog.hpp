@@ -1,6 +1,6 @@
 #pragma once
 
-#include "radiance/core/op.hpp"
+#include "radiance/reference/models.hpp"
 
 namespace radiance {
 
@@ -12,9 +12,5 @@ const Op& find_op(std::string_view name);
 const Op& add_op(Op op);
 /// Likewise, but an added op of the same name gives way. References to that one stay valid.
 const Op& replace_op(Op op);
-
-std::vector<std::string> model_names();
-/// The shapes on one of `tensor_parallel` ranks.
-Model find_model(std::string_view name, Index tensor_parallel);
 
 }  // namespace radiance
