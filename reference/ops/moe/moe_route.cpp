@@ -1,54 +1,9 @@
 #include <algorithm>
-#include <cmath>
-#include <numeric>
 
-#include "../common.hpp"
+#include "../sampling/choices.hpp"
 
 namespace radiance::ops {
 namespace {
-
-// Makes the logit of rank `rank` tie with the next one, counting from 0 at the largest.
-void tie(std::span<double> row, Index rank) {
-  if (rank + 1 >= std::ssize(row)) return;
-  std::vector<Index> order(row.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](Index expert) { return row[expert]; });
-  row[order[rank + 1]] = row[order[rank]];
-}
-
-void make_hostile(Draw& draw, std::span<double> row, Index k) {
-  Random& random = draw.random;
-  // The first row stays finite, so that some output always tells right from wrong.
-  switch (random.between(0, draw.index[0] == 0 ? 4 : 6)) {
-    case 0:
-      return tie(row, 0);
-    case 1:
-      return tie(row, k - 1);
-    case 2:
-      return std::fill(row.begin(), row.end(), row[0]);
-    case 3:
-      row[random.between(0, std::ssize(row) - 1)] = 100;
-      return;
-    case 4:
-      // Unequal logits whose scores saturate, and so tie.
-      for (double& logit : row) logit *= 20;
-      return;
-    default:
-      const double special = random.chance(0.5) ? NAN : -HUGE_VAL;
-      const double share = random.pick<double>({0.1, 0.9, 1});
-      for (double& logit : row) logit = random.chance(share) ? special : logit;
-  }
-}
-
-Fill fill_logits(Axis k) {
-  return [=](Draw& draw, std::span<double> row) {
-    const fills::Regime regime = fills::regime(draw);
-    for (double& logit : row)
-      logit = regime == fills::Regime::exact ? static_cast<double>(draw.random.between(-15, 15)) / 4
-                                             : 2 * draw.random.normal();
-    if (regime == fills::Regime::hostile) make_hostile(draw, row, draw.sizes[k]);
-  };
-}
 
 // As large as the gaps between the leading scores, so that it changes the ranking but does not make it.
 void fill_bias(Draw& draw, std::span<double> row) {
@@ -79,7 +34,7 @@ Op moe_route() {
                           .edges = {1, 2, 4, 6, 8, 8, 10},
                           .on_edge = 0.7});
   op.at_most(k, experts);
-  const Operand logits = op.input("logits", "The router's projection", {tokens, experts}, "dtype", fill_logits(k));
+  const Operand logits = op.input("logits", "The router's projection", {tokens, experts}, "dtype", fill_logits([=](const Draw& draw) { return draw.sizes[k]; }));
   const Operand bias =
       op.optional(op.input("bias", "Moves the choice, but not the weights", {experts}, "f32", fill_bias));
   const Operand ids = op.output("ids", "The chosen experts, all different", {tokens, k}, "i32");
@@ -90,6 +45,7 @@ Op moe_route() {
                                       .doc = "Whether each token's weights add up to 1",
                                       .values = {"1", "0"},
                                       .synonyms = {{"true", "1"}, {"false", "0"}}});
+  const Param ties = op.param({"ties", "Which of equal experts may be chosen", ParamType::word, {"any", "lowest"}});
   op.step({"narrow-weights", "the weights are rounded to the format of the logits, as in transformers"});
   op->recipes = {"plain", "narrow-weights"};
   op->preset = [](const Model& model, Index length) {
@@ -101,7 +57,11 @@ Op moe_route() {
     const Expression scores = f.word(scoring) == "softmax" ? softmax(e[logits]) : sigmoid(e[logits]);
     const Expression chosen = selection(f.has(bias) ? scores + e[bias] : scores, e.given(ids), false);
     const Expression own = gather(scores, {-1}, {chosen});
-    e.expect(ids, chosen);
+    const auto are_equal = [&] {
+      const Expression same = equals_chosen(e[logits], chosen);
+      return f.has(bias) ? minimum(same, equals_chosen(reshape(e[bias], {1, -1}), chosen)) : same;
+    };
+    e.expect(ids, f.word(ties) == "lowest" ? lowest_of_equals(are_equal(), chosen) : chosen);
     e.expect(weights,
              e.narrow_if("narrow-weights", f.word(renormalize) == "1" ? own / sum(own) : own, f.format(logits)));
   }));

@@ -6,7 +6,7 @@
 #include "radiance/core/recipe.hpp"
 #include "radiance/fixtures/generate.hpp"
 #include "radiance/reference/catalog.hpp"
-#include "subjects/table.hpp"
+#include "subjects/op_file.hpp"
 #include "support.hpp"
 
 namespace radiance::selftest {
@@ -174,53 +174,82 @@ std::vector<StepKernels> common_steps_of(const Op& op) {
   };
 }
 
+// The output of a host kernel may be an index or a code, so the one to refuse is far off.
+std::vector<StepTrial> common_trials_of(const OpFile& file) {
+  const auto trial = [&](const char* step, const Habits& habits) {
+    return StepTrial{.step = step,
+                     .admitted = host_kernel(file.op, "admitted", file.plain, habits),
+                     .refused = host_kernel(file.op, "refused", file.plain, {.gain = 0.9F}),
+                     .is_needed = false};
+  };
+  return {trial("ties-away", {.rounding = Rounding::ties_away}), trial("truncate", {.rounding = truncated}),
+          trial("flush-f16", {.flushes_f16 = true}), trial("rdna3", {})};
+}
+
+// From the op's own self-test file, if it has one. The first trial of a step counts.
+std::vector<StepTrial> trials_of(const Op& op) {
+  for (OpFile& file : op_files()) {
+    if (file.op != op.name) continue;
+    std::ranges::move(common_trials_of(file), std::back_inserter(file.trials));
+    return file.trials;
+  }
+  std::vector<StepTrial> trials;
+  for (const std::vector<StepKernels>& table : {own_steps(), common_steps_of(op)}) {
+    for (const StepKernels& row : table) {
+      if (!row.ops.empty() && !contains(row.ops, op.name)) continue;
+      trials.push_back({row.step, make_kernel(op.name, "admitted", row.admitted),
+                        make_kernel(op.name, "refused", row.refused), row.others, row.is_needed, row.narrowing});
+    }
+  }
+  return trials;
+}
+
 class Steps : public ::testing::TestWithParam<const Op*> {
  protected:
   const Op& op = *GetParam();
 
-  Verdict judged(const StepKernels& kernels, const Design& design, const std::string& recipe, Index index) const {
-    GenerateOptions options{.narrowing = kernels.narrowing, .budget = 1 << 14, .reaches_far = false};
+  Verdict judged(const StepTrial& trial, const Kernel& kernel, const std::string& recipe, Index index) const {
+    GenerateOptions options{.narrowing = trial.narrowing, .budget = 1 << 14, .reaches_far = false};
     const Fixture fixture = make_fixture(generate_case(op, 1, index, options));
-    const Call call = execute(fixture, make_kernel(op.name, "step", design), *test::emulated().device).call;
+    const Call call = execute(fixture, kernel, *test::emulated().device).call;
     Verdict verdict = judge(call, {.recipe = recipe, .explain = false});
     verdict.notes = {generate_case(op, 1, index, options).text()};
     return verdict;
   }
 
-  bool ever_fails(const StepKernels& kernels, const Design& design, const std::string& recipe) const {
+  bool ever_fails(const StepTrial& trial, const Kernel& kernel, const std::string& recipe) const {
     for (Index index = 0; index < 100; ++index) {
-      if (judged(kernels, design, recipe, index).is_wrong()) return true;
+      if (judged(trial, kernel, recipe, index).is_wrong()) return true;
     }
     return false;
   }
 
-  void try_step(const StepKernels& kernels) const {
-    const std::string recipe = kernels.others + "+" + kernels.step;
+  void try_step(const StepTrial& trial) const {
+    const std::string recipe = trial.others + "+" + trial.step;
     SCOPED_TRACE(recipe);
     Index passes = 0;
     for (Index index = 0; index < 12; ++index) {
-      const Verdict verdict = judged(kernels, kernels.admitted, recipe, index);
+      const Verdict verdict = judged(trial, trial.admitted, recipe, index);
       EXPECT_FALSE(verdict.is_wrong()) << verdict.notes[0] << "\n" << verdict.findings[0].summary;
       passes += verdict.status == Status::pass ? 1 : 0;
     }
     EXPECT_GE(passes, 6);
-    EXPECT_TRUE(ever_fails(kernels, kernels.refused, recipe));
-    EXPECT_TRUE(!kernels.is_needed || ever_fails(kernels, kernels.admitted, kernels.others + "+plain"));
+    EXPECT_TRUE(ever_fails(trial, trial.refused, recipe));
+    EXPECT_TRUE(!trial.is_needed || ever_fails(trial, trial.admitted, trial.others + "+plain"));
   }
 
-  void try_steps(const std::vector<StepSpec>& steps, const std::vector<StepKernels>& table) const {
+  void try_steps(const std::vector<StepSpec>& steps) const {
+    const std::vector<StepTrial> trials = trials_of(op);
     for (const StepSpec& step : steps) {
-      const auto found = std::ranges::find_if(table, [&](const StepKernels& kernels) {
-        return kernels.step == step.name && (kernels.ops.empty() || contains(kernels.ops, op.name));
-      });
-      ASSERT_NE(found, table.end()) << "the step " << step.name << " has no kernels";
+      const auto found = std::ranges::find(trials, step.name, &StepTrial::step);
+      ASSERT_NE(found, trials.end()) << "the step " << step.name << " has no kernels";
       try_step(*found);
     }
   }
 };
 
-TEST_P(Steps, OfItsOwnAdmitOneKernelAndRefuseAnother) { try_steps(op.steps, own_steps()); }
-TEST_P(Steps, OfEveryOpAdmitOneKernelAndRefuseAnother) { try_steps(common_steps(), common_steps_of(op)); }
+TEST_P(Steps, OfItsOwnAdmitOneKernelAndRefuseAnother) { try_steps(op.steps); }
+TEST_P(Steps, OfEveryOpAdmitOneKernelAndRefuseAnother) { try_steps(common_steps()); }
 
 INSTANTIATE_TEST_SUITE_P(Catalogue, Steps, ::testing::ValuesIn(all_ops()),
                          [](const auto& test) { return test.param->name; });

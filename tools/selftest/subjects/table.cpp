@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "../blocks/blocks.hpp"
+#include "op_file.hpp"
 
 namespace radiance::selftest {
 
@@ -22,6 +23,7 @@ Subjects emulator_subjects() {
        {add_conv_faults, add_linear_faults, add_norms_and_gates_faults, add_decode_faults, add_chunk_faults,
         add_block_subjects, add_law_subjects, add_schedule_subjects, add_legal_variants})
     add(subjects);
+  for (const OpFile& file : op_files()) subjects.insert(subjects.end(), file.subjects.begin(), file.subjects.end());
   return subjects;
 }
 

@@ -1,0 +1,16 @@
+// What the ops that choose the largest logits share.
+#pragma once
+
+#include "../common.hpp"
+
+namespace radiance::ops {
+
+/// Hostile rows tie at the top and at the last of `count` choices, are constant or peaked, or hold NaN or -inf.
+Fill fill_logits(const std::function<Index(const Draw&)>& count);
+
+/// [rows, choices, candidates]: 1 where a candidate's value equals that of the choice.
+Expression equals_chosen(Expression values, Expression chosen);
+/// The choices, if ties among `equals` go to the lowest position.
+Expression lowest_of_equals(Expression equals, Expression chosen);
+
+}  // namespace radiance::ops
