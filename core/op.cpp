@@ -53,6 +53,17 @@ std::vector<Format> Op::formats_of(const OperandSpec& operand) const {
   return formats;
 }
 
+Narrowing Op::opt_in_defaults() const {
+  Narrowing defaults;
+  for (const ParamSpec& param : params) {
+    if (param.opt_in) defaults[param.name] = {param.values.front()};
+  }
+  for (const OperandSpec& operand : operands) {
+    if (operand.opt_in) defaults[operand.present.setting] = {"no"};
+  }
+  return defaults;
+}
+
 bool holds(const Condition& condition, const Settings& settings) {
   const auto found = settings.find(condition.setting);
   return found == settings.end() || contains(condition.values, found->second);

@@ -60,6 +60,7 @@ bool allows(const Call& call, const std::string& setting, const std::string& tex
 
 std::optional<std::string> reason_unserved(const Call& call, const Narrowing& serves) {
   Narrowing each = serves;
+  each.merge(call.op().opt_in_defaults());
   if (const auto layouts = each.extract("layout")) {
     for (const OperandSpec& spec : call.op().operands) each.emplace(spec.name + ".layout", layouts.mapped());
   }

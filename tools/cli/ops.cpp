@@ -46,11 +46,16 @@ void print_settings(const Op& op) {
   for (const SettingSpec& spec : setting_specs(op)) {
     if (!spec.range.empty()) fmt::print("| `{}` | {} | {} |\n", spec.name, spec.range, spec.doc);
   }
+  const auto drawn = [defaults = op.opt_in_defaults()](const auto& spec) {
+    const auto only = defaults.find(spec.name);
+    return only == defaults.end() ? distinct(spec.values)
+                                  : only->second.front() + ", unless the kernel declares others";
+  };
   for (const ChoiceSpec& choice : op.choices)
-    fmt::print("| `{}` | {} | {} |\n", choice.name, distinct(choice.values), choice.doc);
+    fmt::print("| `{}` | {} | {} |\n", choice.name, drawn(choice), choice.doc);
   for (const ParamSpec& param : op.params) {
-    fmt::print("| `{}` | {} | Parameter, by default {}. {} |\n", param.name, distinct(param.values),
-               param.values.front(), param.doc);
+    fmt::print("| `{}` | {} | Parameter, by default {}. {} |\n", param.name, drawn(param), param.values.front(),
+               param.doc);
   }
   std::vector<std::string> derived;
   for (const AxisSpec& axis : op.axes) {

@@ -60,9 +60,10 @@ Decode Decode::declare(OpBuilder& op, const StatefulBatch& batch, const Heads& h
   decode.out = op.output("out", "What each query reads", {batch.tokens, heads.value_heads, heads.value_size}, "dtype");
   decode.scale = declare_scale(op, heads.key_size);
   decode.l2norm = op.param({.name = "l2norm",
-                            .doc = "Whether q and k are normalised first, with eps 1e-6",
+                            .doc = "Whether q and k are normalised first",
                             .values = {"1", "1", "0"},
                             .synonyms = {{"true", "1"}, {"false", "0"}}});
+  decode.eps = declare_fused_eps(op);
   op.step({"narrow-qk", "the normalised q and k are rounded to the output's format"});
   op.step({"narrow-state", "the state passes through 16 bits after every token"});
   op->work = [=](const Sizes& s) {
@@ -82,7 +83,7 @@ void Decode::expect(Frame& frame, const Source& source) const {
     HeadInputs inputs = source(f, n, head);
     if (f.word(l2norm) == "1") {
       for (Balls* rows : {&inputs.q, &inputs.k})
-        *rows = f.narrow_if("narrow-qk", l2_normalized(*rows, fused_eps), f.format(out));
+        *rows = f.narrow_if("narrow-qk", l2_normalized(*rows, f.real(eps)), f.format(out));
     }
     inputs.q = inputs.q * Balls::scalar(f.real(scale));
     inputs.g = gates.g(f, sequence.tokens, {head, 1});

@@ -68,10 +68,9 @@ void declare_preset(OpBuilder& op, const Settings& more) {
 }  // namespace
 
 Op gdn_conv_prep() {
-  OpBuilder op(
-      "gdn_conv_prep", "Everything between the projections and the chunked delta rule, in one launch.",
-      "(q, k, v) = causal_conv1d_prefill(x) with silu, split by channel;  q and k through l2norm with eps 1e-6\n"
-      "(g, beta) = gdn_gating(a, b);  g through gdn_cumsum");
+  OpBuilder op("gdn_conv_prep", "Everything between the projections and the chunked delta rule, in one launch.",
+               "(q, k, v) = causal_conv1d_prefill(x) with silu, split by channel;  q and k through l2norm\n"
+               "(g, beta) = gdn_gating(a, b);  g through gdn_cumsum");
   const StatefulBatch batch = declare_prefill_batch(op, chunk_tokens);
   const Projection projection = Projection::declare(op, batch, batch.slot);
   const Heads& heads = projection.heads;
@@ -82,6 +81,7 @@ Op gdn_conv_prep() {
   const Operand g =
       op.output("g", "The log decay, summed within each chunk of 64", {batch.tokens, heads.value_heads}, "f32");
   const Operand beta = op.output("beta", "The write strength", {batch.tokens, heads.value_heads}, "f32");
+  const Param eps = declare_fused_eps(op);
   op->recipes = {"narrow-conv", "narrow-conv+round-products", "narrow-conv+cast-to-state+round-products", "plain"};
   declare_preset(op, {});
   return op.reference([=](Frame& frame) {
@@ -91,8 +91,8 @@ Op gdn_conv_prep() {
       const Index n = chunks[task / key_heads].sequence;
       const Span tokens = chunks[task / key_heads].tokens;
       const Index head = task % key_heads;
-      f.expect(q(tokens, head, all), l2_normalized(projection.q(f, n, tokens, head), fused_eps));
-      f.expect(k(tokens, head, all), l2_normalized(projection.k(f, n, tokens, head), fused_eps));
+      f.expect(q(tokens, head, all), l2_normalized(projection.q(f, n, tokens, head), f.real(eps)));
+      f.expect(k(tokens, head, all), l2_normalized(projection.k(f, n, tokens, head), f.real(eps)));
       for (Index i = 0; i < f[heads.ratio]; ++i) projection.expect_v(f, v, n, tokens, head * f[heads.ratio] + i);
       if (head > 0) return;
       f.expect(g(tokens, all), running_sums(gates.g(f, tokens, all)));
@@ -110,10 +110,8 @@ Op gdn_fused_update() {
   const Decode decode = Decode::declare(op, batch, projection.heads);
   const Operand num_accepted = op->find_operand("num_accepted").value();
   // The layer always normalises here: keys straight out of a convolution would make the recurrence diverge.
-  op->params[decode.l2norm.id] = {.name = "l2norm",
-                                  .doc = "q and k are always normalised, with eps 1e-6",
-                                  .values = {"1"},
-                                  .synonyms = {{"true", "1"}}};
+  op->params[decode.l2norm.id] = {
+      .name = "l2norm", .doc = "q and k are always normalised", .values = {"1"}, .synonyms = {{"true", "1"}}};
   op->recipes = {"narrow-conv",
                  "narrow-conv+round-products",
                  "narrow-conv+round-products+narrow-beta",

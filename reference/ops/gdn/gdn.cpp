@@ -56,6 +56,14 @@ Param declare_scale(OpBuilder& op, Axis key_size) {
                    .automatic = [=](const Sizes& s) { return 1 / std::sqrt(static_cast<double>(s[key_size])); }});
 }
 
+Param declare_fused_eps(OpBuilder& op) {
+  return op.param({.name = "eps",
+                   .doc = "Added inside the root of the l2norm",
+                   .type = ParamType::real,
+                   .values = {"1e-06", "1e-05"},
+                   .opt_in = true});
+}
+
 Balls reciprocal_norms(const Balls& rows, double eps) { return rsqrt(row_sums_of_squares(rows) + Balls::scalar(eps)); }
 
 Gates Gates::declare(OpBuilder& op, Axis tokens, Axis value_heads) {

@@ -30,8 +30,8 @@ void declare_prefill_preset(OpBuilder& op);
 
 Param declare_scale(OpBuilder& op, Axis key_size);
 
-/// The epsilon of the l2norm inside fused kernels.
-inline constexpr double fused_eps = 1e-6;
+/// Of the l2norm inside a fused kernel.
+Param declare_fused_eps(OpBuilder& op);
 /// A column: one over the root of each row's sum of squares plus `eps`.
 Balls reciprocal_norms(const Balls& rows, double eps);
 inline Balls l2_normalized(const Balls& rows, double eps) { return rows * reciprocal_norms(rows, eps); }
@@ -80,7 +80,7 @@ struct Decode {
   Heads heads;
   Gates gates;
   Operand slot, state, out;
-  Param scale, l2norm;
+  Param scale, l2norm, eps;
 
   /// q, k and v of one sequence and value head.
   using Source = std::function<HeadInputs(const Frame&, Index sequence, Index value_head)>;

@@ -120,6 +120,7 @@ struct OperandSpec {
   bool distinct = false;  ///< Generated cases give no position of `indexes` twice.
   /// Of a cache: generated cases may also swap its second and third axes in memory, and leave a gap after each row.
   bool permutes = false;
+  bool opt_in = false;  ///< As for a parameter. It is optional, and a kernel that takes it serves NAME=yes.
 };
 
 /// A setting of generated cases with listed values. The first is the simplest; repeats are drawn more often.
@@ -142,6 +143,8 @@ struct ParamSpec {
   Settings synonyms;
   /// Of free text: its usual spelling, which has no blanks. Throws an InputError if the text means nothing.
   std::function<std::string(const std::string&)> parse;
+  /// For a parameter that was added after the op's release: a kernel gets only its default, unless it serves others.
+  bool opt_in = false;
 };
 
 /// One departure from plain arithmetic, in which everything is f32 until the output is rounded to nearest even.
@@ -189,6 +192,8 @@ struct Op {
   std::optional<Operand> table_of(const OperandSpec& pool) const;
   /// The formats that generated cases give the operand. A recorded call may use others of the same domain.
   std::vector<Format> formats_of(const OperandSpec& operand) const;
+  /// The setting of each opt-in parameter and operand, with the one value that kernels get unless they serve others.
+  Narrowing opt_in_defaults() const;
 };
 
 bool holds(const Condition& condition, const Settings& settings);
