@@ -64,6 +64,7 @@ class Head {
         probes_(probes),
         scale_(scale),
         operands_(formats.operands),
+        snapshots_anywhere_(formats.snapshots_anywhere),
         narrowing_(formats.operands == Format::f32 ? Rounding::tf32() : Rounding::nearest(formats.operands)),
         out_rounding_(Rounding::nearest(formats.out)),
         state_rounding_(Rounding::nearest(formats.state)),
@@ -281,6 +282,7 @@ class Head {
     const Matrix out = product(chunk.scores, updates);
     copy(unnarrowed, probed(updates));
 
+    const Vector of_snapshots = snapshots_anywhere_ ? snapshot_noise(chunk, keys) : Vector(chunk.tokens);
     const double propagated_share = shares_.of_coefficients();
     most_coefficient_share_ = std::max(most_coefficient_share_, propagated_share);
     Random fixed(0);
@@ -315,8 +317,8 @@ class Head {
       const auto scale = static_cast<T>(scale_);
       for (Index j = 0; j < out.columns; ++j) result[j] = scale * (result[j] + gate * inter[j]);
       // One more narrowing of the whole row stands for a scaled query, and for errors that repeated tokens share.
-      const double coefficients =
-          scale_ * scale_ * (of_scores + of_decay + of_f32) + narrowing.relative() * squares(result, values_);
+      const double coefficients = scale_ * scale_ * (of_scores + of_snapshots[i] + of_decay + of_f32) +
+                                  narrowing.relative() * squares(result, values_);
       const double elements = i < sound_ ? rounding(out_rounding_, result) + floor() : infinity;
       double identity = 0;
       for (Index first = 0; first < values_; first += 1024) {
@@ -335,6 +337,23 @@ class Head {
     tile.noise = steadiness.noise();
     outputs_.merge(steadiness);
     return tile;
+  }
+
+  // A chunk that began just before token i would read the earlier writes k d from a narrowed state. Each element of
+  // that errs on its own, so the query meets them squared, and gets noise even from keys that it is orthogonal to.
+  Vector snapshot_noise(const Chunk<T>& chunk, const ChunkKeys<T>& keys) const {
+    const Matrix squared = copy_as<T>(keys.stacked);
+    std::for_each_n(squared.data, squared.rows * squared.columns, [](T& value) { value *= value; });
+    const Matrix overlaps =
+        product(squared.part({chunk.tokens, chunk.tokens}), squared.part({0, chunk.tokens}), Transpose::right);
+    Vector noise(chunk.tokens);
+    for (Index i = 0; i < chunk.tokens; ++i) {
+      const T* const decay = chunk.decay[i];
+      const T* const overlap = overlaps[i];
+      noise[i] = narrowing_.relative() *
+                 total(i, [&](Index j) { return overlap[j] * decay[j] * decay[j] * update_energy_[j]; });
+    }
+    return noise;
   }
 
   // A rounded coefficient scales a whole row, and rows share it where the coefficient repeats: the token's own score,
@@ -381,6 +400,7 @@ class Head {
   Index probes_;
   double scale_;
   Format operands_;
+  bool snapshots_anywhere_;
   Rounding narrowing_;
   Rounding out_rounding_;
   Rounding state_rounding_;

@@ -22,8 +22,8 @@ Op conv_op(OpBuilder& op, const StatefulBatch& batch) {
        .values = {"silu", "none"},
        .synonyms = {
            {"swish", "silu"}, {"true", "silu"}, {"1", "silu"}, {"false", "none"}, {"0", "none"}, {"null", "none"}}});
-  op.step({"narrow-before-activation", "the sum is rounded to the output's format before the activation"});
-  op->recipes = {"plain", "round-products", "cast-to-state", "cast-to-state+round-products"};
+  op->recipes = {"plain", "round-products", "cast-to-state", "cast-to-state+round-products",
+                 "narrow-before-activation"};
   op->propagates_nan = true;
   const std::optional<Operand> num_accepted = op->find_operand("num_accepted");
   op->preset = [decodes = num_accepted.has_value()](const Model& model, Index tokens) {
@@ -42,8 +42,7 @@ Op conv_op(OpBuilder& op, const StatefulBatch& batch) {
       const Conv::Filter filter = conv.filter(f, columns);
       const bool activates = f.word(activation) == "silu";
       const auto formula = [&](const auto& window, const auto& weights, const auto& offsets) {
-        auto y =
-            f.narrow_if("narrow-before-activation", convolve(window, weights, offsets, filter.products), f.format(out));
+        auto y = filter.sums(window, weights, offsets);
         if (activates) y = silu(y);
         return input_format(f, conv) != f.format(out) ? f.narrow(y, input_format(f, conv)) : y;
       };
@@ -84,6 +83,10 @@ Conv Conv::declare(OpBuilder& op, const StatefulBatch& batch, Operand slot, Axis
                             "conv_state_dtype", fills::activation());
   op[conv.weight].strides = op[conv.state].strides = Strides::transposed;
   op.step({"round-products", "each product is rounded to 16 bits before it is added, as in vLLM"});
+  op.step({"truncate-products",
+           "each product is cut to 16 bits before it is added, as where Triton 3.6 to 3.8 multiply bf16 on RDNA"});
+  op.step({"narrow-before-activation",
+           "the sum is rounded to 16 bits before the activation, as by torch's conv1d in transformers"});
   op.step({"cast-to-state", "x and the result pass through the format of conv_state, as in vLLM",
            [conv](const Call& call) { return call.input(conv.x)->format != call.input(conv.state)->format; }});
   return conv;
@@ -100,10 +103,13 @@ Settings Conv::preset(const Model& model) {
 
 Conv::Filter Conv::filter(const Frame& f, Span channel_span) const {
   const Format format = input_format(f, *this);
-  const bool rounds = f.uses("round-products") && format == f.format(weight) && format != Format::f32;
-  return {channel_span, f.load(weight(channel_span, all).transposed()),
-          f.has(bias) ? f.load(bias(channel_span)) : Balls(),
-          rounds ? std::optional(f.narrowing(format)) : std::nullopt};
+  Filter result{channel_span, f.load(weight(channel_span, all).transposed()),
+                f.has(bias) ? f.load(bias(channel_span)) : Balls()};
+  if (format != f.format(weight) || format == Format::f32) return result;
+  if (f.uses("round-products")) result.products = f.narrowing(format);
+  if (f.uses("truncate-products")) result.products = {format, Rounding::toward_zero};
+  if (f.uses("narrow-before-activation")) result.total = f.narrowing(format);
+  return result;
 }
 
 Balls Conv::window(const Frame& f, Index n, Span tokens, Span channel_span) const {

@@ -20,6 +20,14 @@ struct Conv {
     Balls weights;  ///< A row for each tap.
     Balls offsets;  ///< Without a bias it has no rows.
     std::optional<Narrow> products;
+    std::optional<Narrow> total;
+
+    /// On Balls or on Enclosures.
+    template <class Values>
+    Values sums(const Values& window, const Values& tap_weights, const Values& addend) const {
+      const Values result = convolve(window, tap_weights, addend, products);
+      return total ? narrow(result, *total) : result;
+    }
   };
   Filter filter(const Frame& frame, Span channel_span) const;
   /// The inputs of some tokens of sequence `n`, below the taps - 1 that come before them.

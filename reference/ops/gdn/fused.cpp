@@ -7,6 +7,8 @@
 namespace radiance::ops {
 namespace {
 
+constexpr const char* in_transformers = "narrow-conv+narrow-before-activation+narrow-beta";
+
 // The convolution over channels that hold q, then k, then v, each head by head.
 struct Projection {
   Heads heads;
@@ -31,7 +33,7 @@ struct Projection {
 
   auto activation(const Frame& f, const Conv::Filter& filter) const {
     return [&](const auto& window, const auto& weights, const auto& offsets) {
-      return f.narrow_if("narrow-conv", silu(convolve(window, weights, offsets, filter.products)), f.format(conv.x));
+      return f.narrow_if("narrow-conv", silu(filter.sums(window, weights, offsets)), f.format(conv.x));
     };
   }
   Balls activated(const Frame& f, Index n, Span tokens, Span channels) const {
@@ -82,7 +84,8 @@ Op gdn_conv_prep() {
       op.output("g", "The log decay, summed within each chunk of 64", {batch.tokens, heads.value_heads}, "f32");
   const Operand beta = op.output("beta", "The write strength", {batch.tokens, heads.value_heads}, "f32");
   const Param eps = declare_fused_eps(op);
-  op->recipes = {"narrow-conv", "narrow-conv+round-products", "narrow-conv+cast-to-state+round-products", "plain"};
+  op->recipes = {"narrow-conv", "narrow-conv+round-products", "narrow-conv+cast-to-state+round-products", "plain",
+                 in_transformers};
   declare_preset(op, {});
   return op.reference([=](Frame& frame) {
     const std::vector<Stretch> chunks = stretches(frame, chunk_tokens);
@@ -117,7 +120,8 @@ Op gdn_fused_update() {
                  "narrow-conv+round-products+narrow-beta",
                  "narrow-conv+cast-to-state+round-products",
                  "narrow-conv+narrow-beta",
-                 "plain"};
+                 "plain",
+                 in_transformers};
   declare_preset(op, {*decode_step.begin(), {"state_dtype", "f32"}, {"scale", "auto"}});
   return op.reference([=](Frame& frame) {
     decode.expect(frame, [&](const Frame& f, Index n, Index head) {

@@ -6,6 +6,8 @@ namespace {
 
 // Where a kernel's chunks begin decides which tokens see a narrowed snapshot, and which a deep solve.
 constexpr std::array<Index, 3> other_chunks{128, 32, 16};
+// For all other sizes: a solve this deep, in which every token may see a snapshot as well.
+constexpr Index any_chunk = 256;
 std::string chunk_step(Index size) { return "chunks-of-" + std::to_string(size); }
 
 // How far some value heads of one key head have come through sequence `n`.
@@ -30,7 +32,8 @@ struct Prefill {
   void start(const Frame& f, Progress& at) const {
     std::vector<Balls> states;
     for (Index head = at.heads.begin; head < at.heads.end(); ++head) states.push_back(first_state(f, at.n, head));
-    at.scan = DeltaScan::start(states, f.real(scale), {f.format(k), f.format(out), f.format(final)}, f.effort());
+    at.scan = DeltaScan::start(states, f.real(scale),
+                               {f.format(k), f.format(out), f.format(final), f.uses("any-chunks")}, f.effort());
     at.errors.resize(states.size());
   }
 
@@ -55,7 +58,7 @@ struct Prefill {
   bool expect_within_noise(Frame& f, Progress& at) const {
     constexpr Index chunks_per_step = 4;
     const Span sequence = f.sequences()[at.n].tokens;
-    Index size = chunk_tokens;
+    Index size = f.uses("any-chunks") ? any_chunk : chunk_tokens;
     for (const Index other : other_chunks) size = f.uses(chunk_step(other)) ? other : size;
     const Index chunks = ceil_div(sequence.count, size);
     if (!at.scan) start(f, at);
@@ -114,6 +117,8 @@ Op gdn_prefill() {
     op.step({chunk_step(size), "chunks have " + std::to_string(size) + " tokens, not 64"});
     op->recipes.push_back("chunked+" + chunk_step(size));
   }
+  op.step({"any-chunks", "chunks have some other size, so that any token may begin one"});
+  op->recipes.emplace_back("chunked+any-chunks");
   return op.reference([=](Frame& frame) {
     const Index sequences = std::ssize(frame.sequences());
     const Index value_heads = frame[prefill.heads.value_heads];

@@ -205,6 +205,8 @@ Op gdn_chunk_h() {
         state = f.uses("decay-keys") ? matrix_product(operand(writes), operand(keys * decays), Transpose::left, &kept)
                                      : matrix_product(operand(writes * decays), keys, Transpose::left, &kept);
       }
+      // No chunk follows the last, so a kernel may store that state with or without narrowing it.
+      if (f.uses("narrow-state")) state = widened(state, f.narrow(state, f.format(h)) - state);
       f.expect(final(n, head, all, all), state);
     });
   });

@@ -34,7 +34,8 @@ Op moe_route() {
                           .edges = {1, 2, 4, 6, 8, 8, 10},
                           .on_edge = 0.7});
   op.at_most(k, experts);
-  const Operand logits = op.input("logits", "The router's projection", {tokens, experts}, "dtype", fill_logits([=](const Draw& draw) { return draw.sizes[k]; }));
+  const Operand logits = op.input("logits", "The router's projection", {tokens, experts}, "dtype",
+                                  fill_logits([=](const Draw& draw) { return draw.sizes[k]; }));
   const Operand bias =
       op.optional(op.input("bias", "Moves the choice, but not the weights", {experts}, "f32", fill_bias));
   const Operand ids = op.output("ids", "The chosen experts, all different", {tokens, k}, "i32");

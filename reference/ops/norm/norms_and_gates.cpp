@@ -79,12 +79,16 @@ Op gated_rmsnorm() {
   const Param eps = declare_eps(op);
   const Param activation = op.param(
       {.name = "activation", .doc = "Applied to z", .values = {"silu", "sigmoid"}, .synonyms = {{"swish", "silu"}}});
-  op.step({"narrow-normalized", "the row is rounded to the format of x before and after the weight is applied"});
+  op.step({"narrow-normalized",
+           "the row is rounded to the format of x before the weight is applied, and after it if the weight has that "
+           "format too, as in transformers"});
+  op->recipes = {"plain", "narrow-normalized"};
   return op.reference(equations([=](Equations& e, const Frame& f) {
     const auto narrow = [&](Expression row) { return e.narrow_if("narrow-normalized", row, f.format(x)); };
     const Expression rows = e[x];
-    const Expression normalized = narrow(rows * rsqrt(mean(rows * rows) + f.real(eps)));
-    e.expect(out, narrow(normalized * e[weight]) * (f.word(activation) == "silu" ? silu(e[z]) : sigmoid(e[z])));
+    const Expression weighted = narrow(rows * rsqrt(mean(rows * rows) + f.real(eps))) * e[weight];
+    e.expect(out, (f.format(weight) == f.format(x) ? narrow(weighted) : weighted) *
+                      (f.word(activation) == "silu" ? silu(e[z]) : sigmoid(e[z])));
   }));
 }
 

@@ -28,6 +28,10 @@ float narrowed_sum(const Terms& terms, float start) { return narrowed(in_order(t
 float narrowed_twice(const Terms& terms, float start) {
   return narrowed(with_rounded_products(terms, start), terms.format);
 }
+float with_cut_products(const Terms& terms, float start) {
+  for (Index i = 0; i < terms.count; ++i) start += narrowed(terms[i], terms.format, truncated);
+  return start;
+}
 float with_partials(const Terms& terms, float start) { return split_in_eight(terms, start, terms.format); }
 float without_last_tenth(const Terms& terms, float start) {
   return in_lanes(terms.part(0, terms.count - terms.count / 10), start);
@@ -49,15 +53,13 @@ void write_too_large(Array array, const Matrix& values) { array.store(values.sca
 void to_pool_format(Matrix& state, const Task& task) {
   (task["state"].format == Format::f32 ? to_bf16 : to_dtype)(state, task);
 }
-void to_dtype_between_chunks(Matrix& state, const Task& task) {
-  if (task.tokens.end() < task.sequence.tokens.end()) to_dtype(state, task);
-}
 
 std::vector<StepKernels> own_steps() {
   const Narrowing one_format{{"weight_dtype", {"dtype"}}};
   const Access narrow_start{.name = "initial_state", .read = read_as_bf16};
   std::vector<StepKernels> table{
       {"round-products", {}, {.conv_dot = with_rounded_products}, {.conv_dot = in_order}},
+      {"truncate-products", {}, {.conv_dot = with_cut_products}, {.conv_dot = with_rounded_products}},
       {.step = "cast-to-state",
        .admitted = {.conv_dot = with_rounded_products, .casts_to_state = true},
        .refused = {.conv_dot = with_rounded_products},
@@ -111,11 +113,17 @@ std::vector<StepKernels> own_steps() {
       {"decay-keys", {}, {.operands = to_dtype, .decays_keys = true}, {.operands = to_dtype}, "narrow-operands"},
       {.step = "narrow-state",
        .ops = {"gdn_chunk_h"},
-       .admitted = {.operand = narrow_start, .chunk_state = to_dtype_between_chunks},
-       .refused = {.operand = narrow_start, .operands = to_dtype, .chunk_state = to_dtype_between_chunks},
+       .admitted = {.operand = narrow_start, .chunk_state = to_dtype},
+       .refused = {.operand = narrow_start, .operands = to_dtype, .chunk_state = to_dtype},
        .narrowing = {{"dtype", {"bf16"}}}},
       {"narrow-scores", {}, {.scores = to_dtype}, {.scales_scores = true, .scores = to_dtype}},
       {"scale-scores", {}, {.scales_scores = true, .scores = to_dtype}, {.scores = to_dtype}, "narrow-scores"},
+      {"any-chunks",
+       {},
+       narrowing_pipeline({.chunk = 48}),
+       narrowing_pipeline({.chunk = 48, .sums = to_bf16}),
+       "chunked",
+       false},
       {"chunked", {}, narrowing_pipeline({}), narrowing_pipeline({.sums = to_bf16})},
   };
   for (const Index size : {16, 32, 128}) {

@@ -11,10 +11,14 @@ float by_division(float squares, float count, float eps) { return 1 / std::sqrt(
 // As flash-linear-attention does, which rescales the sums before it subtracts them.
 float in_base_two(float to, float from) { return std::exp2(to * 1.442695041F - from * 1.442695041F); }
 
+// As torch's conv1d, which gives its sum in the format of its operands.
+float as_conv1d(const Terms& terms, float start) { return narrowed(in_order(terms, start), terms.format); }
+
 void add_conv(Subjects& subjects) {
   const Table prefill(subjects, "causal_conv1d_prefill");
   prefill.legal("plain", {});
   prefill.legal("vllm", {.chunk = 8, .math = fast_math(), .conv_dot = with_rounded_products, .casts_to_state = true});
+  prefill.legal("transformers", {.conv_dot = as_conv1d});
   prefill.legal("bias-last-and-ties-away", {.chunk = 256, .rounding = ties_away, .conv_dot = in_reverse});
 
   const Table update(subjects, "causal_conv1d_update");
@@ -66,6 +70,7 @@ void add_norms_and_gates(Subjects& subjects) {
 
   const Table rms(subjects, "gated_rmsnorm");
   rms.legal("plain", {});
+  rms.legal("transformers", {.normalized = to_dtype, .weighted = to_dtype});
   rms.legal("pairwise-and-fast", {.chunk = 4, .dot = pairwise, .math = fast_math()});
   rms.legal("f64-sum-and-division", {.dot = in_f64, .inverse_norm = by_division});
 }
@@ -80,6 +85,7 @@ void add_decode(Subjects& subjects) {
   const Table update(subjects, "gdn_fused_update");
   update.legal("plain", {});
   update.legal("vllm", {.conv_dot = with_rounded_products, .activated = to_dtype, .beta = to_dtype});
+  update.legal("transformers", {.conv_dot = as_conv1d, .activated = to_dtype, .beta = to_dtype});
   update.legal("gfx1201", {.rounding = ties_away, .math = fast_math(), .conv_dot = fused, .activated = to_dtype});
 }
 
@@ -130,6 +136,8 @@ void add_prefill(Subjects& subjects) {
   prefill.legal("chunks-of-16", narrowing_pipeline({.chunk = 16}));
   prefill.legal("chunks-of-128", narrowing_pipeline({.chunk = 128, .solver = by_blocks}));
   prefill.legal("chunks-of-32", narrowing_pipeline({.chunk = 32, .solver = by_halves}));
+  prefill.legal("chunks-of-48", narrowing_pipeline({.chunk = 48}));
+  prefill.legal("chunks-of-256", narrowing_pipeline({.chunk = 256}));
 }
 
 }  // namespace

@@ -39,6 +39,7 @@ struct DeltaFormats {
   Format operands;  ///< Of every matrix product. f32 stands for TF32.
   Format out;
   Format state;
+  bool snapshots_anywhere = false;  ///< Whether the kernel's own chunks may begin at any token.
 };
 
 /// The chunked gated delta rule for value heads that share their keys, with an estimate of a right kernel's noise.

@@ -6,7 +6,8 @@
 // One with experts: experts, experts_per_token and expert_intermediate.
 // A delta net:      key_heads, value_heads, head_size and taps.
 // On a rank, also:  ranks, qkv_width, a delta net's conv_channels and qkvz_width, and the weight of one linear layer as
-//                   out_features by in_features. Only hidden, vocabulary, the experts and the sizes of heads stay whole.
+//                   out_features by in_features. Only hidden, vocabulary, the experts and the sizes of heads stay
+//                   whole.
 #pragma once
 
 #include "radiance/core/op.hpp"
