@@ -3,8 +3,9 @@
 set -euo pipefail
 
 cmake --preset sanitize
-cmake --build --preset sanitize --parallel "$(nproc)" --target fixtures_tests device_tests check_tests
+cmake --build --preset sanitize --parallel "$(nproc)" --target fixtures_tests device_tests check_tests reference_tests
 build-sanitize/bin/fixtures_tests --gtest_brief=1
 build-sanitize/bin/device_tests --gtest_brief=1 --gtest_filter='*Emulator.*'
 build-sanitize/bin/check_tests --gtest_brief=1 --gtest_filter='*Hunting.*:*Laws.*:*RunCommand.*:*SameBits.*:*SameBitsCommand.*:*Workers.*'
+build-sanitize/bin/reference_tests --gtest_brief=1 --gtest_filter='Graph*:Blocks.*'
 build-sanitize/bin/radiance-diff run --backend emulator --cases 32 --timeout 60

@@ -81,6 +81,9 @@ class TracedOp {
     if (is_written) spec.direction = is_read ? Direction::state : Direction::output;
     if (indexed) spec.indexes = Axis{*indexed};
     spec.distinct = distinct;
+    if (!distinct) return;
+    if (axes.size() != 1 || !indexed) throw InputError(name + " can be distinct only if it is an index with one axis");
+    if (*indexed != axes[0].id) op_.at_most(axes[0], {*indexed});
   }
 
   void finish(nb::handle work, nb::handle graph) {

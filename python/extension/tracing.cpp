@@ -64,7 +64,7 @@ void bind_expression(nb::module_& module) {
 }
 
 void bind_graph(nb::module_& module) {
-  nb::class_<Tensor>(module, "Tensor")
+  nb::class_<Tensor>(module, "HostTensor")
       .def("__init__", [](Tensor* tensor, nb::handle owner, std::uintptr_t address, const std::string& name,
                           Shape shape, Shape strides) {
         const auto release = [](void* object) {

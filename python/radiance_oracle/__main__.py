@@ -12,6 +12,7 @@ from ._native import InputError, NoDevice, printable, version
 _COMMANDS = {
     "run": ("run_command", "test vllm, fla, torch or your own kernels"),
     "capture": ("capture", "record the calls that a program makes"),
+    "selftest": ("selftest.score", "score the verdicts that come from torch functions"),
     "convert": ("torch_files", "turn a torch file into one that radiance-diff reads"),
 }
 

@@ -60,7 +60,8 @@ class Binding:
         # The kernel gets views of its own, so that an in-place squeeze or transpose leaves ours as they are.
         values: dict[str, object] = dict.fromkeys(spec.name for spec in self._op.operands)
         values |= {name: operand.detach() for name, operand in operands.items()}
-        values |= {param.name: _natural(param, params[param.name]) for param in self._op.params}
+        natural = getattr(self._kernel.op, "natural", _natural)
+        values |= {param.name: natural(param, params[param.name]) for param in self._op.params}
         call = Call(self._op.name, case, values, self._memory.stream())
         with torch.no_grad(), _compiling_every_shape():
             result = self._call(call, operands.values())
@@ -107,13 +108,17 @@ class Binding:
         outputs = [spec.name for spec in self._op.operands if spec.direction == "output"]
         if result is None:
             return {}
-        if isinstance(result, torch.Tensor) and len(outputs) == 1:
-            return {outputs[0]: result}
+        # A kernel of a traced op returns what its function does.
+        returned: Mapping[str, str] = getattr(self._kernel.op, "returned", {name: name for name in outputs})
+        listed = [result] if isinstance(result, torch.Tensor) else result
+        if isinstance(listed, (tuple, list)) and len(listed) == len(returned):
+            return dict(zip(returned.values(), listed, strict=True))
         if not isinstance(result, Mapping):
             raise KernelError(
                 f"the kernel returned a {type(result).__name__}; "
                 f"return a dict with the keys {', '.join(outputs)}, or write in place and return None"
             )
+        result = {returned.get(name, name): tensor for name, tensor in result.items()}
         for name in result.keys() - written:
             raise KernelError(f"the kernel returned {name!r}, but {self._op.name} writes {', '.join(written)}")
         return result

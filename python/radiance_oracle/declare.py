@@ -73,6 +73,8 @@ def kernel(
     """
     if not isinstance(op, str):
         raise TypeError('name the op: @kernel("gated_rmsnorm")')
+    if hasattr(op, "activate"):
+        op.activate()
 
     def declare(function: Function) -> Kernel:
         if not callable(function):

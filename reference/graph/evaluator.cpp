@@ -233,7 +233,7 @@ Subgraph::Limits Evaluator::tile_limits(int root, const Box& box) const {
   return {.small = 1 << 17,
           .large = 1 << 20,
           .growth = 1.03,
-          .most_cost = std::max(all.load(all.needs(box)).cost / 24, 4e5)};
+          .most_cost = std::max(all.load(all.needs(box)).cost / 48, 4e5)};
 }
 
 void Evaluator::store_what_is_shared(Frame& frame, int root, const Box& box) {

@@ -114,7 +114,7 @@ std::shared_ptr<const Op> op_of_graph(const Capture& capture) {
     for (Index axis = 0; axis < tensor.rank(); ++axis) {
       const std::string item = axis + 1 == tensor.rank()   ? "column"
                                : axis + 2 == tensor.rank() ? "row"
-                                                           : fmt::format("axis {} at", axis);
+                                                           : fmt::format("axis{}", axis);
       form.axes.push_back(op.constant(fmt::format("{}.{}", name, axis), item, tensor.shape[axis]));
     }
     op.operand(

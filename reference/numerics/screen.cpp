@@ -183,6 +183,28 @@ Screen screen_each(const double* observed, Row expected, Index count, Narrow to,
   return found;
 }
 
+// Nearly all codes are their rounded midpoint. Only the others are taken an element at a time, and zeros stand in for
+// them in the glance.
+Screen screen_codes(const double* observed, Row expected, Index count, Narrow to, bool propagates_nan,
+                    double* nearest) {
+  // Below 2^41, the second has steps of 1.
+  const Rounder round = is_float(to.format) ? Rounder(to) : Rounder(40, 0x1p40, 0x1p41, to.rounding);
+  const Screen found = glance(observed, expected, count, round, nearest);
+  if (found.misrounded + found.unbounded == 0) return found;
+  const Balls plain = Balls::allocate(3, count, 1);
+  const Balls rest = Balls::allocate(3, count, 1);
+  const std::array arrays{observed, expected.mid, expected.radius};
+  for (int i = 0; i < 3; ++i) std::copy_n(arrays[i], count, plain.mid + i * count);
+  Index odd = 0;
+  for (Index at = 0; at < count; ++at) {
+    if (observed[at] == nearest[at] && expected[at].bound() < infinity) continue;
+    for (int i = 0; i < 3; ++i) rest.mid[i * count + odd] = std::exchange(plain.mid[i * count + at], 0);
+    ++odd;
+  }
+  return glance(plain.mid, {plain.mid + count, plain.mid + 2 * count}, count, round, nearest) +=
+         screen_each(rest.mid, {rest.mid + count, rest.mid + 2 * count}, odd, to, propagates_nan);
+}
+
 }  // namespace
 
 Balls accepted_values(const double* mid, const double* radius, Index count, Narrow to) {
@@ -238,7 +260,9 @@ Screen screen(const Balls& observed, const Balls& expected, Narrow to, bool prop
   Screen total;
   const auto add = [&](const double* values, Row balls, Index count) {
     Screen found = round ? glance(values, balls, count, *round, nearest.data()) : Screen();
-    if (!round || found.unbounded > 0) {
+    if (!round && to.format != Format::f64 && to.format != Format::e8m0) {
+      found = screen_codes(values, balls, count, to, propagates_nan, nearest.data());
+    } else if (!round || found.unbounded > 0) {
       found = screen_each(values, balls, count, to, propagates_nan);
     } else if (found.misrounded > 0) {
       look_closer(values, nearest.data(), balls, count, *round, found);

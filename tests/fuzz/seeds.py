@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 
 def main(folder: Path) -> None:
-    for target in ("npy", "npz", "safetensors"):
+    for target in ("graph", "npy", "npz", "safetensors"):
         (folder / target).mkdir(parents=True, exist_ok=True)
     matrix = np.arange(6).reshape(2, 3)
     for number, dtype in enumerate(("<f4", ">f8", "<f2", ">i2", "<u8", "i1", "?")):
@@ -32,6 +32,18 @@ def main(folder: Path) -> None:
     }
     metadata = {"op": "l2norm"} | {name: json.dumps(value) for name, value in fields.items()}
     save_file(tensors, folder / "safetensors/call.safetensors", metadata)
+    nodes = [
+        {"kind": "input", "name": "x", "format": "bf16", "integers": [2, 3]},
+        {"kind": "permute", "of": [0], "integers": [1, 0]},
+        {"kind": "product", "of": [0, 1], "integers": [0]},
+        {"kind": "top_indices", "of": [2], "integers": [1, 1]},
+        {"kind": "gather", "of": [0, 3], "integers": [1]},
+        {"kind": "slice", "of": [0], "integers": [1, 2, 2, -1]},
+        {"kind": "concatenate", "of": [4, 5], "integers": [1]},
+        {"kind": "reshape", "of": [6], "integers": [6]},
+        {"kind": "may_round", "of": [7], "number": "0.5"},
+    ]
+    (folder / "graph/graph.json").write_text(json.dumps({"nodes": nodes, "outputs": {"out": 8}}))
 
 
 if __name__ == "__main__":

@@ -32,9 +32,8 @@ def capture(
         # This needs the whole package, which a container with only the zipapp lacks.
         from radiance_oracle.tracing.recording import planner
 
-        return lambda function: recorded(
-            function, planner(getattr(op, "function", op), outputs, names or {}, params or {})
-        )
+        reference: Any = getattr(op, "function", op)
+        return lambda function: recorded(function, planner(reference, outputs, names or {}, params or {}))
 
     def plan(given: dict[str, Any]) -> list[Plan]:
         import torch

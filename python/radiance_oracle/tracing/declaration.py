@@ -44,7 +44,7 @@ class TracedOp(str):
         self._arguments = dict(arguments)
         self._read_arguments(dict(arguments))
         self._graphs: dict[str, _native.Graph] = {}
-        self._constants: dict[int, tuple[torch.Tensor, _native.Tensor]] = {}
+        self._constants: dict[int, tuple[torch.Tensor, _native.HostTensor]] = {}
         self._declaration = self._declare()
         self.activate()
 
@@ -57,15 +57,14 @@ class TracedOp(str):
             self._declaration.finish(self._work, self._graph)
             _active[self] = self
 
-    def param_value(self, name: str, text: str) -> Any:
-        values = self._params[name]
-        return (
-            next((value for value in values if _word(value) == text), None)
-            if self._type_of(name) == "word"
-            else int(text)
-            if self._type_of(name) == "integer"
-            else float(text)
-        )
+    def natural(self, param: _native.Param, text: str) -> Any:
+        """What a kernel is given for a parameter."""
+        return self._value(param.name, text)
+
+    def _value(self, name: str, text: str) -> Any:
+        if self._type_of(name) == "word":
+            return {_word(value): value for value in self._params[name]}[text]
+        return int(text) if self._type_of(name) == "integer" else float(text)
 
     def _type_of(self, param: str) -> str:
         types = {type(value) for value in self._params[param]}
@@ -140,7 +139,7 @@ class TracedOp(str):
         key = repr((kinds, texts))
         if key not in self._graphs:
             self._graphs[key] = self._with_constants(
-                self._trace(kinds, {name: self.param_value(name, texts[name]) for name in self._params})
+                self._trace(kinds, {name: self._value(name, texts[name]) for name in self._params})
             )
         return self._graphs[key]
 

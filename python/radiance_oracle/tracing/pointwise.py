@@ -90,8 +90,9 @@ def _exact(site: Site, x: Term, decimals: int = 0) -> Expression:
             else value.apply("maximum", [zero])
         )
         return result if site.dtype.is_floating_point else site.held(result)
-    steps = {"ceil": _ceil, "trunc": _truncated, "round": lambda v: v.apply("nearest")}
-    return steps.get(site.name, lambda v: v.apply("floor"))(value)
+    if site.name in ("ceil", "trunc"):
+        return _ceil(value) if site.name == "ceil" else _truncated(value)
+    return value.apply("nearest" if site.name == "round" else "floor")
 
 
 @rule("add sub rsub")
@@ -186,7 +187,8 @@ def _masked_fill(site: Site, x: Term, mask: Term, value: Operand) -> Expression:
 
 @rule("lt le gt ge eq ne isnan")
 def _compare(site: Site, left: Operand, right: Any = None) -> Expression:
-    dtype = torch.result_type(*(x.fake if isinstance(x, Term) else x for x in (left, left if right is None else right)))
+    sides: list[Any] = [x.fake if isinstance(x, Term) else x for x in (left, left if right is None else right)]
+    dtype = torch.result_type(*sides)
     if not dtype.is_floating_point and dtype != torch.bool:
         dtype = torch.int64
     a = site.cast(left, dtype)

@@ -71,7 +71,9 @@ def _sort(site: Site, x: Term, dim: int = -1, descending: bool = False, **_: obj
 @rule("_softmax _safe_softmax _log_softmax")
 def _softmax(site: Site, x: Term, dim: int, *_: object) -> Expression:
     if site.name != "_log_softmax":
-        return site.held(x.value.along("softmax", dim))
+        shares = site.held(x.value.along("softmax", dim))
+        # Along any other axis than the last, torch on the CPU also holds the powers in the result's dtype.
+        return shares if (dim + 1) % x.fake.ndim == 0 or site.dtype.itemsize > 2 else site.held(shares * 1)
     # On the CPU, torch holds the sum and its logarithm in the result's dtype.
     shifted = x.value - x.value.shift(dim)
     return site.held(shifted - site.held(site.held(shifted.apply("exp").along("sum", dim)).apply("log")))
@@ -98,6 +100,20 @@ def _variance(
     spread = _mean(centred * centred, axes, rest[0] if rest else 1 if correction is None else correction)
     spread = site.held(spread.apply("sqrt") if site.name.startswith("std") else spread).reshape(site.shape)
     return [spread, site.held(mean).reshape(site.shape)] if site.name.endswith("mean") else spread
+
+
+@rule("native_group_norm")
+def _group_norm(
+    site: Site, x: Term, weight: Term | None, bias: Term | None, batch: int, _: int, __: int, groups: int, eps: float
+) -> list[Expression]:
+    """On a GPU, torch holds the mean and the factor in the result's dtype."""
+    values = x.value.reshape([batch, groups, -1])
+    mean = _mean(values, [2])
+    factor = site.held((_mean((values - mean) * (values - mean), [2]) + site.held(mean.real(eps))).apply("rsqrt"))
+    result = ((values - site.held(mean)) * factor).reshape(site.shape)
+    result = result if weight is None else result * on_axis(weight.value, 1, x.fake.ndim)
+    result = result if bias is None else result + on_axis(bias.value, 1, x.fake.ndim)
+    return [site.held(result), *(site.held(each).reshape([batch, groups]) for each in (mean, factor))]
 
 
 def _product(site: Site, left: Expression, right: Expression) -> Expression:
@@ -169,17 +185,27 @@ def attention(
     """What scaled_dot_product_attention means: f32 scores, and a scale that may be folded into the queries."""
     if dropout_p:
         raise InputError("dropout is random")
-    shape = None
-    if enable_gqa and key.shape[-3] != query.shape[-3]:
-        shape, heads = (*query.shape[:-1], value.shape[-1]), (key.shape[-3], query.shape[-3] // key.shape[-3])
-        if attn_mask is not None and attn_mask.ndim > 2:
-            attn_mask = attn_mask.unflatten(-3, heads if attn_mask.shape[-3] > 1 else (1, 1))
-        query, key, value = query.unflatten(-3, heads), key.unsqueeze(-3), value.unsqueeze(-3)
-    scores = (query.float() * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.float().mT
-    if is_causal:
-        rows, columns = (torch.arange(extent) for extent in scores.shape[-2:])
-        scores = scores.masked_fill(rows[:, None] < columns, -math.inf)
-    if attn_mask is not None:
-        scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-    result = (scores.softmax(-1) @ value.float()).to(query.dtype)
-    return result if shape is None else result.reshape(shape)
+    scaled = query.float() * (query.shape[-1] ** -0.5 if scale is None else scale)
+    # Query heads that share their keys are multiplied as one matrix.
+    ratio = query.shape[-3] // key.shape[-3] if enable_gqa else 1
+
+    def times(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        if ratio == 1:
+            return left @ right.float()
+        stacked = left.unflatten(-3, (-1, ratio)).flatten(-3, -2) @ right.float()
+        return stacked.unflatten(-2, (ratio, -1)).flatten(-4, -3)
+
+    # In bands of rows, most of what a causal mask hides is never computed.
+    rows = max(query.shape[-2], 1)
+    band = max(-(-rows // 16), 128) if is_causal and attn_mask is None else rows
+    parts = []
+    for first in range(0, rows, band):
+        end = first + band if is_causal and attn_mask is None else None
+        scores = times(scaled[..., first : first + band, :], key[..., :end, :].mT)
+        if is_causal:
+            own, seen = torch.arange(first, first + scores.shape[-2]), torch.arange(scores.shape[-1])
+            scores = scores.where(seen <= own[:, None], -math.inf)
+        if attn_mask is not None:
+            scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+        parts.append(times(scores.softmax(-1), value[..., :end, :]))
+    return torch.cat(parts, -2).to(query.dtype)

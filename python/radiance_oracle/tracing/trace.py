@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-from .._native import Graph, InputError, Tensor
+from .._native import Graph, HostTensor, InputError
 from . import movement, pointwise, reductions  # noqa: F401  (They register their rules.)
 from .terms import RULES, Site, Term, format_of
 from .watch import Recording, Replaying, Stale, refusal
@@ -53,9 +53,9 @@ def named_leaves(value: Any, name: str) -> dict[str, Any]:
     return {key: leaf for own, member in members for key, leaf in named_leaves(member, own).items()}
 
 
-def native(tensor: torch.Tensor) -> Tensor:
+def native(tensor: torch.Tensor) -> HostTensor:
     on_host = tensor.detach().cpu().resolve_neg()
-    return Tensor(on_host, on_host.data_ptr(), format_of(tensor.dtype), list(tensor.shape), list(on_host.stride()))
+    return HostTensor(on_host, on_host.data_ptr(), format_of(tensor.dtype), list(tensor.shape), list(on_host.stride()))
 
 
 @dataclasses.dataclass
@@ -82,7 +82,15 @@ def _decompositions() -> dict[Any, Any]:
 
 def _bare_name(target: Any) -> str:
     name = str(getattr(target, "__name__", target)).partition(".")[0]
-    return name if name in RULES else name.removesuffix("_copy")
+    return name if name in RULES or name == "index_copy" else name.removesuffix("_copy")
+
+
+def _stored_in_16_bits(node: torch.fx.Node, results: Sequence[torch.fx.Node]) -> list[torch.dtype]:
+    """A kernel that returns an f32 intermediate in 16 bits, such as a residual, may go on from what it stored."""
+    if node in results or getattr(node.meta.get("val"), "dtype", None) != torch.float32:
+        return []
+    casts = [user for user in node.users if _bare_name(user.target) == "_to_copy" and user in results]
+    return [cast.meta["val"].dtype for cast in casts if cast.meta["val"].itemsize == 2]
 
 
 def _translate(
@@ -108,6 +116,7 @@ def _translate(
         )
     dtypes = {term.fake.dtype for term in terms.values()}
     narrow = "bf16" if torch.bfloat16 in dtypes else "f16" if torch.float16 in dtypes else "f32"
+    results = pytree.tree_leaves(list(module.graph.nodes)[-1].args)
     for node in module.graph.nodes:
         if node.op != "call_function":
             continue
@@ -127,9 +136,11 @@ def _translate(
                 terms[node] = list(map(Term, RULES[name](Site(graph, narrow, name, fakes[0]), *args, **kwargs), fakes))
             else:
                 terms[node] = Term(RULES[name](Site(graph, narrow, name, fakes), *args, **kwargs), fakes)
+            for stored in _stored_in_16_bits(node, results):
+                terms[node] = Term(terms[node].value.convert("may_round", format_of(stored)), fakes)
         except (InputError, TypeError) as error:
             raise refusal(node.meta.get("place", f" {name}"), error) from None
-    return graph, [terms[node] for node in module.graph.output_node().args[0]], changed, constants
+    return graph, [terms[node] for node in results], changed, constants
 
 
 def _trace(function: Callable[..., Any], leaves: list[Any], structure: pytree.TreeSpec) -> Trace:

@@ -19,6 +19,7 @@ from .reductions import attention
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
 _READERS = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__", "is_nonzero")
+_ON_VALUES = "control flow or a shape depends on a tensor's values; use torch.where, or pass a Python number"
 _PLAIN = (int, float, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -97,7 +98,7 @@ class Recording(TorchFunctionMode):
         except (DataDependentOutputException, DynamicOutputShapeException):
             raise refusal(
                 place,
-                "control flow or a shape depends on a tensor's values; use torch.where or a mask, or pass a Python number",
+                _ON_VALUES,
             ) from None
         except (InputError, RuntimeError) as error:
             raise refusal(place, error) from None

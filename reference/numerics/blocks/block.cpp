@@ -1,4 +1,6 @@
 // Allocating, loading, copying and viewing blocks. Nothing here rounds.
+#include <numeric>
+
 #include "radiance/core/error.hpp"
 #include "runs.hpp"
 
@@ -109,8 +111,9 @@ Index Block::checked_size(const Box& box) {
 }
 
 Block Block::allocate(const Box& box, bool is_exact) {
-  // Arrays that are a power of two apart would compete for the same places in the cache.
-  const Index pitch = round_up(checked_size(box), 8) + (box.size() >= 512 ? 40 : 0);
+  // There is room for one more vector. Arrays that are a power of two apart would compete for the same places in the
+  // cache.
+  const Index pitch = round_up(checked_size(box), 8) + (box.size() >= 512 ? 40 : 8);
   Balls room = Balls::allocate(1, is_exact ? box.size() : 3 * pitch, 1);
   return {.box = box,
           .strides = strides_of(box),
@@ -251,8 +254,8 @@ Block apply(const Node& node, std::span<const Block> arguments, const Box& box, 
   const bool is_exact = node.is_integer || round_to(Format::f32, node.number) == node.number;
   const Block result = Block::allocate(box, is_exact);
   const double error = rounded_to_f32({node.number, 0}).radius;
-  for (Index i = 0; i < box.size(); ++i)
-    put(result, i, {node.number + static_cast<double>(box.begin[0] + i), error, square(error)});
+  if (!is_exact) put(result, 0, {node.number, error, square(error)});
+  std::iota(result.mid, result.mid + box.size(), node.number + static_cast<double>(box.begin[0]));
   return result;
 }
 

@@ -7,6 +7,7 @@
 namespace radiance::numerics {
 namespace {
 
+constexpr Index lanes = width<double>;
 constexpr Index longest_run = 512;
 
 // Gives `write` runs of all the arguments at once, with the offset and the length of the result's run.
@@ -50,6 +51,20 @@ void for_each_run(std::span<const Block> arguments, const Box& box,
   } while (walk.next());
 }
 
+// It may write a vector past the end, which the next run then overwrites or the block has room for.
+template <std::size_t Count, class Rule>
+[[gnu::flatten, gnu::noinline]] void store_lanes_of(const Block& result, Index offset, Index count,
+                                                    std::array<Run, Count> runs, Rule rule) {
+  const auto [mid, radius, variance] =
+      std::tuple(result.mid + offset, result.radius + offset, result.variance + offset);
+  for (Index i = 0; i < count; i += lanes) {
+    const Values values = std::apply([&](auto... run) { return rule(run.lanes(i)...); }, runs);
+    store_lanes(mid + i, values.mid);
+    store_lanes(radius + i, values.radius);
+    store_lanes(variance + i, values.variance);
+  }
+}
+
 class Elementwise {
  public:
   Elementwise(std::span<const Block> arguments, const Box& box) : arguments_(arguments), box_(box) {}
@@ -59,6 +74,26 @@ class Elementwise {
     const Block result = Block::allocate(box_);
     for_each_run<Count>(arguments_, box_, [&](const std::array<Run, Count>& runs, Index offset, Index count) {
       std::apply([&](auto... run) { store(result, offset, count, [=](Index i) { return rule(run[i]...); }); }, runs);
+    });
+    return result;
+  }
+
+  /// For a rule on vectors. The end of a run is filled up with zeros.
+  template <std::size_t Count, class Rule>
+  Block in_lanes(Rule rule) const {
+    const Block result = Block::allocate(box_);
+    for_each_run<Count>(arguments_, box_, [&](std::array<Run, Count> runs, Index offset, Index count) {
+      const Index whole = count / lanes * lanes;
+      store_lanes_of(result, offset, whole, runs, rule);
+      if (whole == count) return;
+      double last[Count][3][lanes] = {};
+      for (std::size_t i = 0; i < Count; ++i) {
+        for (int array = 0; const double** from : {&runs[i].mid, &runs[i].radius, &runs[i].variance}) {
+          std::copy(*from + whole, *from + count, last[i][array]);
+          *from = last[i][array++];
+        }
+      }
+      store_lanes_of(result, offset + whole, lanes, runs, rule);
     });
     return result;
   }
@@ -188,11 +223,10 @@ Block converted(const Node& node, const Elementwise& x, Arithmetic arithmetic) {
     });
   }
   if (!node.is_scaled && node.number == 0)
-    return x.each<1>(
-        [=, away = Rounder({format, Rounding::ties_away})](Value a) { return maybe_rounded_in_place(a, even, away); });
+    return x.in_lanes<1>([=](Values a) { return maybe_rounded_in_place(a, even); });
   // A subnormal bf16 or f32 may be flushed.
   const double smallest = larger(even.smallest(), 2 * flushed);
-  return x.each<1>([=, share = larger(node.number, ulp(format, 1) / 2)](Value a) {
+  return x.in_lanes<1>([=, share = larger(node.number, ulp(format, 1) / 2)](Values a) {
     return maybe_rounded(a, share, smallest, largest);
   });
 }
@@ -209,18 +243,19 @@ Block apply_elementwise(const Node& node, std::span<const Block> arguments, cons
   const auto stepping = [&](auto step) { return x.keeping<1>([=](Value a) { return stepped(a, z, step); }); };
   switch (node.kind) {
     case Kind::add:
-      return is_whole ? on_integers(node.kind, x) : x.each<2>([](Value a, Value b) { return added(a, b); });
+      return is_whole ? on_integers(node.kind, x) : x.in_lanes<2>([](Values a, Values b) { return added(a, b); });
     case Kind::subtract:
-      return is_whole ? on_integers(node.kind, x) : x.each<2>([](Value a, Value b) { return added(a, negated(b)); });
+      return is_whole ? on_integers(node.kind, x)
+                      : x.in_lanes<2>([](Values a, Values b) { return added(a, negated(b)); });
     case Kind::multiply:
-      return is_whole ? on_integers(node.kind, x) : x.each<2>([](Value a, Value b) { return multiplied(a, b); });
+      return is_whole ? on_integers(node.kind, x) : x.in_lanes<2>([](Values a, Values b) { return multiplied(a, b); });
     case Kind::divide:
       if (node.is_integer && x.is_exact())
         return x.exactly<2>([](double a, double b) { return held(std::floor(a / b)); });
       if (node.is_integer)
-        return x.each<2>(
-            [=](Value a, Value b) { return stepped(divided(a, b), z, [](double v) { return std::floor(v); }); });
-      return x.each<2>([](Value a, Value b) { return divided(a, b); });
+        return apply({.kind = Kind::floor}, std::array{apply({.kind = Kind::divide}, arguments, box, arithmetic)}, box,
+                     arithmetic);
+      return x.in_lanes<2>([](Values a, Values b) { return divided(a, b); });
     case Kind::maximum:
       return x.keeping<2>([=](Value a, Value b) { return larger_of(a, b, z); });
     case Kind::minimum:

@@ -9,8 +9,13 @@ using namespace numerics;
 
 namespace {
 
+constexpr Index lanes = width<double>;
+
 // Just enough to hold the output.
-double admitting(double value, double mid) { return smaller(std::abs(value - mid) * (1 + 0x1p-40), infinity); }
+template <class T>
+T admitting(T value, T mid) {
+  return smaller(magnitude(value - mid) * (1 + 0x1p-40), T{} + infinity);
+}
 
 // Codes are too coarse to show noise or a gain.
 Errors errors_of_codes(const double* observed, const Block& expected, Narrow to, double deviations, bool admits,
@@ -62,42 +67,53 @@ Errors& Errors::operator+=(const Errors& other) {
 
 // An output is the rounding of a value within half a ULP of it, so that much of its error is no evidence. For the gain,
 // each element weighs the inverse of its whole variance, and a truncated output is taken at the middle of its step.
-std::vector<Errors> errors_of(const double* observed, const Block& expected, Index length, Narrow to, double deviations,
-                              bool admits, double* plausible) {
+[[gnu::flatten]] std::vector<Errors> errors_of(const double* observed, const Block& expected, Index length, Narrow to,
+                                               double deviations, bool admits, double* plausible) {
   if (!overflows_to_infinity(to)) return {errors_of_codes(observed, expected, to, deviations, admits, plausible)};
   const Rounder round(to);
   const double shift = to.rounding == Rounding::toward_zero ? 0.5 : 0;
   std::vector<Errors> rows;
   for (Index offset = 0; offset < expected.box.size(); offset += length) {
     const Run x = run_of(expected, offset, length);
-    const double* const values = observed + offset;
-    double* const reaches = plausible + offset;
-    double count = 0;
-    double outside = 0;
-    double squares = 0;
-    double along = 0;
-    double size = 0;
-#pragma omp simd reduction(+ : count, outside, squares, along, size)
-    for (Index i = 0; i < length; ++i) {
-      const double mid = x.mid[i];
-      const double reach = x[i].reach(deviations);
-      const bool is_bounded = std::abs(mid) + reach < infinity;
-      const bool is_outside = is_bounded & !((round(mid - reach) <= values[i]) & (values[i] <= round(mid + reach)));
-      const double step = round.ulp(values[i]);
-      const double error = values[i] + std::copysign(shift * step, values[i]) - mid;
-      const bool counts = (x.variance[i] > 0) & (std::abs(error) + x.variance[i] < infinity);
-      const double inverse = 1 / (x.variance[i] * (x.variance[i] + square(round.ulp(mid)) / 12));
-      const double weight = x.variance[i] * inverse;
-      reaches[i] = admits & is_outside ? admitting(values[i], mid) : reach;
-      outside += is_outside ? 1.0 : 0.0;
-      count += counts ? 1.0 : 0.0;
-      squares += counts ? square(larger(std::abs(error) - step / 2, 0)) *
-                              (x.variance[i] + square(round.ulp(mid)) / 12) * inverse
-                        : 0.0;
-      along += counts ? weight * error * mid : 0.0;
-      size += counts ? weight * mid * mid : 0.0;
+    Doubles sums[5] = {};  // The fields of Errors.
+    const auto add = [&](Values ball, Doubles value) {
+      const Doubles mid = ball.mid;
+      Doubles deviation;
+      for (Index lane = 0; lane < lanes; ++lane) deviation[lane] = std::sqrt(ball.variance[lane]);
+      const Doubles reach = smaller(deviations * deviation, smaller(ball.radius, Doubles{} + infinity));
+      const auto is_outside =
+          (magnitude(mid) + reach < infinity) & ~((round(mid - reach) <= value) & (value <= round(mid + reach)));
+      const Doubles step = round.ulp(value);
+      const Doubles error = value + with_sign(shift * step, value) - mid;
+      const auto counts = (ball.variance > 0) & (magnitude(error) + ball.variance < infinity);
+      const Doubles whole_variance = ball.variance + square(round.ulp(mid)) * (1.0 / 12);
+      const Doubles inverse = 1 / (ball.variance * whole_variance);
+      const Doubles weighted = ball.variance * inverse * mid;
+      sums[0] = counts ? sums[0] + 1 : sums[0];
+      sums[1] = is_outside ? sums[1] + 1 : sums[1];
+      sums[2] = counts ? sums[2] + square(larger(magnitude(error) - step / 2, Doubles{})) * whole_variance * inverse
+                       : sums[2];
+      sums[3] = counts ? sums[3] + weighted * error : sums[3];
+      sums[4] = counts ? sums[4] + weighted * mid : sums[4];
+      return admits ? (is_outside ? admitting(value, mid) : reach) : reach;
+    };
+    for (Index i = 0; i < length; i += lanes) {
+      if (i + lanes <= length) {
+        store_lanes(plausible + offset + i, add(x.lanes(i), load_lanes<double>(observed + offset + i)));
+        continue;
+      }
+      // Exact zeros fill the last vector, and count for nothing.
+      const auto rest = [&](const double* from) {
+        Doubles values{};
+        std::memcpy(&values, from + i, (length - i) * sizeof(double));
+        return values;
+      };
+      const Doubles reach = add({rest(x.mid), rest(x.radius), rest(x.variance)}, rest(observed + offset));
+      std::memcpy(plausible + offset + i, &reach, (length - i) * sizeof(double));
     }
-    rows.push_back({count, outside, squares, along, size});
+    sum_each(sums);
+    const auto sum = [&](Index which) { return sums[which / lanes][which % lanes]; };
+    rows.push_back({sum(0), sum(1), sum(2), sum(3), sum(4)});
   }
   return rows;
 }

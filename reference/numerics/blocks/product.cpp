@@ -252,14 +252,12 @@ class Product final : public BlockProduct {
   //
   // The variance is an estimate. It takes each square of the right factor as its row's weight times its column's sum,
   // lets a row's relative errors be the same throughout, and has the sum's own error as a plain sum does. 16-bit
-  // partial sums, one for each 64 terms and up to 32, are added in place and are about N / sqrt(n) each in the mean
-  // square.
+  // partial sums, one for each 64 terms of 256 or more and up to 32, are added in place and are about N / sqrt(n) each
+  // in the mean square.
   void bound() {
     const auto n = static_cast<double>(left_.box.count[left_.inner]);
-    const auto summation = static_cast<Summation>(node_.integers[0]);
-    const double roundings = summation == Summation::in_f32            ? 0
-                             : summation == Summation::narrow_partials ? 1 + std::min(n / 64, 32.0)
-                                                                       : n;
+    const double partials = n < 256 ? 0 : 1 + std::min(n / 64, 32.0);
+    const double roundings = std::array{0.0, partials, n}.at(node_.integers[0]);
     const double roundoff = ulp(node_.format, 1) / 2;
     const double rough = std::is_same_v<T, float> ? (n + 2) * u : 0;
     const double own = node_.is_integer ? 0 : sum_error(static_cast<Index>(n)) + std::expm1(roundings * roundoff);

@@ -13,53 +13,68 @@ inline constexpr double safe_share = 1 - 0x1p-7;
 
 /// A result that its arguments' errors move by `moved` at most and by `variance` in the mean square, and that adds an
 /// error of its own.
-inline Value with_error(double mid, double moved, double variance, double relative, double absolute = flushed) {
-  const double magnitude = std::abs(mid) + moved;
-  const double own = relative * std::abs(mid) + absolute;
-  return {mid, unless_overflow(moved + relative * magnitude + absolute, magnitude),
-          std::abs(mid) < safe_share * f32_max ? variance + own * own : infinity};
+template <class T>
+ValueOf<T> with_error(T mid, T moved, T variance, double relative, double absolute = flushed) {
+  const T largest = magnitude(mid) + moved;
+  const T own = relative * magnitude(mid) + absolute;
+  return {mid, largest <= f32_max ? moved + relative * largest + absolute : T{} + infinity,
+          magnitude(mid) < safe_share * f32_max ? variance + own * own : T{} + infinity};
 }
 
-inline bool is_exactly_infinite(Value x) { return (std::abs(x.mid) == infinity) & (x.radius == 0); }
+template <class T>
+auto is_exactly_infinite(ValueOf<T> x) {
+  return (magnitude(x.mid) == infinity) & (x.radius == 0);
+}
+
+// The commonest operations are written on vectors, since their many choices are past what compilers vectorise.
+
+/// Whether it is zero, or a normal number whose mantissa ends in so many zero bits.
+inline auto has_bits(Doubles values, int unused) {
+  const Doubles size = magnitude(values);
+  return (std::bit_cast<Lanes<std::uint64_t>>(values) << (64 - unused) == 0) & (size <= f32_max) &
+         ((size >= flushed) | (size == 0));
+}
 
 /// As `rounded_to_f32`. An infinity that was given, such as a mask, stays exact.
-inline Value operation(double mid, double moved, double variance, Value left, Value right) {
-  const bool is_held = rounded_to_f32({mid, moved}).radius == 0;
-  const bool is_mask = (std::abs(mid) == infinity) & (is_exactly_infinite(left) | is_exactly_infinite(right));
-  return either(is_held | is_mask, {mid}, with_error(mid, moved, variance, 2 * u));
+inline Values operation(Doubles mid, Doubles moved, Doubles variance, Values left, Values right) {
+  const auto is_held = (moved == 0) & has_bits(mid, 29);
+  const auto is_mask = (magnitude(mid) == infinity) & (is_exactly_infinite(left) | is_exactly_infinite(right));
+  return either(is_held | is_mask, Values{mid}, with_error(mid, moved, variance, 2 * u));
 }
 
 /// A mask of a format's lowest value may or may not overflow. It is kept as -inf with no bound, whose exp is still 0.
-inline Value or_very_low(Value x, double largest) {
-  return either((x.mid < -safe_share * largest) & (x.radius != 0), {-infinity, infinity, infinity}, x);
+inline Values or_very_low(Values x, double largest) {
+  const Doubles endless = Doubles{} + infinity;
+  return either((x.mid < -safe_share * largest) & (x.radius != 0), Values{-endless, endless, endless}, x);
 }
 
-inline Value added(Value a, Value b) {
+inline Values added(Values a, Values b) {
   return or_very_low(operation(a.mid + b.mid, a.radius + b.radius, a.variance + b.variance, a, b), f32_max);
 }
 
-inline Value negated(Value x) { return {-x.mid, x.radius, x.variance}; }
+template <class T>
+ValueOf<T> negated(ValueOf<T> x) {
+  return {-x.mid, x.radius, x.variance};
+}
 
-inline Value multiplied(Value a, Value b) {
-  const Ball exact = exact_product({a.mid, a.radius}, {b.mid, b.radius});
-  return operation(exact.mid, exact.radius, a.variance * (square(b.mid) + b.variance) + square(a.mid) * b.variance, a,
-                   b);
+inline Values multiplied(Values a, Values b) {
+  return operation(a.mid * b.mid, a.radius * b.bound() + magnitude(a.mid) * b.radius,
+                   a.variance * (square(b.mid) + b.variance) + square(a.mid) * b.variance, a, b);
 }
 
 /// A fast reciprocal and a product cover a fast division. It gives zero for a denominator past 2^126, and is exact for
 /// a power of two.
-inline Value divided(Value a, Value b) {
-  const double reciprocal = 1 / b.mid;
-  const double mid = a.mid / b.mid;
-  const double room = std::abs(b.mid) - b.radius;
-  const double moved = room > 0 ? (a.radius + std::abs(mid) * b.radius) / room : infinity;
-  const bool is_known = (std::abs(b.mid) < 0x1p126) & (std::abs(b.mid) >= flushed) & (square(b.mid) > 49 * b.variance);
-  const double variance = (a.variance + square(mid) * b.variance) * square(reciprocal);
-  const Value result =
-      with_error(mid, is_known ? moved : infinity, is_known ? variance : infinity, division_error + 2 * u);
-  const bool is_shift = (b.radius == 0) & (std::bit_cast<std::uint64_t>(b.mid) << 12 == 0) &
-                        (rounded_to_f32({mid, a.radius}).radius == 0);
-  return either(is_known & (is_shift | is_exactly_infinite(a)), {mid}, result);
+inline Values divided(Values a, Values b) {
+  const Doubles endless = Doubles{} + infinity;
+  const Doubles size = magnitude(b.mid);
+  const Doubles mid = a.mid / b.mid;
+  const auto is_known = (size < 0x1p126) & (size >= flushed) & (square(size) > 49 * b.variance);
+  const Doubles moved =
+      is_known & (size > b.radius) ? (a.radius + magnitude(mid) * b.radius) / (size - b.radius) : endless;
+  const Doubles variance = is_known ? (a.variance + square(mid) * b.variance) / square(size) : endless;
+  const auto is_shift = (a.radius + b.radius == 0) & has_bits(b.mid, 52) & has_bits(mid, 29);
+  return either(is_known & (is_shift | is_exactly_infinite(a)), Values{mid},
+                with_error(mid, moved, variance, division_error + 2 * u));
 }
 
 /// The larger's own ball reaches lowest. The other's variance counts where it may plausibly be the larger.
@@ -129,7 +144,7 @@ inline Value reciprocal_root_of(Value x) {
 /// __sinf and __cosf err by 2^-21.19 (7 u) up to pi. Past it they reduce the angle in f32, in turns, which rounds
 /// twice.
 inline Value wave(Value x, double value) {
-  return with_error(value, x.radius, x.variance, 0, 8 * u + 4 * u * x.bound());
+  return with_error(value, x.radius, x.variance, 0.0, 8 * u + 4 * u * x.bound());
 }
 
 /// `slope` is erf'(x), and the second derivative is below 1. The coarsest erf in use is Abramowitz and Stegun's 7.1.26,
@@ -183,21 +198,23 @@ inline Value selected(Value test, Value yes, Value no) {
 /// A rounding that a kernel may leave out, or make on a multiple of the value, as an online softmax does. At any scale
 /// it loses at most `share`, or half of the format's smallest value. The error is uniform, so its variance is a third
 /// of that squared: 1.85 times what it averages over a binade.
-inline Value maybe_rounded(Value x, double share, double smallest, double largest) {
-  const auto loss = [=](double size) { return smaller(size, larger(share * size, smallest / 2)); };
-  const bool fits = std::abs(x.mid) < safe_share * largest;
-  const Value result{x.mid, x.bound() <= largest ? x.radius + loss(x.bound()) : infinity,
-                     fits ? x.variance + square(loss(std::abs(x.mid))) / 3 : infinity};
+inline Values maybe_rounded(Values x, double share, double smallest, double largest) {
+  const Doubles endless = Doubles{} + infinity;
+  const auto loss = [=](Doubles size) { return smaller(size, larger(share * size, Doubles{} + smallest / 2)); };
+  const Values result{
+      x.mid, x.bound() <= largest ? x.radius + loss(x.bound()) : endless,
+      magnitude(x.mid) < safe_share * largest ? x.variance + square(loss(magnitude(x.mid))) * (1.0 / 3) : endless};
   return either(is_exactly_infinite(x), x, or_very_low(result, largest));
 }
 
-/// Where no factor can move past the rounding, the ball's rounded ends bound it. A value that the format holds stays.
-inline Value maybe_rounded_in_place(Value x, const Rounder& even, const Rounder& away) {
-  const auto moved = [&](double end) { return larger(std::abs(even(end) - x.mid), std::abs(away(end) - x.mid)); };
-  const double radius = larger(moved(x.mid - x.radius), larger(moved(x.mid + x.radius), x.radius));
-  const double variance = x.variance + smaller(square(radius), square(even.ulp(x.mid)) / 12);
-  const bool fits = (radius == 0) | (std::abs(x.mid) < safe_share * even.largest());
-  return or_very_low({x.mid, radius, fits ? variance : infinity}, even.largest());
+/// Where no factor can move past the rounding, the ball's rounded ends bound it, with ties going outward. A value that
+/// the format holds stays.
+inline Values maybe_rounded_in_place(Values x, const Rounder& round) {
+  const Doubles reach = x.radius + 0x1p-50 * x.bound();
+  const Doubles radius = larger(round(x.mid + reach) - x.mid, larger(x.mid - round(x.mid - reach), x.radius));
+  const Doubles variance = x.variance + smaller(square(radius), square(round.ulp(x.mid)) * (1.0 / 12));
+  const auto fits = (radius == 0) | (magnitude(x.mid) < safe_share * round.largest());
+  return or_very_low({x.mid, radius, fits ? variance : Doubles{} + infinity}, round.largest());
 }
 
 }  // namespace radiance::numerics

@@ -6,25 +6,32 @@
 
 namespace radiance::numerics {
 
-/// One element of a block.
-struct Value {
-  double mid;
-  double radius = 0;
-  double variance = 0;
+/// One element of a block, or a vector of them.
+template <class T>
+struct ValueOf {
+  T mid{};
+  T radius{};
+  T variance{};
 
-  double bound() const { return std::abs(mid) + radius; }
+  T bound() const { return magnitude(mid) + radius; }
   /// How far a right kernel plausibly is from the midpoint.
-  double reach(double deviations) const { return smaller(deviations * std::sqrt(variance), smaller(radius, infinity)); }
+  T reach(double deviations) const { return smaller(deviations * std::sqrt(variance), smaller(radius, infinity)); }
 };
+using Doubles = Lanes<double>;
+using Value = ValueOf<double>;
+using Values = ValueOf<Doubles>;
 
 inline constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
 inline constexpr Value unknown{not_a_number, infinity, infinity};
 
 inline double square(double value) { return value * value; }
-/// Chooses field by field, which the compiler can do in vectors.
-inline Value either(bool test, Value yes, Value no) {
+inline Doubles square(Doubles values) { return values * values; }
+/// Chooses field by field, which can be done in vectors.
+template <class Test, class T>
+ValueOf<T> either(Test test, ValueOf<T> yes, ValueOf<T> no) {
   return {test ? yes.mid : no.mid, test ? yes.radius : no.radius, test ? yes.variance : no.variance};
 }
+inline Value either(bool test, Value yes, Value no) { return either<bool, double>(test, yes, no); }
 
 /// Consecutive elements.
 struct Run {
@@ -33,6 +40,9 @@ struct Run {
   const double* variance;
 
   Value operator[](Index i) const { return {mid[i], radius[i], variance[i]}; }
+  Values lanes(Index i) const {
+    return {load_lanes<double>(mid + i), load_lanes<double>(radius + i), load_lanes<double>(variance + i)};
+  }
 };
 
 inline Run run_of(const Block& block, Index offset, Index count) {
