@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(radiance-oracle VERSION 0.1.0 LANGUAGES C CXX
+project(radiance-oracle VERSION 0.1.1 LANGUAGES C CXX
         DESCRIPTION "A correctness oracle for LLM-serving GPU kernels")
 
 option(RADIANCE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})

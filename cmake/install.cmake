@@ -23,7 +23,7 @@ set_target_properties(radiance_numerics PROPERTIES EXPORT_NAME numerics)
 # Plug-ins and their tests need none of the libraries' dependencies, so they have an export set of their own.
 install(TARGETS radiance-diff radiance_plugin EXPORT radiance-tools INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(TARGETS radiance_core radiance_numerics radiance_reference radiance_fixtures radiance_pages radiance_device
-                radiance_golden radiance_check radiance_loader radiance_testing
+                radiance_golden radiance_check radiance_jobs radiance_loader radiance_testing
         EXPORT radiance-libraries INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 foreach(exports tools libraries)
   install(EXPORT radiance-${exports} NAMESPACE radiance:: DESTINATION ${package_dir})
@@ -39,7 +39,7 @@ foreach(module radiance_cuda radiance_hip radiance_selftest_cuda)
   endif()
 endforeach()
 
-foreach(part core reference fixtures device golden check tools/plugin tools/testing)
+foreach(part core reference fixtures device golden check tools/jobs tools/plugin tools/testing)
   install(DIRECTORY ${part}/include/ TYPE INCLUDE)
 endforeach()
 

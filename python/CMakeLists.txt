@@ -10,7 +10,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS extension/*.cpp)
 nanobind_add_module(radiance_python STABLE_ABI NB_SUPPRESS_WARNINGS ${sources})
-target_link_libraries(radiance_python PRIVATE radiance::jobs radiance::pages)
+target_link_libraries(radiance_python PRIVATE radiance::jobs radiance::loader radiance::pages)
 # A process keeps the first libstdc++ that it loads. A RUNPATH would hide the interpreter's own search path, so a conda
 # Python would get the system's, which is too old for its other packages. An RPATH does not. The module brings its own
 # copy, in case the interpreter's is older than the compiler's.

@@ -61,7 +61,7 @@ Call as_returned(const Call& call, const Device& device) {
     for (Tensor* tensor : {&capture.outputs.at(output), &capture.inputs.at(output)})
       *tensor = Tensor::from_values(format, tensor->shape, tensor->values());
   }
-  return {call.op(), std::move(capture)};
+  return call.with(std::move(capture));
 }
 
 // Runs a case's launches until one is wrong. The case's own call is `own`; `other` is a second one for the same

@@ -15,6 +15,7 @@
 #include "radiance/core/error.hpp"
 #include "radiance/golden/destination.hpp"
 #include "radiance/jobs/save.hpp"
+#include "radiance/plugin/library.hpp"
 #include "radiance/reference/catalog.hpp"
 #include "session.hpp"
 #include "tracing.hpp"
@@ -75,6 +76,7 @@ void bind_catalog(nb::module_& module) {
       .def("__repr__", [](const Op& op) { return "<Op " + op.name + ">"; });
   module.def("ops", all_ops, nb::rv_policy::reference, "Every op of the catalogue.");
   module.def("find_op", find_op, nb::rv_policy::reference, "name"_a);
+  module.def("load_ops", [](const std::string& path) { return add_ops_of(open_library(path)); }, "path"_a);
   module.def("intersect", intersect, "op"_a, "left"_a, "right"_a);
 }
 

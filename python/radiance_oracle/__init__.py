@@ -5,6 +5,7 @@ from ._native import version as __version__
 from .call import Call
 from .capture import capture, mark
 from .declare import Kernel, kernel
+from .plugins import load_ops
 from .program import check
 from .references import Axis, Operand, assert_close, op
 from .report import NotCheckedWarning, Report, Result
@@ -30,6 +31,7 @@ __all__ = [
     "check",
     "find_op",
     "kernel",
+    "load_ops",
     "mark",
     "op",
     "ops",

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import cloudpickle
 import torch
 
-from . import _native, fork_server, pickling, torch_settings
+from . import _native, fork_server, pickling, plugins, torch_settings
 from ._native import InputError, NoDevice
 from .binding import Binding
 from .build_watch import excuse_builds
@@ -44,10 +44,13 @@ class Job:
     workers: int
     timeout: float | None
     settings: dict[int, Any] = dataclasses.field(default_factory=lambda: dict(torch_settings.read()))
+    plugins: list[str] = dataclasses.field(default_factory=plugins.loaded.copy)
     gives_up_early: bool = False
 
     def _host(self, kernels: Sequence[Kernel], load: Callable[[], Sequence[Function]], hooks: Hooks) -> str:
         """Does the work with forks of this process, which get their functions from `load`."""
+        for path in self.plugins:
+            plugins.load_ops(path)
         memory = TorchMemory(self.device)
         bindings = [Binding(kernel, memory) for kernel in kernels]
         deaths = 0

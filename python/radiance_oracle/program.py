@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from . import _native
+from . import _native, plugins
 from .report import Report, warn_under_pytest
 
 # Beside the compiled module, which an editable install keeps apart from the sources.
@@ -24,6 +24,7 @@ def main() -> None:
 def check(*paths: str | os.PathLike[str], recipe: str = "", max_ulp: int | None = None) -> Report:
     """Judges captures, or folders of them, as `radiance-diff check` does. Needs neither torch nor a GPU."""
     options = [*([f"--recipe={recipe}"] if recipe else []), *([] if max_ulp is None else [f"--max-ulp={max_ulp}"])]
+    options += [f"--plugin={path}" for path in plugins.loaded]
     command = [PATH, "check", "--json", "-", *options, "--", *paths]
     finished = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
     if not finished.stdout:

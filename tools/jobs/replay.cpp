@@ -56,7 +56,7 @@ class Replay {
   bool add(Result& recorded, std::vector<Result>& results) {
     const Capture capture = read_capture(recorded.subject);
     const bool has_kernel = std::ranges::count(kernels_, capture.op, &Kernel::op) > 0;
-    recorded.op = has_kernel || !options_.lists_other_ops ? capture.op : find_op(capture.op).name;
+    recorded.op = has_kernel || capture.graph || !options_.lists_other_ops ? capture.op : find_op(capture.op).name;
     recorded.meta = capture.meta;
     for (Index number = 0; number < std::ssize(kernels_); ++number) {
       if (kernels_[number].op != recorded.op) continue;

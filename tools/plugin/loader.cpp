@@ -4,14 +4,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <filesystem>
-#include <set>
 
 #include "marshal.hpp"
 #include "radiance/check/run.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/core/recipe.hpp"
-#include "radiance/plugin/ops.hpp"
+#include "radiance/plugin/library.hpp"
 #include "radiance/reference/catalog.hpp"
 
 namespace radiance {
@@ -19,28 +17,10 @@ namespace {
 
 std::string text_of(const char* field) { return field != nullptr ? field : ""; }
 
-void* open_library(const std::string& path) {
-  if (!std::filesystem::exists(path)) throw InputError("there is no such file");
-  // Given a bare file name, dlopen would search the system's folders instead of the current one.
-  void* const library = dlopen(std::filesystem::absolute(path).c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) throw InputError(fmt::format("it cannot be loaded: {}", dlerror()));
-  return library;
-}
-
-void add_ops_of(void* library) {
-  static std::set<const plugin::OpsEntry*> added;
-  const auto* entry = static_cast<const plugin::OpsEntry*>(dlsym(library, "radiance_plugin_ops"));
-  if (entry == nullptr || added.contains(entry)) return;
-  if (text_of(entry->version) != RADIANCE_ORACLE_VERSION) {
-    throw InputError(fmt::format("its ops were built against radiance-oracle {}, but this is {}; build it again",
-                                 text_of(entry->version), RADIANCE_ORACLE_VERSION));
-  }
-  for (Op& op : entry->declare()) add_op(std::move(op));
-  added.insert(entry);
-}
-
-const radiance_plugin& declaration_of(void* library) {
+const radiance_plugin& declaration_of(void* library, bool has_ops) {
   const auto entry = reinterpret_cast<decltype(&radiance_plugin_entry)>(dlsym(library, "radiance_plugin_entry"));
+  static const radiance_plugin only_ops{};
+  if (entry == nullptr && has_ops) return only_ops;
   if (entry == nullptr)
     throw InputError("it has no symbol radiance_plugin_entry, which RADIANCE_KERNELS or RADIANCE_PLUGIN defines");
   const radiance_plugin* const declared = entry();
@@ -89,8 +69,7 @@ PluginKernel kernel_of(const radiance_kernel& declared) {
 
 void load_into(const std::string& path, std::vector<PluginKernel>& kernels) {
   void* const library = open_library(path);
-  const radiance_plugin& plugin = declaration_of(library);
-  add_ops_of(library);
+  const radiance_plugin& plugin = declaration_of(library, !add_ops_of(library).empty());
   for (const radiance_kernel& declared : std::span(plugin.kernels, plugin.kernel_count)) {
     try {
       PluginKernel loaded = kernel_of(declared);

@@ -26,7 +26,7 @@ def capture(
     a tuple or a dict) or, if it returns None, the arguments that it writes.
     `state` and `conv_state` are pools.
 
-    `op` may be a plain torch function instead. It is traced for each call's arguments, and the capture carries the graph.
+    `op` may be a plain torch function instead. It is traced for each call, and the capture carries the graph.
     """
     if not isinstance(op, str) or hasattr(op, "function"):
         # This needs the whole package, which a container with only the zipapp lacks.

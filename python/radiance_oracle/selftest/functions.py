@@ -18,7 +18,7 @@ N = 150
 class Subject:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
-    """A tuple is the shape of normal values, whose deviation is its float if it ends in one. A function makes its own."""
+    """A tuple is the shape of normal values, with their deviation if it ends in a float. A function makes its own."""
     summed: tuple[int, int] | None
     """An argument and its axis along which a kernel may lose a term."""
 

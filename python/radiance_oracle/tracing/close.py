@@ -38,7 +38,8 @@ def outputs_among(actual: Any, traced: Trace, name: str) -> dict[str, torch.Tens
         are_indices = {dtype, tensor.dtype} == {torch.int32, torch.int64} and output not in traced.inputs
         if tensor.shape != shape or (tensor.dtype != dtype and not are_indices):
             raise AssertionError(
-                f"the kernel's {key} is {tensor.dtype} of shape {list(tensor.shape)}, but {name} gives {dtype} of shape {list(shape)}"
+                f"the kernel's {key} is {tensor.dtype} of shape {list(tensor.shape)}, "
+                f"but {name} gives {dtype} of shape {list(shape)}"
             )
         outputs[output] = tensor
     return outputs

@@ -14,9 +14,8 @@ from .pointwise import reinterpreted
 from .terms import Site, Term, axes_of, format_of, on_axis, rule
 
 
-@rule(
-    "zeros ones empty zeros_like ones_like empty_like new_zeros new_ones new_empty empty_strided new_empty_strided empty_permuted"
-)
+@rule("zeros ones empty zeros_like ones_like empty_like new_zeros new_ones new_empty")
+@rule("empty_strided new_empty_strided empty_permuted")
 def _blank(site: Site, *_: object, **__: object) -> Expression:
     if "empty" in site.name:
         return site.graph.constant(math.nan, not site.dtype.is_floating_point).expand(site.shape)
@@ -39,9 +38,8 @@ def _arange(site: Site, *bounds: float, start: float = 0, step: float = 1, **_: 
     return site.held(value)
 
 
-@rule(
-    "view _unsafe_view reshape _reshape_alias squeeze unsqueeze clone alias detach lift_fresh lift_fresh_copy contiguous view_of collapse_view split_dim"
-)
+@rule("view _unsafe_view reshape _reshape_alias squeeze unsqueeze view_of collapse_view split_dim")
+@rule("clone alias detach lift_fresh lift_fresh_copy contiguous")
 def _reshape(site: Site, x: Term, *arguments: object, **_: object) -> Expression:
     if arguments and isinstance(arguments[0], torch.dtype):
         return reinterpreted(site, x)
@@ -202,7 +200,7 @@ def _index(value: Expression, indices: Sequence[Expression | None]) -> Expressio
 
 @rule("index _unsafe_index")
 def _index_rule(site: Site, x: Term, indices: Sequence[Term | None]) -> Expression:
-    return _index(x.value, [index and index.value for index in indices])
+    return _index(x.value, [None if index is None else index.value for index in indices])
 
 
 @rule("index_select")
@@ -288,7 +286,7 @@ def _index_put(
         flat = flat * site.integer(site.shape[axis]) + _index(site.graph.positions(site.shape[axis]), [index.value])
     tail = [site.shape[axis] for axis in rest]
     written = flat.shape + tail
-    order = _in_place([index and index.value for index in given], len(written))
+    order = _in_place([None if index is None else index.value for index in given], len(written))
     values = values.reshape(values.shape[max(len(values.shape) - len(written), 0) :]).expand(
         [written[axis] for axis in order]
     )

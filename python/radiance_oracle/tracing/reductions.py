@@ -46,8 +46,7 @@ def _extreme(site: Site, x: Term, dim: Dims = None, *_: object, **__: object) ->
 @rule("argmax argmin")
 def _arg_extreme(site: Site, x: Term, dim: int | None = None, *_: object, **__: object) -> Expression:
     scores = x.value.reshape([-1]) if dim is None else x.value
-    _, indices = (scores if site.name.endswith("max") else -scores).top(dim or 0, 1, False)
-    return indices.reshape(site.shape)
+    return (scores if site.name.endswith("max") else -scores).top(dim or 0, 1, False)[1].reshape(site.shape)
 
 
 @rule("max min")

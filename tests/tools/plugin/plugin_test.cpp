@@ -120,6 +120,11 @@ TEST(Plugin, BringsAnOpOfItsOwn) {
       1, "FAIL my_swiglu");
 }
 
+TEST(Plugin, MayHoldOnlyOps) {
+  expect_outcome(radiance_diff({"ops", "swiglu", "--plugin", plugin("only_ops")}), 0, "silu(gate) * up");
+  expect_outcome(radiance_diff({"run", "--plugin", plugin("only_ops")}), 2, "no kernel");
+}
+
 TEST(Assertions, HoldForARightKernelAndExplainAWrongOne) {
   RADIANCE_OPEN_OR_SKIP(backend, open_plugins(load_plugins({plugin("adapters")})));
   const Kernel& right = backend.kernels[0];

@@ -12,6 +12,7 @@
 #include "radiance/core/error.hpp"
 #include "radiance/device/backend.hpp"
 #include "radiance/golden/files.hpp"
+#include "radiance/jobs/replay.hpp"
 #include "radiance/reference/catalog.hpp"
 
 namespace radiance::gtest {
@@ -33,12 +34,7 @@ inline ::testing::AssertionResult passes_case(const Kernel& kernel, Device& devi
 
 /// On the inputs of a capture, with their recorded strides.
 inline ::testing::AssertionResult passes_fixture(const Kernel& kernel, Device& device, const std::string& path) {
-  const Capture capture = read_capture(path);
-  if (capture.op != kernel.op)
-    return ::testing::AssertionFailure() << path << " is a call of " << capture.op << ", not of " << kernel.op;
-  const Fixture fixture = make_fixture(recorded_call(capture));
-  const Verdict verdict = isolate(device, [&] { return try_kernel(fixture, kernel, device); });
-  return is_ok({device.description(), {{kernel.op, kernel.name, path, true, verdict}}});
+  return is_ok(replay_captures({kernel}, {path}, device, {.lists_other_ops = false}));
 }
 
 /// Two kernels of one op, on generated cases.
