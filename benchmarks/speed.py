@@ -7,7 +7,7 @@ from pathlib import Path
 from table import HEADER
 
 # Each is a module with a function rows(program, only).
-PARTS = ("verdicts", "runs", "commands", "kernels")
+PARTS = ("verdicts", "functions", "runs", "commands", "kernels")
 
 
 def main() -> None:

@@ -1,8 +1,9 @@
 from pathlib import Path
 
 import pytest
-import radiance_oracle as ro
 import torch
+
+import radiance_oracle as ro
 
 PLUGINS = Path(__file__).parents[2] / "build/tests/tools/plugin"
 pytestmark = pytest.mark.skipif(not PLUGINS.exists(), reason="tools/test.sh builds the plug-ins")

@@ -33,7 +33,8 @@ void CaseOptions::declare(const Command& command) {
   command.option("--tokens", tokens, "The length of the model's prefill (default 3296)", 1);
   command.option("--shard", shard, "K/N: run every Nth case, from the Kth. `merge` joins the JSON reports");
   command.option("--workers", workers,
-                 "Worker processes (default one per core). 0 runs kernels in this process, for a debugger", 0, most_processes);
+                 "Worker processes (default one per core). 0 runs kernels in this process, for a debugger", 0,
+                 most_processes);
   command.option("--timeout", timeout,
                  "Seconds after which a small launch counts as hung (default 2 on the emulator, else 20)");
   command.option("--max-failures,--failure-limit", failure_limit,
