@@ -152,7 +152,8 @@ class Explanation {
       if (serves_.contains(param.name) || !smallest.settings.contains(param.name)) continue;
       const auto served = std::ranges::find_if(param.values, [&](const std::string& value) {
         const Case changed = smallest.with(param.name, value);
-        return is_consistent(changed) && passes(changed) && passes(failing_.with(param.name, value));
+        const Case whole = failing_.with(param.name, value);
+        return is_consistent(changed) && is_consistent(whole) && passes(changed) && passes(whole);
       });
       if (served == param.values.end()) continue;
       advice.push_back(fmt::format(
