@@ -33,7 +33,7 @@ def narrowing(op: str, settings: Mapping[str, Values]) -> Narrowing:
         listed = [values] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
         if not listed:
             raise InputError(f"{name} is given no value")
-        result[layouts.get(name, name)] = [spell(name, value) for value in listed]
+        result[name if name in params else layouts.get(name, name)] = [spell(name, value) for value in listed]
     return result
 
 
