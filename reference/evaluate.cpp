@@ -37,6 +37,9 @@ class Collector final : public Sink {
         }
       }
     };
+    const auto high = result_.high_nibbles.find(name);
+    if (high != result_.high_nibbles.end() && region.origin[high->second.rank()] == 1)
+      return fill(high->second, values.mid);
     fill(result_.mid.at(name), values.mid);
     fill(result_.radius.at(name), values.radius);
   }
@@ -64,6 +67,7 @@ Evaluation evaluate(const Call& call, const Recipe& recipe) {
         is_state ? Tensor::from_values(Format::f64, output.shape, call.capture().inputs.at(spec.name).values())
                  : filled(output.shape, NAN);
     result.radius[spec.name] = filled(output.shape, is_state ? 0 : NAN);
+    if (is_packed(output.format)) result.high_nibbles[spec.name] = filled(output.shape, NAN);
   }
   Collector collector(call.op(), result);
   Frame frame(call, recipe, collector);

@@ -61,15 +61,28 @@ Capture right_capture(std::string_view case_line) {
   // A reference that restarts from the kernel's snapshots needs them in place, one more on each round.
   for (bool changed = true; changed;) {
     changed = false;
-    for (const auto& [name, exact] : evaluate(Call(op, capture)).mid) {
+    const Evaluation truth = evaluate(Call(op, capture));
+    for (const auto& [name, exact] : truth.mid) {
       const Tensor& before = capture.inputs.at(name);
-      const Tensor rounded = Tensor::from_values(before.format, before.shape, exact.values());
+      const auto encoded = [&](const Tensor& from) {
+        std::vector<double> values = from.values();
+        const double largest = op[op.find_operand(name).value()].saturates ? largest_finite(before.format) : HUGE_VAL;
+        for (double& value : values) value = std::clamp(value, -largest, largest);
+        return Tensor::from_values(before.format, before.shape, values);
+      };
+      const Tensor rounded = encoded(exact);
+      if (is_packed(before.format)) {
+        const Tensor high = encoded(truth.high_nibbles.at(name));
+        for (Index i = 0; i < before.size(); ++i)
+          rounded.data[i] = (rounded.data[i] & std::byte{15}) | high.data[i] << 4;
+      }
       const bool zeroes =
           call.param_or("pad_rows", "") == "zero" && op[op.find_operand(name).value()].direction == Direction::output;
       for (Index i = 0, width = before.element_bytes(); i < before.size(); ++i) {
         const bool is_specified = !std::isnan(decode(Format::f64, load_bits(exact.data + 8 * i, 8)));
         if (!is_specified)
-          store_bits(rounded.data + i * width, width, zeroes ? 0 : load_bits(before.data + i * width, width));
+          store_bits(rounded.data + i * width, width,
+                     zeroes ? 0 : load_bits(capture.outputs.at(name).data + i * width, width));
       }
       changed |= !same_bits(rounded, capture.outputs.at(name));
       capture.outputs[name] = rounded;

@@ -21,7 +21,7 @@ trap 'rm -r "$outside"' EXIT
 
 for without in "" -AVX512F -AVX512F,-AVX2; do
   export GLIBC_TUNABLES=${without:+glibc.cpu.hwcaps=$without}
-  expect 0 "$shared"/captures/right/*.h5
-  expect 1 "$shared"/captures/wrong/*.h5
+  expect 0 "$shared"/{,model-}captures/right/*.h5
+  expect 1 "$shared"/{,model-}captures/wrong/*.h5
   expect 0 "$outside"/*.h5
 done

@@ -74,6 +74,29 @@ void count_coarse(Comparison& output, const Balls& observed) {
   }
 }
 
+bool is_high_nibble(const Tensor& tensor, const Region& region) {
+  return is_packed(tensor.format) && region.origin[tensor.rank()] == 1;
+}
+
+Balls load_high_nibbles(const Tile& tile) {
+  std::vector<std::byte> nibbles(tile.rows * tile.columns);
+  for (Index row = 0; row < tile.rows; ++row) {
+    for (Index column = 0; column < tile.columns; ++column)
+      nibbles[row * tile.columns + column] = *tile.address(row, column) >> 4;
+  }
+  return load({tile.format, nibbles.data(), tile.rows, tile.columns, tile.columns, 1});
+}
+
+// A NaN that the reference only moved, such as the padding of a kernel's own scales, leaves no bound wanting.
+void discount_copied_nans(const Balls& observed, const Balls& values, Screen& found) {
+  for (Index i = 0; i < values.size(); ++i) {
+    if (!std::isnan(values.mid[i]) || !std::isnan(observed.mid[i])) continue;
+    if (values.radius != nullptr && values.radius[i] != 0) continue;
+    --found.unbounded;
+    --found.blind;
+  }
+}
+
 }  // namespace
 
 std::vector<Operand> outputs_of(const Call& call) {
@@ -208,14 +231,19 @@ Faults* Comparator::mark(const std::string& kind, const Region& region, Index ro
   faults.worst = {.index = Shape(position.begin(), position.begin() + tensor.rank()),
                   .format = tensor.format,
                   .bits = load_bits(tensor.address(position), tensor.element_bytes())};
+  if (is_packed(tensor.format) && kind == "value")
+    faults.worst.bits = (faults.worst.bits >> (is_high_nibble(tensor, region) ? 4 : 0)) & 15;
   return &faults;
 }
 
 void Comparator::expect(const Region& region, const Balls& values) {
-  const Tile tile = open(region, values.rows, values.columns);
-  if (is_packed(tile.format)) throw std::logic_error("a packed output can be copied, but not computed");
-  const Balls observed = load(tile);
-  const Screen found = screen(observed, values, rounding(region), call_.op().propagates_nan);
+  // A byte is covered with its low nibble.
+  const Tensor& tensor = *call_.output({region.operand});
+  const bool is_high = is_high_nibble(tensor, region);
+  const Tile tile = is_high ? cut(tensor, region) : open(region, values.rows, values.columns);
+  const Balls observed = is_high ? load_high_nibbles(tile) : load(tile);
+  Screen found = screen(observed, values, rounding(region), call_.op().propagates_nan);
+  if (found.unbounded > 0) discount_copied_nans(observed, values, found);
   Comparison& output = outputs_[region.operand];
   output.computed += values.size();
   output.screen += found;

@@ -10,6 +10,10 @@ Output::Output(const Frame& frame, const Graph& graph, const Expectation& expect
       origin_(expectation.origin),
       rounding_(frame.rounding(operand_)) {
   Tensor tensor = *frame.call().output(operand_);
+  if (is_packed(tensor.format)) {
+    tensor.shape.push_back(2);
+    tensor.strides.push_back(0);
+  }
   const Shape& shape = graph[node_].shape;
   for (Index axis = 0; axis < std::max(tensor.rank(), std::ssize(shape)); ++axis) {
     if (tensor.rank() != std::ssize(shape) || origin_[axis] < 0 || origin_[axis] + shape[axis] > tensor.shape[axis])
@@ -19,9 +23,18 @@ Output::Output(const Frame& frame, const Graph& graph, const Expectation& expect
   values_ = Block::of(tensor);
 }
 
+Block Output::observed(const Box& box) const {
+  if (is_packed(values_.format)) throw std::logic_error("a packed output cannot be judged statistically");
+  return dense(values_.part(box));
+}
+
 // A region ranges over two axes, so it takes the last two that the block ranges over.
 void Output::expect(Frame& frame, const Block& block, double* plausible) const {
   const Box& box = block.box;
+  if (const int last = box.rank - 1; is_packed(values_.format) && box.count[last] == 2) {
+    for (const Index nibble : {0, 1}) expect(frame, dense(block.part(box.with(last, {nibble, 1}))), nullptr);
+    return;
+  }
   Region region{.operand = operand_.id};
   Shape outer(box.count.begin(), box.count.begin() + box.rank);
   for (int axis = box.rank - 1; axis >= 0 && region.row_axis < 0; --axis) {

@@ -5,6 +5,7 @@
 
 namespace radiance {
 
+/// The node of a packed output has one more axis, for the two nibbles of a byte. A region's origin carries that too.
 class Output {
  public:
   Output(const Frame& frame, const Graph& graph, const Expectation& expectation);
@@ -14,7 +15,7 @@ class Output {
   const Box& box() const { return values_.box; }
   Narrow rounding() const { return rounding_; }
   /// The kernel's values over a box of the node, dense.
-  Block observed(const Box& box) const { return dense(values_.part(box)); }
+  Block observed(const Box& box) const;
   /// Hands a dense block to the judge. `plausible` may be null.
   void expect(Frame& frame, const Block& block, double* plausible) const;
 

@@ -13,7 +13,8 @@ set_source_files_properties(subjects/op_file.cpp PROPERTIES COMPILE_DEFINITIONS 
 file(GLOB tables subjects/*.cpp families/*/*faults.cpp)
 set_source_files_properties(${tables} blocks/subjects.cpp PROPERTIES COMPILE_OPTIONS -O1)
 set_source_files_properties(report.cpp PROPERTIES COMPILE_OPTIONS -O0)
-set_source_files_properties(kernels/arithmetic.cpp kernels/matrix.cpp kernels/array.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(kernels/arithmetic.cpp kernels/matrix.cpp kernels/array.cpp kernels/host.cpp
+                            PROPERTIES COMPILE_OPTIONS -O3)
 
 target_link_libraries(radiance-diff PRIVATE radiance::selftest)
 

@@ -58,11 +58,14 @@ Op moe_route() {
     const Expression scores = f.word(scoring) == "softmax" ? softmax(e[logits]) : sigmoid(e[logits]);
     const Expression chosen = selection(f.has(bias) ? scores + e[bias] : scores, e.given(ids), false);
     const Expression own = gather(scores, {-1}, {chosen});
-    const auto are_equal = [&] {
-      const Expression same = equals_chosen(e[logits], chosen);
-      return f.has(bias) ? minimum(same, equals_chosen(reshape(e[bias], {1, -1}), chosen)) : same;
+    // A row with a NaN score has no order to break ties in.
+    const auto lowest = [&] {
+      const Expression sure = exactly(chosen);
+      Expression same = equals_chosen(e[logits], sure);
+      if (f.has(bias)) same = minimum(same, equals_chosen(reshape(e[bias], {1, -1}), sure));
+      return select(has_nan(exactly(scores)), chosen, lowest_of_equals(same, sure));
     };
-    e.expect(ids, f.word(ties) == "lowest" ? lowest_of_equals(are_equal(), chosen) : chosen);
+    e.expect(ids, f.word(ties) == "lowest" ? lowest() : chosen);
     e.expect(weights,
              e.narrow_if("narrow-weights", f.word(renormalize) == "1" ? own / sum(own) : own, f.format(logits)));
   }));

@@ -8,6 +8,10 @@ namespace radiance::ops {
 /// Hostile rows tie at the top and at the last of `count` choices, are constant or peaked, or hold NaN or -inf.
 Fill fill_logits(const std::function<Index(const Draw&)>& count);
 
+inline Expression has_nan(Expression rows) { return max(elementwise(Kind::is_nan, {rows})); }
+/// Without its error.
+inline Expression exactly(Expression x) { return elementwise(Kind::midpoint, {x}); }
+
 /// [rows, choices, candidates]: 1 where a candidate's value equals that of the choice.
 Expression equals_chosen(Expression values, Expression chosen);
 /// The choices, if ties among `equals` go to the lowest position.

@@ -44,6 +44,8 @@ Index View::integer(Index i, Index j, Index k) const {
 void View::set(const Place& place, double value) const {
   std::byte* const element = address(place);
   value *= habits_.gain;
+  if (format_ == Format::bf16 && habits_.rounding == Rounding::nearest_even)
+    return store_bits(element, width_, gpu::narrow<gpu::Bf16>(static_cast<float>(value)).bits);
   if (!is_float(format_) && habits_.rounding != Rounding::ties_away)
     value = habits_.rounding == Rounding::toward_zero ? std::trunc(value) : std::nearbyint(value);
   std::uint64_t bits = encode(format_, value, habits_.rounding);

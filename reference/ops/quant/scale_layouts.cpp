@@ -1,0 +1,34 @@
+#include "scale_layouts.hpp"
+
+namespace radiance::ops {
+
+ScaleLayout ScaleLayout::named(std::string_view name) {
+  if (name == "blocked") return {128, 4, {4, 32}, {4}, {0, 3, 2, 1, 4}};
+  if (name == "aiter") return {256, 8, {2, 16}, {2, 4}, {0, 3, 5, 2, 4, 1}};
+  return {};
+}
+
+Shape ScaleLayout::digits(const Shape& shape) const {
+  Shape radices{shape[0] / element_count(row_digits)};
+  radices.insert(radices.end(), row_digits.begin(), row_digits.end());
+  radices.push_back(shape[1] / element_count(column_digits));
+  radices.insert(radices.end(), column_digits.begin(), column_digits.end());
+  return radices;
+}
+
+Expression ScaleLayout::read(Expression stored) const {
+  const Shape radices = digits(stored.shape());
+  Shape in_memory;
+  Shape places(order.size());
+  for (const Index digit : order) {
+    places[digit] = std::ssize(in_memory);
+    in_memory.push_back(radices[digit]);
+  }
+  return reshape(permute(reshape(stored, in_memory), places), stored.shape());
+}
+
+Expression ScaleLayout::write(Expression matrix) const {
+  return reshape(permute(reshape(matrix, digits(matrix.shape())), order), matrix.shape());
+}
+
+}  // namespace radiance::ops

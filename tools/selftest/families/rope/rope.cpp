@@ -1,0 +1,87 @@
+#include "rope.hpp"
+
+namespace radiance::selftest {
+namespace {
+
+// The row of positions that each pair takes.
+std::vector<Index> rows_of_pairs(const Host& host, Index pairs) {
+  std::vector<Index> rows(pairs);
+  if (host.find("positions")->rank() == 1 || host.word("sections") == "none") return rows;
+  const std::vector<std::string> sections = split(host.word("sections"), ",");
+  const bool is_cyclic = host.word("section_order") == "cyclic";
+  for (Index row = 0, begin = 0; row < std::ssize(sections); ++row) {
+    for (Index i = 0, count = parse_integer(sections[row], "a section"); i < count; ++i, ++begin) {
+      const Index pair = is_cyclic ? row + i * std::ssize(sections) : begin;
+      if (pair < pairs) rows[pair] = row;
+    }
+  }
+  return rows;
+}
+
+void rotate(const Host& host, float& a, float& b, float cos, float sin, Format format, const RopeKnobs& knobs) {
+  const auto narrow = [&](float value) { return host.narrowed_if(knobs.rounds_products, value, format); };
+  const auto times = [&](float value, float factor, std::string_view channel, std::string_view wave) {
+    value = narrow(value) * factor;
+    return knobs.fuses == channel || knobs.fuses == wave ? value : narrow(value);
+  };
+  const float new_a = narrow(times(a, cos, "a", "cos") - times(b, sin, "b", "sin"));
+  b = narrow(times(b, cos, "b", "cos") + times(knobs.reuses_new_a ? new_a : a, sin, "a", "sin"));
+  a = new_a;
+}
+
+}  // namespace
+
+void rotate_heads(const Host& host, const RopeKnobs& knobs, const Prepare& prepare) {
+  const View positions = host["positions"], table = host["cos_sin"];
+  const Index pairs = table.size(1) / 2;
+  const std::vector<Index> rows = rows_of_pairs(host, pairs);
+  const bool is_neox = host.word("style") == "neox";
+  const bool has_rows = host.find("positions")->rank() == 2;
+  for (const char* operand : {"q", "k"}) {
+    if (!host.has(operand)) continue;
+    const View heads = host[operand];
+    const Format format = knobs.narrows_table ? heads.format() : table.format();
+    const Index apart = !is_neox ? 1 : knobs.pairs_across_the_head ? heads.size(2) / 2 : pairs;
+    for (Index item = 0; item < heads.size(0) * heads.size(1); ++item) {
+      const View::Place place{item / heads.size(1), item % heads.size(1)};
+      std::vector<float> head = prepare ? prepare(operand, heads.row(place)) : heads.row(place);
+      for (Index i = 0; i < pairs; ++i) {
+        const Index position = has_rows ? positions.integer(rows[i], place[0]) : positions.integer(place[0]);
+        const auto entry = [&](Index column) {
+          return host.narrowed_if(knobs.narrows_table, table(position & knobs.position_mask, column), format);
+        };
+        const Index first = is_neox ? i : 2 * i;
+        rotate(host, head[first], head[first + apart], entry(i), entry(pairs + i), format, knobs);
+      }
+      heads.set_row(place, head);
+    }
+  }
+}
+
+namespace files {
+
+void rope(OpFile& file) {
+  const Variants<RopeKnobs> op(file, [](const Host& host, const RopeKnobs& knobs) { rotate_heads(host, knobs); });
+  op.legal("transformers", {.narrows_table = true, .rounds_products = true});
+  op.legal("triton", {.rounds_products = true, .fuses = "a"});
+
+  op.fault(Kind::precision, "positions-in-16-bits", {.position_mask = 0xFFFF});
+  op.fault(Kind::rounding, "output-truncated", {}, {.rounding = Rounding::toward_zero});
+  op.fault(Kind::race, "new-value-read-back", {.reuses_new_a = true});
+  op.fault(Kind::contract, "partial-rotary-pairs-across-the-head", {.pairs_across_the_head = true});
+  op.fault(Kind::contract, "always-neox", {}, {.launcher = [](Launch& launch) { launch.params["style"] = "neox"; }});
+  op.fault(Kind::layout, "sections-in-runs", {}, {.launcher = [](Launch& l) { l.params["section_order"] = "runs"; }});
+  op.fault(Kind::layout, "first-row-of-positions", {}, {.launcher = [](Launch& l) { l.params["sections"] = "none"; }});
+  op.fault(Kind::stride, "k-assumed-dense", {}, {.launcher = [](Launch& launch) { assume_dense(launch, "k"); }});
+  op.fault(Kind::offset32, "offsets-in-i32", {}, {.address = elements_in_i32});
+
+  op.step("narrow-table", {.narrows_table = true}, {});
+  op.step("round-products", {.rounds_products = true}, {});
+  for (const char* step : {"fuse-a", "fuse-b", "fuse-cos", "fuse-sin"}) {
+    const std::string_view factor = std::string_view(step).substr(std::size("fuse"));
+    op.step(step, {.rounds_products = true, .fuses = factor}, {.rounds_products = true}).others = "round-products";
+  }
+}
+
+}  // namespace files
+}  // namespace radiance::selftest

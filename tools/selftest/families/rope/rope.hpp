@@ -1,0 +1,22 @@
+// The host rotation, which qk_norm_rope ends with too.
+#pragma once
+
+#include "../../subjects/op_file.hpp"
+
+namespace radiance::selftest {
+
+struct RopeKnobs {
+  bool narrows_table = false;
+  bool rounds_products = false;
+  std::string_view fuses;  ///< The factor whose products stay unrounded: a, b, cos or sin.
+  // Faults.
+  Index position_mask = -1;
+  bool pairs_across_the_head = false;  ///< neox pairs i with i + head_size / 2.
+  bool reuses_new_a = false;
+};
+
+/// Rotates each head of q and k in place, after `prepare` has had it.
+using Prepare = std::function<std::vector<float>(std::string_view operand, std::vector<float> head)>;
+void rotate_heads(const Host& host, const RopeKnobs& knobs, const Prepare& prepare = {});
+
+}  // namespace radiance::selftest
