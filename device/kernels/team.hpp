@@ -1,0 +1,58 @@
+// The threads of a block that share one row. How many they are depends on the row's length alone, so a row has the
+// same bits in any batch.
+#pragma once
+
+#include <bit>
+
+#include "batch.hpp"
+
+namespace radiance::kernels {
+
+struct Teams {
+  static constexpr int threads = 256;
+  struct Shared {
+    float partials[threads / 32];
+  };
+
+  int rows;
+  int lanes;  ///< In each team: a power of two.
+
+  /// A team has about one thread for each of `items`.
+  Teams(int row_count, Index items)
+      : rows(row_count), lanes(static_cast<int>(std::bit_ceil<std::uint64_t>(std::clamp<Index>(items, 1, threads)))) {}
+
+  int blocks() const { return blocks_for(rows, threads / lanes); }
+  RADIANCE_DEVICE int lane() const { return gpu::thread_index() & (lanes - 1); }
+  /// A team past the last row must still reach every reduction.
+  RADIANCE_DEVICE int row() const { return gpu::block_index().x * (threads / lanes) + gpu::thread_index() / lanes; }
+
+  /// Over each aligned group of up to 32 lanes.
+  template <class Join>
+  static RADIANCE_DEVICE float reduce_lanes(float value, int width, const Join& join) {
+    for (int mask = 1; mask < width; mask *= 2) value = join(value, gpu::shuffle_xor(value, mask));
+    return value;
+  }
+
+  template <class Join>
+  RADIANCE_DEVICE float reduce(Shared& shared, float value, const Join& join) const {
+    value = reduce_lanes(value, gpu::smaller(lanes, 32), join);
+    if (lanes <= 32) return value;
+    const int first = (gpu::thread_index() - lane()) / 32;
+    if (gpu::thread_index() % 32 == 0) shared.partials[gpu::thread_index() / 32] = value;
+    gpu::sync_block();
+    value = shared.partials[first];
+    for (int i = 1; i < lanes / 32; ++i) value = join(value, shared.partials[first + i]);
+    gpu::sync_block();
+    return value;
+  }
+};
+
+struct Sum {
+  RADIANCE_DEVICE float operator()(float left, float right) const { return left + right; }
+};
+/// Passes over a NaN.
+struct Largest {
+  RADIANCE_DEVICE float operator()(float left, float right) const { return fmaxf(left, right); }
+};
+
+}  // namespace radiance::kernels
