@@ -8,7 +8,7 @@
 namespace radiance {
 namespace {
 
-constexpr Subgraph::Limits strip_limits{.small = 1 << 12, .large = 1 << 15, .growth = 1.2, .most_cost = HUGE_VAL};
+constexpr Subgraph::Limits strip_limits{.small = 1 << 13, .large = 1 << 15, .growth = 1.2, .most_cost = HUGE_VAL};
 constexpr double bytes_per_element = 3 * sizeof(double);
 
 const Tensor& tensor_of(const Graph& graph, const Call& call, const Node& node) {

@@ -11,7 +11,10 @@ inline constexpr double underflows = 104;
 
 // __expf(x) errs by 2 + 1.173 |x| ULPs. That is the same as moving x by (4 + 2.35 |x|) u. Kernels that work in base 2
 // multiply by log2(e) themselves, which is the same term; a further 2 u covers a final scaling.
-inline double exponent_error(double magnitude) { return (6 + 2.5 * magnitude) * u; }
+template <class T>
+T exponent_error(T magnitude) {
+  return (6 + 2.5 * magnitude) * u;
+}
 
 // Fast division errs by 2 ULPs on NVIDIA and 2.5 on AMD.
 inline constexpr double division_error = 5 * u;

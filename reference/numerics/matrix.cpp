@@ -111,6 +111,7 @@ Balls as_balls(const Dense<double>& matrix) {
 }
 
 // Row i is e_i less the earlier rows, each times its cell of A. A run of columns stays in registers over all of them.
+// Eigen's triangular solve takes three times as long on a chunk, since it cannot know that the result is triangular.
 Dense<double> invert_unit_lower(const Dense<double>& strictly_lower) {
   constexpr Index vectors = 4;
   constexpr Index run = vectors * width<double>;

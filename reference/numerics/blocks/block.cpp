@@ -255,7 +255,8 @@ Block apply(const Node& node, std::span<const Block> arguments, const Box& box, 
   const Block result = Block::allocate(box, is_exact);
   const double error = rounded_to_f32({node.number, 0}).radius;
   if (!is_exact) put(result, 0, {node.number, error, square(error)});
-  std::iota(result.mid, result.mid + box.size(), node.number + static_cast<double>(box.begin[0]));
+  const double first = node.number + static_cast<double>(box.begin[0]);
+  for (Index i = 0, count = box.size(); i < count; ++i) result.mid[i] = first + static_cast<double>(i);
   return result;
 }
 

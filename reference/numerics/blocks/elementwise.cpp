@@ -58,7 +58,7 @@ template <std::size_t Count, class Rule>
   const auto [mid, radius, variance] =
       std::tuple(result.mid + offset, result.radius + offset, result.variance + offset);
   for (Index i = 0; i < count; i += lanes) {
-    const Values values = std::apply([&](auto... run) { return rule(run.lanes(i)...); }, runs);
+    const Values values = std::apply([&](auto... run) { return rule(run.template at<Doubles>(i)...); }, runs);
     store_lanes(mid + i, values.mid);
     store_lanes(radius + i, values.radius);
     store_lanes(variance + i, values.variance);

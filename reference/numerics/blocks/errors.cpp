@@ -99,7 +99,7 @@ Errors& Errors::operator+=(const Errors& other) {
     };
     for (Index i = 0; i < length; i += lanes) {
       if (i + lanes <= length) {
-        store_lanes(plausible + offset + i, add(x.lanes(i), load_lanes<double>(observed + offset + i)));
+        store_lanes(plausible + offset + i, add(x.at<Doubles>(i), load_lanes<double>(observed + offset + i)));
         continue;
       }
       // Exact zeros fill the last vector, and count for nothing.

@@ -38,17 +38,10 @@ bool has_grain(const double* values, Index count, double magnitude) {
 }
 
 Value sum_of(Run x, Index count, const Node& node, Arithmetic arithmetic) {
-  double sum = 0;
-  double magnitude = 0;
-  double radius = 0;
-  double variance = 0;
-#pragma omp simd reduction(+ : sum, magnitude, radius, variance)
-  for (Index i = 0; i < count; ++i) {
-    sum += x.mid[i];
-    magnitude += std::abs(x.mid[i]);
-    radius += x.radius[i];
-    variance += x.variance[i];
-  }
+  const auto [sum, magnitude, radius, variance] = sums_over<4>(count, [=]<class T>(Index i, T) {
+    const ValueOf<T> term = x.at<T>(i);
+    return std::array{term.mid, numerics::magnitude(term.mid), term.radius, term.variance};
+  });
   if (node.is_integer) return magnitude < 0x1p53 ? Value{sum, radius, variance} : unknown;
   if (arithmetic.sums_as_given && radius == 0 && has_grain(x.mid, count, magnitude)) return {sum};
   return total_of({static_cast<double>(count), sum, magnitude, radius, variance});
@@ -103,24 +96,24 @@ void softmax_of(Run x, Index count, const Block& result, Index offset) {
   double* const variances = result.variance + offset;
   for (Index i = 0; i < count; ++i) powers[i] = exponent(x.mid[i] - top);
   exp_in_place({powers, powers + count});
-  double total = 0;
-  double moved = 0;
-  double shared = 0;
-#pragma omp simd reduction(+ : total, moved, shared)
-  for (Index i = 0; i < count; ++i) {
-    const double own = exponent_error(std::abs(x.mid[i]) + std::abs(top));
-    const double shift = x.radius[i] + own;
-    const double variance = x.variance[i] + own * own;
-    const double room = top - x.mid[i] - underflows;
-    const bool is_masked = x.mid[i] == -infinity;
-    const bool vanishes = is_masked | ((room > 0) & (square(room) > 49 * variance));
-    powers[i] = vanishes ? 0 : powers[i];
-    shifts[i] = is_masked | (room > shift) ? 0 : (shift <= 1) & !vanishes ? shift * (1 + shift) : infinity;
-    variances[i] = vanishes ? 0 : variance < 1 ? variance * (1 + 4 * variance) : infinity;
-    total += powers[i];
-    moved += powers[i] * shifts[i];
-    shared += square(powers[i]) * variances[i];
-  }
+  const auto [total, moved, shared] = sums_over<3>(count, [=]<class T>(Index i, T) {
+    const ValueOf<T> score = x.at<T>(i);
+    const T zero{};
+    const T own = exponent_error(magnitude(score.mid) + std::abs(top));
+    const T reach = score.radius + own;
+    const T noise = score.variance + own * own;
+    const T room = top - score.mid - underflows;
+    const auto is_masked = score.mid == -infinity;
+    const auto vanishes = is_masked | ((room > 0) & (square(room) > 49 * noise));
+    const T power = vanishes ? zero : load_as<T>(powers + i);
+    const T bounded = reach <= 1 ? reach * (1 + reach) : zero + infinity;
+    const T shift = is_masked | (room > reach) ? zero : vanishes ? zero + infinity : bounded;
+    const T variance = vanishes ? zero : noise < 1 ? noise * (1 + 4 * noise) : zero + infinity;
+    store_lanes(powers + i, power);
+    store_lanes(shifts + i, shift);
+    store_lanes(variances + i, variance);
+    return std::array{power, power * shift, square(power) * variance};
+  });
   const Value sum = total_of({static_cast<double>(count), total, total, 0, 0});
   const double share = std::abs(top) < infinity ? 1 / total : not_a_number;
   const double mean = (moved + sum.radius) * share;

@@ -190,16 +190,11 @@ class Product final : public BlockProduct {
       }
       return;
     }
-    double radius_squares = 0;
-    double variance = 0;
-    double weighted = 0;
     if (weights == nullptr) weights = zeros(count);
-#pragma omp simd reduction(+ : radius_squares, variance, weighted)
-    for (Index i = 0; i < count; ++i) {
-      radius_squares += square(x.radius[i]);
-      variance += x.variance[i];
-      weighted += x.variance[i] * weights[i];
-    }
+    const auto [radius_squares, variance, weighted] = sums_over<3>(count, [=]<class V>(Index i, V) {
+      const ValueOf<V> term = x.at<V>(i);
+      return std::array{square(term.radius), term.variance, term.variance * load_as<V>(weights + i)};
+    });
     *lines = {0, lines->radius_squares + radius_squares, lines->variance + variance,
               lines->weighted_variance + weighted};
   }
@@ -215,10 +210,8 @@ class Product final : public BlockProduct {
 
   // Sums the squares of each stored row into `of_row`, and those of each column into `of_columns`. Either may be null.
   static void add_squares(const T* values, Index count, double* of_row, double* of_columns) {
-    double sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (Index i = 0; i < (of_row != nullptr ? count : 0); ++i) sum += square(values[i]);
-    if (of_row != nullptr) *of_row += sum;
+    const auto squared = [=]<class V>(Index i, V) { return std::array{square(load_as<V>(values + i))}; };
+    if (of_row != nullptr) *of_row += sums_over<1>(count, squared)[0];
     for (Index i = 0; i < (of_columns != nullptr ? count : 0); ++i) of_columns[i] += square(values[i]);
   }
 

@@ -33,6 +33,33 @@ ValueOf<T> either(Test test, ValueOf<T> yes, ValueOf<T> no) {
 }
 inline Value either(bool test, Value yes, Value no) { return either<bool, double>(test, yes, no); }
 
+/// One element or a vector of them, widened.
+template <class T, class From>
+T load_as(const From* source) {
+  if constexpr (std::is_same_v<T, double>) {
+    return *source;
+  } else {
+    return __builtin_convertvector((load_lanes<From, width<double>>(source)), Doubles);
+  }
+}
+
+/// Sums each of the results of terms(i, T()), where T is Doubles while whole vectors remain and then double.
+template <std::size_t Count, class Terms>
+[[gnu::flatten]] std::array<double, Count> sums_over(Index count, Terms terms) {
+  Doubles partial[Count] = {};
+  std::array<double, Count> sums;
+  const auto add = [&](auto& to, const auto& next) {
+#pragma GCC unroll 4
+    for (std::size_t k = 0; k < Count; ++k) to[k] += next[k];
+  };
+  Index i = 0;
+  for (; i + width<double> <= count; i += width<double>) add(partial, terms(i, Doubles()));
+  sum_each(partial);
+  std::memcpy(sums.data(), partial, sizeof sums);
+  for (; i < count; ++i) add(sums, terms(i, 0.0));
+  return sums;
+}
+
 /// Consecutive elements.
 struct Run {
   const double* mid;
@@ -40,8 +67,9 @@ struct Run {
   const double* variance;
 
   Value operator[](Index i) const { return {mid[i], radius[i], variance[i]}; }
-  Values lanes(Index i) const {
-    return {load_lanes<double>(mid + i), load_lanes<double>(radius + i), load_lanes<double>(variance + i)};
+  template <class T>
+  ValueOf<T> at(Index i) const {
+    return {load_as<T>(mid + i), load_as<T>(radius + i), load_as<T>(variance + i)};
   }
 };
 
