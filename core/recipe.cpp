@@ -32,6 +32,7 @@ const std::vector<StepSpec>& common_steps() {
                                     [](const auto& input) { return input.second.format == Format::f16; });
        }},
       {std::string(step::rdna3), "dot products are inexact even on integers, as on RDNA3 matrix units"},
+      {std::string(step::tanh_sigmoid), "a sigmoid is (tanh(x / 2) + 1) / 2 in f32, which is accepted by default"},
   };
   return steps;
 }

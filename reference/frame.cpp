@@ -2,6 +2,8 @@
 
 #include <omp.h>
 
+#include <algorithm>
+#include <cmath>
 #include <deque>
 #include <exception>
 #include <mutex>
@@ -46,7 +48,40 @@ class Turns {
   std::deque<Share> waiting_;
 };
 
+Leeway leeway_of(const Call& call, const Recipe& recipe) {
+  if (!recipe.has(step::coarse)) return {.sigmoid = recipe.has(step::tanh_sigmoid) ? Leeway::of_tanh : 0};
+  const auto is_f16 = [](const auto& entry) { return entry.second.format == Format::f16; };
+  const bool has_f16 =
+      std::ranges::any_of(call.capture().inputs, is_f16) || std::ranges::any_of(call.capture().outputs, is_f16);
+  return {Leeway::of_16_bits, has_f16 ? Leeway::of_f16 : 0, Leeway::of_tanh};
+}
+
+// The factor is applied before the output is rounded.
+Balls with_gain(const Balls& values, Gain gain) {
+  Balls result = Balls::allocate(values.rows, values.columns, values.plausible != nullptr ? 4 : 2);
+  if (values.typical == nullptr) result.typical = nullptr;
+  for (Index i = 0; i < values.size(); ++i) {
+    result.mid[i] = gain.factor * values.mid[i];
+    for (double* Balls::* const radius : {&Balls::radius, &Balls::plausible, &Balls::typical}) {
+      if (result.*radius == nullptr) continue;
+      const double own = values.*radius != nullptr ? (values.*radius)[i] : 0;
+      (result.*radius)[i] = std::abs(gain.factor) * own + gain.doubt * std::abs(result.mid[i]);
+    }
+  }
+  return result;
+}
+
+double share_of(Index task, Index tasks) { return (static_cast<double>(task) + 0.5) / static_cast<double>(tasks); }
+
 }  // namespace
+
+Frame::Frame(const Call& call, const Recipe& recipe, Sink& sink, Effort effort, const Variation& variation)
+    : call_(call),
+      recipe_(recipe),
+      sink_(sink),
+      effort_(effort),
+      variation_(variation),
+      outer_leeway_(std::exchange(leeway(), leeway_of(call, recipe))) {}
 
 void Sink::settle(const Region& /*region*/, const Screen& /*found*/, Settled /*how*/) {
   throw std::logic_error("this sink needs every ball, so it cannot take Effort::screen");
@@ -83,19 +118,36 @@ Narrow Frame::narrowing(Format format) const {
   return {format, uses(step::ties_away) ? Rounding::ties_away : Rounding::nearest_even};
 }
 
+void Frame::expect(const Region& region, const Balls& values) {
+  const auto gain = variation_.gains.find(region.operand);
+  expecting().expect(region, gain == variation_.gains.end() ? values : with_gain(values, gain->second));
+}
+
+double Frame::expect_noisy(const Region& region, const NoisyTile& tile) {
+  const auto gain = variation_.gains.find(region.operand);
+  if (gain == variation_.gains.end()) return expecting().expect_noisy(region, tile);
+  const double growth = gain->second.factor * gain->second.factor;
+  NoisyTile scaled = tile;
+  scaled.values = with_gain(tile.values, gain->second).midpoints();
+  scaled.noise.variance *= growth;
+  for (double& variance : scaled.row_variance) variance *= growth;
+  // The total's variance is the caller's, who knows of no gain.
+  return expecting().expect_noisy(region, scaled) / growth;
+}
+
 void Frame::expect_copy(const Region& output, const Region& input) {
-  sink_.expect_bits(output, cut(this->input({input.operand}), input));
+  expecting().expect_bits(output, cut(this->input({input.operand}), input));
 }
 
 void Frame::expect_zeros(const Region& output) {
   static constexpr std::array<std::byte, 8> zero{};
   const Tile shape = cut(*call_.output({output.operand}), output);
-  sink_.expect_bits(output, {shape.format, zero.data(), shape.rows, shape.columns, 0, 0});
+  expecting().expect_bits(output, {shape.format, zero.data(), shape.rows, shape.columns, 0, 0});
 }
 
 bool Frame::tentatively(const std::function<bool(Frame&)>& attempt) {
   const std::unique_ptr<Sink> sink = sink_.fork();
-  Frame frame(call_, recipe_, *sink, effort_);
+  Frame frame(call_, recipe_, *sink, effort_, variation_);
   const bool stands = attempt(frame);
   if (stands) sink_.join(*sink);
   return stands;
@@ -110,7 +162,18 @@ void Frame::parallel(Index tasks, const std::function<void(Frame&, Index)>& task
   });
 }
 
+// Tasks that expect nothing may be those of pad rows, or may compute what later ones need.
+void Frame::run_in_focus(Index tasks, const std::function<bool(Frame&, Index)>& step) {
+  const auto first = static_cast<Index>(variation_.focus.value().share * static_cast<double>(tasks));
+  const Variation within{std::nullopt, variation_.gains, variation_.lost};
+  Frame frame(call_, recipe_, sink_, effort_, within);
+  for (Index i = 0; i < tasks && !frame.has_expected_; ++i) {
+    while (!satisfied() && step(frame, (first + i) % tasks)) continue;
+  }
+}
+
 void Frame::parallel_in_steps(Index tasks, const std::function<bool(Frame&, Index)>& step) {
+  if (variation_.focus) return run_in_focus(tasks, step);
   // The split into shares depends on the task count alone. Waking threads costs more than a small call does.
   const Index shares = std::min<Index>(tasks, 256);
   Index elements = 0;
@@ -122,7 +185,8 @@ void Frame::parallel_in_steps(Index tasks, const std::function<bool(Frame&, Inde
 #pragma omp parallel if (shares > 1 && elements > 100'000)
   for (std::optional<Share> share = turns.take(); share;) {
     try {
-      Frame frame(call_, recipe_, *sinks[share->index], effort_);
+      Frame frame(call_, recipe_, *sinks[share->index], effort_, variation_);
+      sinks[share->index]->begin_task(share_of(share->task, tasks));
       if (share->task == share->end || frame.satisfied()) {
         share = turns.take();
       } else if (step(frame, share->task)) {

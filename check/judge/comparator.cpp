@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <ranges>
 
 #include "coverage.hpp"
 
@@ -33,6 +34,7 @@ void merge(Faults& into, const Faults& from) {
   into.basis = from.basis;
   into.severity = from.severity;
   into.worst = from.worst;
+  into.task = from.task;
   into.detail = from.detail;
 }
 
@@ -135,16 +137,15 @@ Index cell_of(const Tensor& tensor, const Position& position) {
   return position[0] * side(rows) / rows * side(extent) + across * side(extent) / extent;
 }
 
-Comparator::Comparator(const Call& call, Rounding rounding, Index most_wrong, bool locates)
+Comparator::Comparator(const Call& call, Rounding rounding, Index most_wrong)
     : call_(call),
       rounding_(rounding),
       most_wrong_(most_wrong),
-      locates_(locates),
       wrong_(std::make_shared<std::atomic<Index>>(0)),
       outputs_(call.op().operands.size()) {}
 
 std::unique_ptr<Sink> Comparator::fork() {
-  auto forked = std::make_unique<Comparator>(call_, rounding_, most_wrong_, locates_);
+  auto forked = std::make_unique<Comparator>(call_, rounding_, most_wrong_);
   forked->wrong_ = wrong_;
   return forked;
 }
@@ -177,10 +178,17 @@ void Comparator::join(Sink& forked) {
   }
 }
 
-Index Comparator::covered() const {
-  Index total = 0;
-  for (const Comparison& output : outputs_) total += output.covered;
-  return total;
+std::optional<Focus> Comparator::worst_place() const {
+  std::optional<Focus> place;
+  Faults worst;
+  for (int id = 0; id < std::ssize(outputs_); ++id) {
+    for (const auto& [kind, faults] : outputs_[id].faults) {
+      if (!is_worse(faults.basis, faults.severity, worst)) continue;
+      worst = {.basis = faults.basis, .severity = faults.severity};
+      place = {faults.task, {id}, faults.worst.index};
+    }
+  }
+  return place;
 }
 
 bool Comparator::covers(Operand operand) const {
@@ -193,8 +201,10 @@ bool Comparator::has_noise() const {
 
 bool Comparator::left_f32_range() const { return std::ranges::any_of(outputs_, &Comparison::left_f32_range); }
 
+// A right kernel uses about a third of its limit, and 16 probes do not put a deviation at a ninth of what it is.
 bool Comparator::is_statistical_close_call() const {
-  return std::ranges::any_of(outputs_, [](const Comparison& output) { return output.noise_used > 0.8; });
+  const double most = std::ranges::max(outputs_ | std::views::transform(&Comparison::noise_used));
+  return most > 0.8 && most < 3;
 }
 
 Narrow Comparator::rounding(const Region& region) const {
@@ -216,18 +226,23 @@ Tile Comparator::open(const Region& region, Index rows, Index columns) {
   return tile;
 }
 
-Faults* Comparator::mark(const std::string& kind, const Region& region, Index row, Index column, Basis basis,
-                         double severity) {
+Faults& Comparator::faults_of(const std::string& kind, const Region& region) {
+  const Shape& shape = call_.output({region.operand})->shape;
+  Faults& faults = outputs_[region.operand].faults[kind];
+  faults.cells.resize(side(row_extent(shape)) * side(column_extent(shape)));
+  return faults;
+}
+
+Faults* Comparator::mark(Faults& faults, const Region& region, Index row, Index column, Basis basis, double severity) {
   const Tensor& tensor = *call_.output({region.operand});
   const Position position = region.position(row, column);
-  Faults& faults = outputs_[region.operand].faults[kind];
-  if (faults.cells.empty()) faults.cells.resize(side(row_extent(tensor.shape)) * side(column_extent(tensor.shape)));
   ++faults.cells[cell_of(tensor, position)];
   ++faults.count;
   if (std::isnan(severity)) severity = HUGE_VAL;
   if (!is_worse(basis, severity, faults)) return nullptr;
   faults.basis = basis;
   faults.severity = severity;
+  faults.task = task_;
   faults.worst = {.index = Shape(position.begin(), position.begin() + tensor.rank()),
                   .format = tensor.format,
                   .bits = load_bits(tensor.address(position), tensor.element_bytes())};
@@ -253,7 +268,7 @@ void Comparator::expect(const Region& region, const Balls& values) {
     merge(output.stragglers, find_stragglers(observed, values, rounding(region)));
   if (found.outside == 0) return;
   *wrong_ += static_cast<Index>(found.outside);
-  if (locates_) locate(region, tile, observed, values, found);
+  locate(region, tile, observed, values, found);
 }
 
 void Comparator::settle(const Region& region, const Screen& found, Settled how) {
@@ -278,14 +293,14 @@ void Comparator::locate(const Region& region, const Tile& tile, const Balls& obs
   };
   const double* const tightest = values.plausible != nullptr ? values.plausible : values.radius;
   const std::vector<Index> proven = outside(values.radius);
-  const std::string kind = "value";
+  Faults& faults = faults_of("value", region);
   const Basis firmest = screened.inexact + screened.unbounded > 0 ? Basis::proven : Basis::exact;
   for (const Index i : values.plausible != nullptr ? outside(tightest) : proven) {
     const bool is_proven = values.plausible == nullptr || std::ranges::binary_search(proven, i);
     const double reach = tightest != nullptr ? tightest[i] : 0;
     const double severity = std::abs(observed.mid[i] - values.mid[i]) / (reach + ulp(tile.format, values.mid[i]));
     const Basis basis = is_proven ? firmest : Basis::statistical;
-    if (Faults* worst = mark(kind, region, i / tile.columns, i % tile.columns, basis, severity)) {
+    if (Faults* worst = mark(faults, region, i / tile.columns, i % tile.columns, basis, severity)) {
       const double* const radius = is_proven ? values.radius : tightest;
       const Balls range = accepted_values(values.mid + i, radius != nullptr ? radius + i : nullptr, 1, to);
       describe(worst->worst, values.mid[i], range.mid[0], range.mid[2]);
@@ -313,8 +328,7 @@ void Comparator::compare_bits(const std::string& kind, const Region& region, con
       is_telling |= expected != 0;
       if (load_bits(tile.address(row, column), width) == expected) continue;
       ++*wrong_;
-      if (!locates_) continue;
-      if (Faults* worst = mark(kind, region, row, column, Basis::exact, 0)) {
+      if (Faults* worst = mark(faults_of(kind, region), region, row, column, Basis::exact, 0)) {
         const double value = decode(tile.format, expected);
         describe(worst->worst, value, value, value);
       }
@@ -414,7 +428,8 @@ void Comparator::judge_noise(const Region& region, const char* what, Noise noise
   output.noise_used = std::max(output.noise_used, used);
   if (used <= 1) return;
   ++*wrong_;
-  if (!locates_) return;
+  // Only the finest level that fails is reported.
+  if (what != std::string_view("row") && output.faults.contains("noise-row")) return;
 
   // The whole region is marked, and its largest error stands for it.
   const Tile tile = cut(*call_.output({region.operand}), region);
@@ -425,15 +440,24 @@ void Comparator::judge_noise(const Region& region, const char* what, Noise noise
     return std::isnan(observed.mid[i]) ? HUGE_VAL : std::abs(observed.mid[i] - values->mid[i]);
   };
   for (Index i = 1; values != nullptr && i < observed.size(); ++i) worst = error(i) > error(worst) ? i : worst;
-  const std::string kind = std::string("noise-") + what;
-  for (Index i = 0; i < observed.size(); ++i) {
-    Faults* faults = mark(kind, region, i / tile.columns, i % tile.columns, Basis::statistical, i == worst ? used : 0);
-    if (faults == nullptr || i != worst) continue;
-    const double reach = noise.limit() * std::sqrt(noise.variance);
-    if (values != nullptr) describe(faults->worst, values->mid[i], values->mid[i] - reach, values->mid[i] + reach);
-    faults->detail =
-        fmt::format("{:.3g} times a right kernel's rounding noise, where the limit is {:.3g}", ratio, noise.limit());
+  Faults& faults = faults_of(std::string("noise-") + what, region);
+  const Tensor& tensor = *call_.output({region.operand});
+  const auto cell = [&](Index i) { return cell_of(tensor, region.position(i / tile.columns, i % tile.columns)); };
+  // Cells are in order along a row, so most runs of one lie in a single cell.
+  constexpr Index longest_run = 32;
+  for (Index i = 0, count = 0; i < observed.size(); i += count) {
+    count = std::min(longest_run, tile.columns - i % tile.columns);
+    while (cell(i + count - 1) != cell(i)) count /= 2;
+    faults.cells[cell(i)] += static_cast<double>(count);
   }
+  --faults.cells[cell(worst)];
+  faults.count += observed.size() - 1;
+  if (mark(faults, region, worst / tile.columns, worst % tile.columns, Basis::statistical, used) == nullptr) return;
+  const double reach = noise.limit() * std::sqrt(noise.variance);
+  if (values != nullptr)
+    describe(faults.worst, values->mid[worst], values->mid[worst] - reach, values->mid[worst] + reach);
+  faults.detail =
+      fmt::format("{:.3g} times a right kernel's rounding noise, where the limit is {:.3g}", ratio, noise.limit());
 }
 
 }  // namespace radiance

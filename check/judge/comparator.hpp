@@ -15,6 +15,7 @@ struct Faults {
   Basis basis = Basis::statistical;  ///< Of the worst.
   double severity = -1;
   Element worst;
+  double task = 0;  ///< That gave the worst, as Focus::share.
   std::string detail;
   std::vector<double> cells;
 };
@@ -55,8 +56,8 @@ Index cell_of(const Tensor& tensor, const Position& position);
 
 class Comparator final : public Sink {
  public:
-  /// Stops once more than `most_wrong` elements are wrong. Finds out where they are only if `locates`.
-  Comparator(const Call& call, Rounding rounding, Index most_wrong, bool locates);
+  /// Stops once more than `most_wrong` elements are wrong.
+  Comparator(const Call& call, Rounding rounding, Index most_wrong);
 
   void expect(const Region& region, const Balls& values) override;
   void expect_bits(const Region& region, const Tile& source) override;
@@ -66,15 +67,16 @@ class Comparator final : public Sink {
   void report(Operand output, const std::string& kind, const std::string& summary) override;
   std::unique_ptr<Sink> fork() override;
   void join(Sink& forked) override;
+  void begin_task(double share) override { task_ = share; }
   bool satisfied() const override { return *wrong_ > most_wrong_; }
 
   /// Positions `span` of an output's axis must hold the bits of `source`, which has the output's shape.
   void compare_span(const std::string& kind, Operand operand, Index axis, Span span, const Tensor& source);
   void skip_span(Operand operand, Index axis, Span span);
 
-  void start_locating() { locates_ = true; }
   Index wrong() const { return *wrong_; }
-  Index covered() const;
+  /// Of a wrong element, if there is one.
+  std::optional<Focus> worst_place() const;
   /// Whether each element of the output was given once.
   bool covers(Operand operand) const;
   bool has_noise() const;
@@ -89,13 +91,14 @@ class Comparator final : public Sink {
   void locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values,
               const Screen& screened);
   void judge_noise(const Region& region, const char* what, Noise noise, double squared_error, const Balls* values);
+  Faults& faults_of(const std::string& kind, const Region& region);
   /// Counts one wrong element. Returns its record if it is the worst so far, for the caller to fill in.
-  Faults* mark(const std::string& kind, const Region& region, Index row, Index column, Basis basis, double severity);
+  Faults* mark(Faults& faults, const Region& region, Index row, Index column, Basis basis, double severity);
 
   const Call& call_;
   Rounding rounding_;
   Index most_wrong_;
-  bool locates_;
+  double task_ = 0.5;
   std::shared_ptr<std::atomic<Index>> wrong_;
   std::vector<Comparison> outputs_;
 };

@@ -40,7 +40,8 @@ std::optional<Finding> noise_finding(const Call& call, Operand operand, const Co
 }  // namespace
 
 std::string_view name(Status status) {
-  constexpr std::array<std::string_view, 6> names{"pass", "fail", "crashed", "inconclusive", "declined", "unreadable"};
+  constexpr std::array<std::string_view, 7> names{"pass",     "fail",       "crashed", "inconclusive",
+                                                  "declined", "unreadable", "coarse"};
   return names[static_cast<std::size_t>(status)];
 }
 
@@ -53,6 +54,7 @@ void Verdict::add(Finding finding) {
   basis = findings.empty() ? finding.basis : std::min(basis, finding.basis);
   if (status != Status::crashed) status = finding.kind == "crash" ? Status::crashed : Status::fail;
   margin = 0;
+  accept.clear();
   findings.push_back(std::move(finding));
 }
 

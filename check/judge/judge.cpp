@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "accept.hpp"
+#include "cause.hpp"
 #include "detail.hpp"
 #include "findings.hpp"
 #include "inconclusive.hpp"
@@ -42,11 +44,11 @@ void note_widened_tensors(const Call& call, Verdict& verdict) {
 
 Verdict judge(const Call& call, const JudgeOptions& options) {
   const Op& op = call.op();
-  const Fit fit = best_fit(call, options);
+  Trials trials(call, options);
+  const Fit fit = best_fit(trials);
   Comparator& comparator = *fit.comparator;
   const bool values_fit = fit.holds();
   Verdict verdict{.recipe = fit.recipe.text()};
-  comparator.start_locating();
   Basis weakest = Basis::exact;
   for (const Operand operand : outputs_of(call)) {
     const Index checked = comparator[operand].covered;
@@ -73,8 +75,15 @@ Verdict judge(const Call& call, const JudgeOptions& options) {
   }
   if (options.detail) add_detail(call, fit.recipe, verdict);
   for (const Finding& finding : fit.whole_tensor) verdict.add(finding);
+  if (!values_fit) find_cause(trials, fit, verdict);
+  if (verdict.status == Status::coarse && accepts_coarse(op, options.accept)) {
+    verdict.status = Status::pass;
+    verdict.recipe = fit.recipe.with(step::coarse).text();
+    verdict.findings.clear();
+    verdict.accept.clear();
+    weakest = Basis::statistical;
+  }
   if (verdict.is_wrong()) {
-    if (options.explain && !values_fit) explain_by_recipe(call, fit.recipe, options, verdict);
     note_widened_tensors(call, verdict);
     return verdict;
   }

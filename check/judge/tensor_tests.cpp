@@ -88,7 +88,7 @@ std::vector<Finding> tensor_findings(const Call& call, const Recipe& recipe, con
       if (!summary.empty()) findings.push_back({kind, call.op()[operand].name, summary, Basis::statistical});
       return !summary.empty();
     };
-    if (!recipe.has(step::truncate) && may_be_truncated(*call.output(operand), output) &&
+    if (!recipe.has(step::truncate) && !recipe.has(step::coarse) && may_be_truncated(*call.output(operand), output) &&
         add("truncation", truncation(output.screen, (*truncated())[operand].screen)))
       continue;
     add("rounding", excess(output.stragglers));

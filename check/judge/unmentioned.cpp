@@ -17,8 +17,10 @@ void check_unmentioned(const Call& call, Operand operand, Comparator& comparator
   for (const Span span : usage.spans(Use::zero))
     comparator.compare_span(usage.finding, operand, usage.axis, span, zeros);
   const std::vector<Span> kept = usage.spans(Use::kept);
-  if (before == nullptr && !kept.empty())
+  if (before == nullptr && !kept.empty()) {
     verdict.notes.push_back(fmt::format("{} is unchecked, since the capture has no inputs/{}", usage.rule, spec.name));
+    verdict.unchecked.push_back(verdict.notes.back());
+  }
   for (const Span span : kept) {
     if (before != nullptr) {
       comparator.compare_span(usage.finding, operand, usage.axis, span, *before);

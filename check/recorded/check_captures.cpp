@@ -81,6 +81,8 @@ class Checker {
     std::vector<Source> sources;
     if (files_.size() < 2) return;
     for (const Index failed : list_.first_wrong(most_failures_followed)) {
+      // A coarse output is no bad input to the next call.
+      if (!list_.find(failed)->verdict.is_broken()) break;
       revisit({failed}, [&](Index, const Call& call) {
         for (Trace& trace : traces_of(call, list_.find(failed)->verdict)) {
           // Files from no server may be one call on several kernels, and share the inputs that this one left in place.

@@ -81,6 +81,7 @@ std::vector<Index> ResultList::order() const {
 std::vector<Index> ResultList::first_wrong(Index most) {
   std::vector<Index> indices = order();
   std::erase_if(indices, [&](Index index) { return find(index) == nullptr || !find(index)->verdict.is_wrong(); });
+  std::ranges::stable_partition(indices, [&](Index index) { return find(index)->verdict.is_broken(); });
   indices.resize(std::min(std::ssize(indices), most));
   return indices;
 }

@@ -32,7 +32,7 @@ class ResultList {
   const CallOrder& moment(Index index) const { return moments_[index]; }
   /// Every index, by moment.
   std::vector<Index> order() const;
-  /// The first `most` indices, by moment, whose results are wrong.
+  /// The first `most` indices, by moment, whose results are wrong. Coarse ones come last.
   std::vector<Index> first_wrong(Index most);
   Report close() &&;
 

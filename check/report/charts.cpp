@@ -16,6 +16,7 @@ constexpr std::array<std::string_view, 8> heat_colours{"#f1f4f8", "#fde9b8", "#f
                                                        "#ec6d3c", "#cf3e3e", "#98204b", "#54103f"};
 constexpr std::array<std::string_view, 5> margin_colours{"#d6efe6", "#a5dbca", "#6dc0ad", "#3a9c93", "#1f6f78"};
 constexpr std::string_view wrong_colour = "#d62839";
+constexpr std::string_view coarse_colour = "#8a4fbf";
 constexpr std::string_view bad_input_colour = "#f5a623";
 constexpr std::string_view open_colour = "#aab2bf";
 // Three fit side by side.
@@ -131,14 +132,15 @@ class Bins {
 
 // Larger is worse: a pass is below 1, by its margin.
 double severity(const Result& result) {
-  if (result.verdict.is_wrong()) return result.bad_input.empty() || result.other.empty() ? 4 : 3;
+  if (result.verdict.is_broken()) return result.bad_input.empty() || result.other.empty() ? 4 : 3;
   if (!result.bad_input.empty()) return 3;
+  if (result.verdict.status == Status::coarse) return 2.5;
   return result.verdict.status == Status::pass ? std::clamp(1 - result.verdict.margin, 0.0, 0.999) : 2;
 }
 
 std::string_view colour_of(double severity) {
   if (severity < 1) return margin_colours[static_cast<std::size_t>(severity * margin_colours.size())];
-  return severity == 4 ? wrong_colour : severity == 3 ? bad_input_colour : open_colour;
+  return severity == 4 ? wrong_colour : severity == 3 ? bad_input_colour : severity > 2 ? coarse_colour : open_colour;
 }
 
 }  // namespace
@@ -206,6 +208,7 @@ std::string timeline_chart(const Report& report) {
     plot.legend(margin_colours[i], fmt::format("{}-{}%", 80 - 20 * i, 100 - 20 * i));
   plot.legend(wrong_colour, comparison ? "differ on the same inputs" : "failed");
   plot.legend(bad_input_colour, comparison ? "inputs differ" : "bad input");
+  if (report.count(Status::coarse) > 0) plot.legend(coarse_colour, "coarse");
   plot.legend(open_colour, "nothing shown");
   return plot.svg(comparison ? "Divergence by layer and step" : "Least margin by layer and step");
 }

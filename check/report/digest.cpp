@@ -41,16 +41,19 @@ std::string cause_of(const Result& result) {
     });
     return has_values ? "the inputs still agreed, so the two kernels differ" : result.verdict.findings.front().summary;
   }
+  if (result.bad_input.empty() && !result.verdict.is_broken())
+    return "16-bit arithmetic in the right formula explains it. No call is wrong";
   if (result.bad_input.empty()) return "this kernel broke it: its outputs do not follow from its inputs";
   return fmt::format(
       "bad input arrived: {}. {}", result.bad_input,
-      result.verdict.is_wrong() ? "The kernel is wrong on that input too" : "Look at what ran before this call");
+      result.verdict.is_broken() ? "The kernel is wrong on that input too" : "Look at what ran before this call");
 }
 
 }  // namespace
 
 Status Group::status() const {
   if (counts.wrong() > 0) return Status::fail;
+  if (counts[Status::coarse] > 0) return Status::coarse;
   return counts[Status::pass] > 0 ? Status::pass : Status::inconclusive;
 }
 
@@ -96,7 +99,7 @@ bool is_comparison(const Report& report) {
 std::string totals(const Counts& counts, bool comparison) {
   std::string text = comparison ? fmt::format("{} matched, {} differed", counts[Status::pass], counts.wrong())
                                 : fmt::format("{} passed, {} failed", counts[Status::pass], counts.wrong());
-  for (const Status status : {Status::inconclusive, Status::declined, Status::unreadable}) {
+  for (const Status status : {Status::coarse, Status::inconclusive, Status::declined, Status::unreadable}) {
     if (counts[status] > 0) text += fmt::format(", {} {}", counts[status], name(status));
   }
   return text;
@@ -129,11 +132,49 @@ std::optional<Lead> lead_of(const Report& report) {
   const bool is_plain = first->other.empty() ? describe_order(first->meta).empty() : first->op.empty();
   if (is_alone && is_plain && first->bad_input.empty()) return std::nullopt;
   const std::string name = describe_order(first->meta).empty() ? first->subject : call_name(*first);
-  Lead lead{first, (first->other.empty() ? "First bad call: " : "First divergence: ") + name, where_of(*first),
-            cause_of(*first)};
-  const auto wrong = std::ranges::find_if(report.results, [](const Result& r) { return r.verdict.is_wrong(); });
+  const bool is_coarse = first->verdict.status == Status::coarse && first->bad_input.empty();
+  const char* const title = is_coarse              ? "First coarse call: "
+                            : first->other.empty() ? "First bad call: "
+                                                   : "First divergence: ";
+  Lead lead{first, title + name, where_of(*first), cause_of(*first)};
+  const auto wrong = std::ranges::find_if(report.results, [](const Result& r) { return r.verdict.is_broken(); });
   if (wrong != report.results.end() && &*wrong != first) lead.first_wrong = &*wrong;
   return lead;
+}
+
+std::string accept_flags(const std::vector<std::string>& entries) {
+  std::vector<std::string> flags;
+  flags.reserve(entries.size());
+  for (const std::string& entry : entries) flags.push_back("--accept " + shell_word(entry));
+  return join(flags, " ");
+}
+
+std::string describe_coarse(const std::vector<const Result*>& results) {
+  Index count = 0;
+  double error = 0;
+  for (const Result* result : results) {
+    if (result->verdict.status != Status::coarse) continue;
+    ++count;
+    for (const OutputSummary& output : result->verdict.outputs) error = std::max(error, output.relative_l2);
+  }
+  if (count == 0) return "";
+  return fmt::format("{} coarse result{}, with a relative L2 error of {}{:.2g}", count, count == 1 ? "" : "s",
+                     count == 1 ? "" : "up to ", error);
+}
+
+std::string describe_coarse(const Report& report) {
+  std::vector<const Result*> results;
+  results.reserve(report.results.size());
+  for (const Result& result : report.results) results.push_back(&result);
+  return describe_coarse(results);
+}
+
+std::vector<std::string> unchecked_lines(const Report& report) {
+  std::vector<std::string> lines;
+  for (const auto& [rule, count] : report.unchecked()) {
+    if (count > 0) lines.push_back(fmt::format("in {} {}: {}", count, count == 1 ? "pass" : "passes", rule));
+  }
+  return lines;
 }
 
 std::vector<std::string> notes_of_passes(const Group& group) {

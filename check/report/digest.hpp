@@ -12,7 +12,7 @@ inline constexpr Index most_failures_drawn = 24;
 
 /// Counts by status.
 struct Counts {
-  std::array<Index, 6> values{};
+  std::array<Index, 7> values{};
 
   Index& operator[](Status status) { return values[static_cast<std::size_t>(status)]; }
   Index operator[](Status status) const { return values[static_cast<std::size_t>(status)]; }
@@ -54,6 +54,14 @@ struct Lead {
 };
 /// None if nothing is bad, or if a lone call has nothing to add to its own verdict.
 std::optional<Lead> lead_of(const Report& report);
+
+/// "--accept l2norm:coarse"
+std::string accept_flags(const std::vector<std::string>& entries);
+/// "3 coarse results, with a relative L2 error of up to 0.004". Empty if there is none.
+std::string describe_coarse(const std::vector<const Result*>& results);
+std::string describe_coarse(const Report& report);
+/// "in 3 passes: RULE"
+std::vector<std::string> unchecked_lines(const Report& report);
 
 /// "3 passes: NOTE", the commonest first.
 std::vector<std::string> notes_of_passes(const Group& group);

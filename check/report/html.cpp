@@ -29,6 +29,8 @@ summary { cursor: pointer }
           white-space: nowrap; color: #6b4a00; background: #fdeec6 }
 .pass { color: #0d5c4a; background: #d6efe6 }
 .fail, .crashed { color: #fff; background: #d62839 }
+.coarse { color: #fff; background: #8a4fbf }
+.lead.mild { border-left-color: #8a4fbf }
 .quiet, figcaption, th, dt { color: #5a6577; font-weight: 400 }
 code, pre { font: 12.5px/1.5 ui-monospace, monospace; white-space: pre-wrap; margin: 0 }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 14px; margin: 6px 0 }
@@ -85,6 +87,7 @@ std::string facts(const Result& result) {
   }
   if (result.other.empty()) html += entry("bad input", markup(result.bad_input));
   for (const std::string& note : verdict.notes) html += entry("note", markup(note));
+  if (!verdict.accept.empty()) html += entry("passes with", code(accept_flags({verdict.accept})));
   if (result.shrunk) html += entry("shrunk", code(result.shrunk->line));
   return "<dl>" + html + entry("rerun", code(result.rerun)) + "</dl>";
 }
@@ -124,17 +127,22 @@ std::string card(const Result& result, bool is_open) {
 std::string header(const Report& report) {
   constexpr std::array<std::string_view, 4> words{"pass", "fail", "unreadable input", "incomplete"};
   constexpr std::array statuses{Status::pass, Status::fail, Status::unreadable, Status::inconclusive};
-  std::string html =
-      fmt::format("<header><h1>radiance-diff</h1>{}<span>{}</span><span class=\"quiet\">{}</span></header>\n",
-                  badge(statuses[report.exit_code()], words[report.exit_code()]),
-                  totals(counts_of(report), is_comparison(report)), markup(report.device));
+  const bool is_only_coarse = report.exit_code() == 1 && counts_of(report).wrong() == 0;
+  std::string html = fmt::format(
+      "<header><h1>radiance-diff</h1>{}<span>{}</span><span class=\"quiet\">{}</span></header>\n",
+      is_only_coarse ? badge(Status::coarse, "coarse") : badge(statuses[report.exit_code()], words[report.exit_code()]),
+      totals(counts_of(report), is_comparison(report)), markup(report.device));
   if (const std::optional<Lead> lead = lead_of(report)) {
-    html += fmt::format("<section class=\"lead\"><h2>{}</h2><dl>{}{}{}</dl></section>\n", markup(lead->title),
-                        entry("where", markup(lead->where)), entry("cause", markup(lead->cause)),
-                        entry("first wrong kernel", lead->first_wrong ? markup(call_name(*lead->first_wrong)) : ""));
+    html +=
+        fmt::format("<section class=\"lead{}\"><h2>{}</h2><dl>{}{}{}</dl></section>\n", is_only_coarse ? " mild" : "",
+                    markup(lead->title), entry("where", markup(lead->where)), entry("cause", markup(lead->cause)),
+                    entry("first wrong kernel", lead->first_wrong ? markup(call_name(*lead->first_wrong)) : ""));
   }
   std::string remarks;
   if (report.exit_code() == 3) remarks += entry("incomplete", markup(join(report.shortfalls(), "; ")));
+  for (const std::string& line : unchecked_lines(report)) remarks += entry("unchecked", markup(line));
+  if (const std::string coarse = describe_coarse(report); !coarse.empty())
+    remarks += entry("coarse", markup(coarse) + ". To let that pass, add " + code(accept_flags(report.to_accept())));
   for (const std::string& note : report.notes) remarks += entry("note", markup(note));
   return html + (remarks.empty() ? "" : "<section><dl>" + remarks + "</dl></section>\n");
 }
@@ -200,14 +208,16 @@ std::string to_html(const Report& report) {
   if (const std::string timeline = timeline_chart(report); !timeline.empty())
     html += "<section>" + timeline + "</section>\n";
   Index drawn = 0;
-  std::vector<const Result*> undrawn, fed, open, passed;
+  std::vector<const Result*> undrawn, fed, coarse, open, passed;
   for (const Result& result : report.results) {
-    if (result.verdict.is_wrong() && drawn < most_failures_drawn) {
+    if (result.verdict.is_broken() && drawn < most_failures_drawn) {
       html += card(result, drawn++ == 0);
-    } else if (result.verdict.is_wrong()) {
+    } else if (result.verdict.is_broken()) {
       undrawn.push_back(&result);
     } else if (!result.bad_input.empty()) {
       fed.push_back(&result);
+    } else if (result.verdict.status == Status::coarse) {
+      coarse.push_back(&result);
     } else if (result.verdict.status != Status::pass) {
       open.push_back(&result);
     } else if (result.recorded) {
@@ -216,6 +226,7 @@ std::string to_html(const Report& report) {
   }
   const std::vector<Group> groups = groups_of(report);
   html += listing("Further failures", undrawn, false) + listing("Given bad input", fed, fed.size() <= 10);
+  if (!coarse.empty()) html += card(*coarse.front(), drawn++ == 0) + listing("Coarse", coarse, false);
   html += overview(report, groups) + closest_passes(groups, drawn == 0);
   html += listing("Unreadable, inconclusive or declined", open, report.exit_code() > 1);
   return html + listing("Passed", passed, false) + "</body></html>\n";

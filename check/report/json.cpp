@@ -18,7 +18,7 @@ using Json = nlohmann::ordered_json;
 using Parsed = nlohmann::json;
 
 constexpr Index report_version = 1;
-constexpr std::array statuses{Status::pass,         Status::fail,     Status::crashed,
+constexpr std::array statuses{Status::pass,         Status::fail,     Status::coarse,    Status::crashed,
                               Status::inconclusive, Status::declined, Status::unreadable};
 constexpr std::array bases{Basis::exact, Basis::proven, Basis::statistical};
 
@@ -86,6 +86,8 @@ void fields(auto& io, Is<Verdict> auto& verdict) {
   io("outputs", verdict.outputs);
   io("notes", verdict.notes);
   io.optional("marks", verdict.marks, !verdict.marks.empty());
+  io.optional("unchecked", verdict.unchecked, !verdict.unchecked.empty());
+  io.optional("accept", verdict.accept, !verdict.accept.empty());
   io.require(!verdict.is_wrong() || !verdict.findings.empty(), "a failure has no findings");
 }
 
@@ -154,6 +156,8 @@ void fields(auto& io, Is<Report> auto& report) {
   io("shard", report.shard);
   io("coverage", report.coverage);
   io.derived("shortfalls", report.shortfalls());
+  io.derived("unchecked", report.unchecked());
+  io.derived("accept", report.to_accept());
   io.optional("notes", report.notes, true);
   io.optional("cut_short", report.is_cut_short, report.is_cut_short);
 }

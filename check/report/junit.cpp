@@ -34,8 +34,12 @@ std::string test_case(const std::string& suite, const Result& result) {
   if (element.empty() && result.verdict.notes.empty()) return start + "/>\n";
   if (element.empty()) return start + ">\n  " + output(result.verdict.notes) + "    </testcase>\n";
   const std::string type = element == "skipped" ? "" : fmt::format(R"( type="{}")", name(result.verdict.status));
+  std::string message = message_of(result.verdict);
+  if (result.verdict.status == Status::coarse)
+    message = fmt::format("{}, which {} lets pass; {}", describe_coarse(std::vector{&result}),
+                          accept_flags({result.verdict.accept}), message);
   return fmt::format("{0}>\n      <{1}{2} message=\"{3}\">{4}</{1}>\n    </testcase>\n", start, element, type,
-                     markup(message_of(result.verdict)), markup_lines(to_text(result)));
+                     markup(message), markup_lines(to_text(result)));
 }
 
 using ElementCounts = std::map<std::string_view, Index>;
@@ -68,6 +72,15 @@ std::string to_junit(const Report& report) {
     for (const std::string& note : notes_of_passes(group)) notes.push_back("note on " + note);
     for (const std::string& gap : coverage_gaps(report, group.name)) notes.push_back("not covered: " + gap);
     suites += suite(group.name, counts, cases + output(std::exchange(notes, {})));
+  }
+  // A CI server shows what was skipped, and hides the output of a pass.
+  if (const std::vector<std::string> lines = unchecked_lines(report); !lines.empty()) {
+    std::string cases;
+    for (const std::string& line : lines)
+      cases += test_case("unchecked",
+                         {.subject = line, .recorded = true, .verdict = {.status = Status::declined, .notes = {line}}});
+    suites += suite("unchecked", {{"skipped", std::ssize(lines)}}, cases);
+    overall["skipped"] += std::ssize(lines);
   }
   if (report.exit_code() == 3 && (overall["error"] == 0 || report.is_cut_short)) {
     notes = report.notes;

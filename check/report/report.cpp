@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <boost/locale/utf.hpp>
+#include <set>
 
 namespace radiance {
 namespace {
@@ -29,6 +30,7 @@ void Passes::add(const Verdict& verdict, Index times) {
   basis = std::max(basis, verdict.basis);
   for (const std::string& note : verdict.notes)
     notes[notes.size() < most_notes || notes.contains(note) ? note : "other notes, which --json lists"] += times;
+  for (const std::string& rule : verdict.unchecked) unchecked[rule] += times;
 }
 
 std::vector<std::string> Report::shortfalls() const {
@@ -47,22 +49,51 @@ std::vector<std::string> Report::shortfalls() const {
     if (!is_decided) reasons.push_back(kernel.first + " passed no case" + (shard.count > 1 ? " of this shard" : ""));
   }
   if (open > 0) reasons.push_back(fmt::format("{} of the recorded calls showed nothing", open));
-  if (reasons.empty() && count(Status::pass) + count(Status::fail) + count(Status::crashed) == 0)
+  if (reasons.empty() &&
+      count(Status::pass) + count(Status::fail) + count(Status::crashed) + count(Status::coarse) == 0)
     reasons.emplace_back("no case passed or failed");
   return reasons;
 }
 
+std::map<std::string, Index> Report::unchecked() const {
+  std::map<std::string, Index> rules;
+  for (const Result& result : results) {
+    if (result.verdict.status != Status::pass) continue;
+    for (const std::string& rule : result.verdict.unchecked) ++rules[rule];
+  }
+  for (const auto& [op, passes] : unlisted) {
+    for (const auto& [rule, count] : passes.unchecked) rules[rule] += count;
+  }
+  return rules;
+}
+
+std::vector<std::string> Report::to_accept() const {
+  std::set<std::string> entries;
+  for (const Result& result : results) {
+    if (result.verdict.status == Status::coarse) entries.insert(result.verdict.accept);
+  }
+  std::vector<std::string> needed;
+  std::ranges::copy_if(entries, std::back_inserter(needed), [&](const std::string& entry) {
+    const std::string whole_op = entry.substr(0, entry.rfind(':')) + ":coarse";
+    return entry == whole_op || !entries.contains(whole_op);
+  });
+  return needed;
+}
+
 int Report::exit_code() const {
-  if (count(Status::fail) + count(Status::crashed) > 0) return 1;
+  if (count(Status::fail) + count(Status::crashed) + count(Status::coarse) > 0) return 1;
   if (count(Status::unreadable) > 0) return 2;
   return shortfalls().empty() ? 0 : 3;
 }
 
 const Result* first_bad_call(const Report& report) {
-  const auto found = std::ranges::find_if(report.results, [](const Result& result) {
-    return result.recorded && (result.verdict.is_wrong() || !result.bad_input.empty());
-  });
-  return found == report.results.end() ? nullptr : &*found;
+  const Result* coarse = nullptr;
+  for (const Result& result : report.results) {
+    if (!result.recorded) continue;
+    if (result.verdict.is_broken() || !result.bad_input.empty()) return &result;
+    if (coarse == nullptr && result.verdict.status == Status::coarse) coarse = &result;
+  }
+  return coarse;
 }
 
 std::string printable(std::string_view text) {

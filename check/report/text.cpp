@@ -159,16 +159,25 @@ std::string recorded_text(const Report& report, bool is_long) {
                 : is_long   ? 3
                             : shown,
                 is_long ? 8 : most_files_listed);
+  // What is wrong must not be buried under what is only coarse.
+  const bool has_worse = report.count(Status::fail) + report.count(Status::crashed) > 0;
+  Listing coarse("that are coarse",
+                 has_worse                ? 0
+                 : is_timeline || is_long ? 1
+                                          : shown,
+                 is_long ? 5 : most_files_listed);
   Listing fed("that were given bad input", shown, 0);
   Listing unreadable("unreadable", is_long ? 20 : shown, 0);
   Listing open("that showed nothing", shown, 0);
   Listing passed("that passed", shown, 0);
   for (const Result& result : report.results) {
     if (!result.recorded) continue;
-    if (result.verdict.is_wrong()) {
+    if (result.verdict.is_broken()) {
       wrong.add(result);
     } else if (!result.bad_input.empty()) {
       fed.add(result);
+    } else if (result.verdict.status == Status::coarse) {
+      coarse.add(result);
     } else if (result.verdict.status == Status::unreadable) {
       unreadable.add(result);
     } else if (result.verdict.status != Status::pass) {
@@ -177,15 +186,17 @@ std::string recorded_text(const Report& report, bool is_long) {
       passed.add(result);
     }
   }
-  const std::string text = wrong.text() + fed.text() + unreadable.text() + open.text() + passed.text();
+  const std::string text = wrong.text() + fed.text() + coarse.text() + unreadable.text() + open.text() + passed.text();
   return is_long && !text.empty() && !text.ends_with("\n\n") ? text + "\n" : text;
 }
 
-// A kernel's first failure, and each that was shrunk, is told in full.
+// A kernel's first failure, and each that was shrunk, is told in full. Coarse cases are many, so the first of
+// them stands for the rest, and only where nothing is worse.
 std::string generated_failures(const Group& group) {
   std::string text;
   for (const Result* result : group.results) {
-    if (result->recorded || !result->verdict.is_wrong()) continue;
+    const bool is_first_coarse = group.status() == Status::coarse && text.empty() && result->verdict.is_wrong();
+    if (result->recorded || !(result->verdict.is_broken() || is_first_coarse)) continue;
     text += text.empty() || result->shrunk ? to_text(*result)
                                            : headline(*result) + "  case: " + printable(result->subject) + "\n";
     text += "\n";
@@ -212,7 +223,10 @@ std::string group_text(const Report& report, const Group& group, bool comparison
   const std::string passes = group.bases.empty() || comparison
                                  ? ""
                                  : fmt::format(" ({}; least margin {:.0f}%)", basis_names(group), 100 * group.margin);
-  const char* const status = group.status() == Status::pass ? "pass" : group.status() == Status::fail ? "FAIL" : "NONE";
+  const char* const status = group.status() == Status::pass     ? "pass"
+                             : group.status() == Status::fail   ? "FAIL"
+                             : group.status() == Status::coarse ? "COARSE"
+                                                                : "NONE";
   std::string text =
       fmt::format("{} {:<34} {}{}\n", status, printable(group.name), totals(group.counts, comparison), passes);
   std::vector<std::string> open;
@@ -223,6 +237,7 @@ std::string group_text(const Report& report, const Group& group, bool comparison
     if (verdict.status == Status::declined) ++declines[verdict.notes.empty() ? "" : verdict.notes.front()];
     if (verdict.status == Status::inconclusive) open.push_back(result->subject);
   }
+  if (const std::string coarse = describe_coarse(group.results); !coarse.empty()) text += "    " + coarse + "\n";
   text += labelled_lines("    inconclusive: ", open, most_inconclusive_cases_listed);
   for (const auto& [reason, count] : declines) text += fmt::format("    declined {}: {}\n", count, printable(reason));
   text += labelled_lines("    note on ", notes_of_passes(group), most_notes_of_passes_listed);
@@ -243,11 +258,12 @@ std::string coverage_text(const Report& report) {
   return features == 0 ? "" : fmt::format("coverage: passing cases had {} of {} features\n", features - gaps, features);
 }
 
-// The ANSI code for the word that a line starts with.
-std::string_view colour_of(std::string_view word) {
+// The ANSI code for the words that a line starts with.
+std::string_view colour_of(std::string_view line, std::string_view word) {
+  if (word == "COARSE" || line.starts_with("First coarse call")) return "35";
   if (word == "pass" || word == "match") return "32";
   if (word == "FAIL" || word == "CRASHED" || word == "DIFFER" || word == "First") return "1;31";
-  return contains({"NONE", "INCONCLUSIVE", "INCOMPLETE", "DECLINED", "UNREADABLE"}, word) ? "33" : "";
+  return contains({"NONE", "INCONCLUSIVE", "INCOMPLETE", "DECLINED", "UNREADABLE", "UNCHECKED"}, word) ? "33" : "";
 }
 
 }  // namespace
@@ -283,6 +299,10 @@ std::string to_text(const Report& report) {
   }
   text += coverage_text(report);
   text += labelled_lines("note: ", report.notes, most_files_listed);
+  text += labelled_lines("UNCHECKED ", unchecked_lines(report), most_files_listed);
+  if (const std::string coarse = describe_coarse(report); !coarse.empty())
+    text += fmt::format("COARSE in all: {}. To let that pass, add {}\n", coarse,
+                        printable(accept_flags(report.to_accept())));
   if (report.exit_code() == 3) text += labelled_lines("INCOMPLETE because ", report.shortfalls(), most_files_listed);
   // The end is what stays on the screen.
   if (lead && std::ranges::count(text, '\n') > 30) text += printable(lead->title) + "\n";
@@ -295,7 +315,7 @@ std::string coloured(std::string_view text) {
   while (!text.empty()) {
     const std::string_view line = text.substr(0, text.find('\n'));
     const std::string_view word = line.substr(0, line.find(' '));
-    const std::string_view colour = colour_of(word);
+    const std::string_view colour = colour_of(line, word);
     const std::size_t length = word == "First" ? line.size() : word.size();
     if (!colour.empty()) result += fmt::format("\x1b[{}m{}\x1b[0m", colour, line.substr(0, length));
     result += text.substr(0, line.size() + 1).substr(colour.empty() ? 0 : length);

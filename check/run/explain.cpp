@@ -19,6 +19,7 @@ constexpr std::chrono::seconds longest_costly_shrinking{20};
 constexpr const char* repeats_for_a_race = "50";
 
 std::string kind_of(const Verdict& verdict, const Finding& finding) {
+  if (verdict.status == Status::coarse) return "coarse";
   return is_hang(verdict) ? "hang" : finding.kind + " " + finding.operand;
 }
 

@@ -108,9 +108,11 @@ class Campaign {
         report_.results.emplace_back(Result{op_.name, name_, attempt.tried.text(), false, attempt.verdict});
     if (run_.only.empty()) count_features(attempt.tried, result.verdict, report_.coverage[name_]);
     if (result.verdict.is_wrong()) {
-      ++failures_;
+      // A coarse kernel may be wrong as well, so the run goes on, unless nobody reads why it fails.
+      failures_ += result.verdict.is_broken() || !options_.judge.explain ? 1 : 0;
+      const bool gets_rerun = result.verdict.is_broken() ? failures_ <= most_reruns : !std::exchange(was_coarse_, true);
       const bool shrinks = options_.shrink && kinds_shrunk_.insert(kind_of(result.verdict)).second;
-      if (shrinks || (!options_.rerun_command.empty() && failures_ <= most_reruns)) {
+      if (shrinks || (!options_.rerun_command.empty() && gets_rerun)) {
         for (const std::string& advice : explain(attempts_, attempt, serves_, shrinks, result)) note(advice);
       }
     }
@@ -180,6 +182,7 @@ class Campaign {
   std::string name_;
   Attempts attempts_;
   Index failures_ = 0;
+  bool was_coarse_ = false;
   Narrowing serves_;
   std::set<std::string> kinds_shrunk_;
 };
@@ -193,6 +196,7 @@ std::string identity_of(const std::vector<KernelRun>& runs, const Device& device
         digest.fork(fmt::format("{} {} {} {} {} {} {} {}", run.kernel.name, run.twin ? run.twin->name : "",
                                 run.only.empty() ? "" : run.only.back().text(), options.cases, options.seed,
                                 options.generate.budget, options.judge.recipe, options.judge.max_ulp.value_or(-1)));
+    for (const std::string& entry : options.judge.accept) digest = digest.fork(entry);
     if (!options.generate.reaches_far) digest = digest.fork("near");
     for (const auto& [name, values] : options.generate.narrowing) digest = digest.fork(name + "=" + join(values, " "));
   }

@@ -20,7 +20,9 @@ void absorb(std::optional<Verdict>& total, const Verdict& step) {
     total->margin = std::min(total->margin, step.margin);
   } else {
     total = {.status = step.status, .basis = step.basis, .recipe = step.recipe, .margin = step.margin};
-    if (step.status != Status::pass) total->notes = step.notes;
+  }
+  for (const std::string& note : step.notes) {
+    if (!contains(total->notes, note)) total->notes.push_back(note);
   }
 }
 
@@ -55,6 +57,8 @@ class Server {
   }
 
   Verdict play(Progress& progress) {
+    // A later step may be wrong, so the first coarse one waits.
+    std::optional<std::pair<Verdict, Progress>> coarse;
     for (std::size_t number = 0; number < schedule_.steps.size(); ++number) {
       const Action action = schedule_.steps[number].action;
       if (action == Action::free) continue;
@@ -63,14 +67,20 @@ class Server {
         if (decodes(*schedule_.members[member].settings.op) == (action == Action::prefill)) continue;
         progress = {number, member};
         Verdict verdict = call(number, member);
-        if (verdict.is_wrong()) return with_slots(number, member, std::move(verdict));
-        absorb(totals_[member], verdict);
+        if (verdict.is_broken()) return with_slots(number, member, std::move(verdict));
+        if (!verdict.is_wrong()) {
+          absorb(totals_[member], verdict);
+        } else if (!coarse) {
+          coarse = {std::move(verdict), progress};
+        }
       }
       for (auto& [name, pool] : pools_) {
         if (!contains(served_, name)) pool.draw_states(batches_[number]);
       }
     }
-    return overall();
+    if (!coarse) return overall();
+    progress = coarse->second;
+    return coarse->first;
   }
 
  private:

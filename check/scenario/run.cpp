@@ -74,6 +74,7 @@ class Runner {
 std::string identity_of(const std::vector<Kernel>& kernels, const Device& device, const ScenarioOptions& options) {
   const RunOptions& run = options.run;
   Random digest = Random(options.most_steps).fork(run.judge.recipe).fork(run.judge.max_ulp.value_or(-1));
+  for (const std::string& entry : run.judge.accept) digest = digest.fork(entry);
   for (const Kernel& kernel : kernels) digest = digest.fork(kernel.name);
   auto narrowings = options.narrowing_by_op;
   narrowings[""] = run.generate.narrowing;

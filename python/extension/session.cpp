@@ -26,6 +26,12 @@ bool stop_on_ctrl_c() {
   return false;
 }
 
+// A traced op is in the catalogue by the time that it is run.
+JudgeOptions accepting(const std::vector<std::string>& accept) {
+  for (const std::string& op : check_accepted(accept)) find_op(op);
+  return {.accept = accept};
+}
+
 // A kernel, and perhaps the baseline whose bits it must match. The methods are called without the GIL.
 class Session {
  public:
@@ -35,12 +41,14 @@ class Session {
         device_(std::move(memory), std::move(prepare)),
         isolation_{workers, timeout, stop_on_ctrl_c, [on_death] { in_python(on_death); }} {}
 
-  std::string run(const CaseChoice& choice, std::optional<Index> max_ulp, const std::string& rerun_command,
-                  const std::string& save_to, const std::function<void(const std::string&)>& on_case,
+  std::string run(const CaseChoice& choice, std::optional<Index> max_ulp, const std::vector<std::string>& accept,
+                  const std::string& rerun_command, const std::string& save_to,
+                  const std::function<void(const std::string&)>& on_case,
                   const std::function<void(Index, Index, Index)>& progress) {
     KernelRun run = choice.plan(device_.bind(kernels_.front()));
     if (kernels_.size() > 1) run.twin = device_.bind(kernels_.back());
     RunOptions& options = run.options;
+    options.judge = accepting(accept);
     options.judge.max_ulp = max_ulp;
     options.excuses_gaps = isolation_.workers != 0;
     options.rerun_command = rerun_command;
@@ -59,9 +67,9 @@ class Session {
     return to_json(report);
   }
 
-  std::string replay(const std::vector<std::string>& paths) {
+  std::string replay(const std::vector<std::string>& paths, const std::vector<std::string>& accept) {
     return to_json(replay_captures({device_.bind(kernels_.front())}, paths, device_,
-                                   {.isolation = isolation_, .lists_other_ops = false}));
+                                   {.judge = accepting(accept), .isolation = isolation_, .lists_other_ops = false}));
   }
 
   std::string record(const std::string& line, const std::string& path, const Settings& meta) {
@@ -97,9 +105,9 @@ void bind_session(nb::module_& module) {
       .def(nb::init<std::vector<PythonKernel>, nb::object, nb::object, Index, std::optional<double>,
                     const std::function<void()>&>(),
            "kernels"_a, "memory"_a, "prepare"_a, "workers"_a, "timeout"_a.none(), "on_death"_a)
-      .def("run", &Session::run, "choice"_a, "max_ulp"_a.none(), "rerun_command"_a, "save_to"_a, "on_case"_a,
-           "progress"_a, without_gil)
-      .def("replay", &Session::replay, "paths"_a, without_gil)
+      .def("run", &Session::run, "choice"_a, "max_ulp"_a.none(), "accept"_a, "rerun_command"_a, "save_to"_a,
+           "on_case"_a, "progress"_a, without_gil)
+      .def("replay", &Session::replay, "paths"_a, "accept"_a, without_gil)
       .def("record", &Session::record, "case"_a, "path"_a, "meta"_a, without_gil);
   module.def("set_building", set_building, "is_building"_a);
 }

@@ -97,10 +97,11 @@ void bind_graph(nb::module_& module) {
 }
 
 std::string judge_traced(const std::string& name, const Graph& graph, Tensors inputs, Tensors outputs,
-                         const std::string& recipe) {
+                         const std::string& recipe, const std::vector<std::string>& accept) {
+  check_accepted(accept);
   const Capture capture{
       .op = name, .inputs = std::move(inputs), .outputs = std::move(outputs), .graph = std::make_shared<Graph>(graph)};
-  return to_json(check_captures({name}, {[&](const auto&) { return capture; }}, {.recipe = recipe}));
+  return to_json(check_captures({name}, {[&](const auto&) { return capture; }}, {.recipe = recipe, .accept = accept}));
 }
 
 }  // namespace
@@ -109,7 +110,7 @@ void bind_tracing(nb::module_& module) {
   bind_expression(module);
   bind_graph(module);
   bind_traced_op(module);
-  module.def("judge_traced", judge_traced, "name"_a, "graph"_a, "inputs"_a, "outputs"_a, "recipe"_a,
+  module.def("judge_traced", judge_traced, "name"_a, "graph"_a, "inputs"_a, "outputs"_a, "recipe"_a, "accept"_a,
              nb::call_guard<nb::gil_scoped_release>());
 }
 

@@ -108,12 +108,13 @@ class Session:
         self,
         choice: CaseChoice,
         max_ulp: int | None,
+        accept: Sequence[str],
         rerun_command: str,
         save_to: str,
         on_case: Callable[[str], object],
         progress: Callable[[int, int, int], object],
     ) -> str: ...
-    def replay(self, paths: Sequence[str]) -> str: ...
+    def replay(self, paths: Sequence[str], accept: Sequence[str]) -> str: ...
     def record(self, case: str, path: str, meta: Mapping[str, str]) -> str: ...
 
 def set_building(is_building: bool) -> None: ...
@@ -178,5 +179,10 @@ class OpDeclaration:
 
 def concatenate(parts: Sequence[Expression], axis: int) -> Expression: ...
 def judge_traced(
-    name: str, graph: Graph, inputs: Mapping[str, HostTensor], outputs: Mapping[str, HostTensor], recipe: str
+    name: str,
+    graph: Graph,
+    inputs: Mapping[str, HostTensor],
+    outputs: Mapping[str, HostTensor],
+    recipe: str,
+    accept: Sequence[str],
 ) -> str: ...

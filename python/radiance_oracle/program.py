@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from . import _native, plugins
-from .report import Report, warn_under_pytest
+from .report import Accept, Report, entries_of, warn_under_pytest
 
 # Beside the compiled module, which an editable install keeps apart from the sources.
 PATH = Path(_native.__file__).parent / "bin" / "radiance-diff"
@@ -21,10 +21,11 @@ def main() -> None:
     os.execv(PATH, [str(PATH), *sys.argv[1:]])
 
 
-def check(*paths: str | os.PathLike[str], recipe: str = "", max_ulp: int | None = None) -> Report:
+def check(*paths: str | os.PathLike[str], recipe: str = "", max_ulp: int | None = None, accept: Accept = ()) -> Report:
     """Judges captures, or folders of them, as `radiance-diff check` does. Needs neither torch nor a GPU."""
     options = [*([f"--recipe={recipe}"] if recipe else []), *([] if max_ulp is None else [f"--max-ulp={max_ulp}"])]
     options += [f"--plugin={path}" for path in plugins.loaded]
+    options += [f"--accept={entry}" for entry in entries_of(accept)]
     command = [PATH, "check", "--json", "-", *options, "--", *paths]
     finished = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
     if not finished.stdout:

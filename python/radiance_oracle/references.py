@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .report import Report
+from .report import Accept, Report, entries_of
 
 if TYPE_CHECKING:
     import torch
@@ -36,12 +36,14 @@ class Operand:
     """Whether no position comes twice, as where a cache is written."""
 
 
-def assert_close(actual: Any, reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+def assert_close(
+    actual: Any, reference: Callable[..., Any], /, *args: Any, accept: Accept = (), **kwargs: Any
+) -> Report:
     """Raises AssertionError unless a right kernel can give `actual` where `reference(*args, **kwargs)` is the truth.
 
     `actual` is a tensor on any device, or a tuple or dict where the function returns one. What the kernel left in the
     arguments that the function changes in place, but does not return, comes after those. The function is only traced,
-    so it changes none of `args`.
+    so it changes none of `args`. `accept` is as for `run`.
 
     Raises:
         InputError: If the function uses a torch op that is not supported, or depends on a tensor's values for its
@@ -50,9 +52,9 @@ def assert_close(actual: Any, reference: Callable[..., Any], /, *args: Any, **kw
     __tracebackhide__ = True
     from .tracing.close import judge
 
-    report = judge(actual, reference, args, kwargs)
+    report = judge(actual, reference, args, kwargs, entries_of(accept))
     if not report.ok:
-        raise AssertionError(f"{'the kernel is wrong' if report.failures else 'nothing was shown'}\n{report}")
+        raise AssertionError(report.complaint())
     return report
 
 

@@ -9,11 +9,18 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from . import _native
 
 _MOST_REMARKS = 10
+
+Accept: TypeAlias = str | Iterable[str]
+"""What passes too: "coarse" or a recipe, either of them perhaps after "OP:"; or several of those."""
+
+
+def entries_of(accept: Accept) -> list[str]:
+    return [accept] if isinstance(accept, str) else list(accept)
 
 
 class NotCheckedWarning(UserWarning):
@@ -27,7 +34,7 @@ class Result:
     op: str
     kernel: str
     status: str
-    """pass, fail, crashed, inconclusive, declined or unreadable."""
+    """pass, fail, coarse, crashed, inconclusive, declined or unreadable."""
     case: str
     """A case line, or the path of a capture."""
     shrunk: str | None
@@ -56,7 +63,7 @@ class Report:
 
     @property
     def exit_code(self) -> int:
-        """0: ok. 1: a wrong result or a crash. 2: unreadable input. 3: not everything was checked."""
+        """0: ok. 1: a wrong or coarse result, or a crash. 2: unreadable input. 3: not everything was checked."""
         return int(self._data["exit_code"])
 
     @property
@@ -72,6 +79,16 @@ class Report:
     def notes(self) -> list[str]:
         """About the whole run or folder."""
         return list(self._data["notes"])
+
+    @property
+    def unchecked(self) -> dict[str, int]:
+        """By rule that could not be checked, in how many passes."""
+        return dict(self._data["unchecked"])
+
+    @property
+    def accept(self) -> list[str]:
+        """With this as `accept`, every coarse result passes."""
+        return list(self._data["accept"])
 
     @property
     def not_covered(self) -> dict[str, list[str]]:
@@ -96,7 +113,21 @@ class Report:
 
     @property
     def failures(self) -> list[Result]:
-        return [result for result in self.results if result.status in ("fail", "crashed")]
+        """The results that make the exit code 1. Coarse ones come last."""
+        return [result for result in self.results if result.status in ("fail", "crashed")] + self.coarse
+
+    @property
+    def coarse(self) -> list[Result]:
+        """Those that 16-bit arithmetic in the right formula explains."""
+        return [result for result in self.results if result.status == "coarse"]
+
+    def complaint(self) -> str:
+        """Why it is not ok, with the whole report."""
+        if len(self.failures) > len(self.coarse):
+            return f"the kernel is wrong\n{self}"
+        if self.coarse:
+            return f"the kernel is coarse; accept={self.accept!r} lets that pass\n{self}"
+        return f"nothing was shown\n{self}"
 
     def to_json(self) -> str:
         return self._json

@@ -38,6 +38,7 @@ _RUN_OPTIONS = (
     "tokens",
     "recipe",
     "max_ulp",
+    "accept",
     "failure_limit",
     "workers",
     "timeout",
@@ -74,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--tp", type=int, help="the model's tensor-parallel size")
     add("--tokens", type=int, help="the length of the model's prefill")
     add("--recipe", default="", help="accept only this arithmetic")
+    add("--accept", action="append", default=[], help="let this pass too: coarse, a recipe, or either after OP:")
     add("--max-ulp", type=int, metavar="N", help="also fail an element N ULPs past the correctly rounded value")
     add("--max-failures", "--failure-limit", dest="failure_limit", type=int, metavar="N", help="per kernel (default 3)")
     add("--no-shrink", action="store_true", help="report failures as they were found")
@@ -161,6 +163,7 @@ def _rerun_command(arguments: argparse.Namespace, kernel: Kernel, settings: Narr
     }.items():
         if value not in (None, ""):
             words += [flag, str(value)]
+    words += [f"--accept={entry}" for entry in arguments.accept]
     # Some settings are declarations too, without which the case would be declined.
     words += [f"--set={name}={value}" for name, values in settings.items() for value in values]
     return shlex.join(words)

@@ -12,7 +12,7 @@ from . import _native
 from ._native import InputError
 from .declare import Function, Kernel, Values, kernel, narrowing
 from .progress import Progress
-from .report import Report, warn_under_pytest
+from .report import Accept, Report, entries_of, warn_under_pytest
 
 if TYPE_CHECKING:
     import torch
@@ -61,6 +61,7 @@ def run(
     laws: Sequence[str] = (),
     far_offsets: bool = True,
     max_ulp: int | None = None,
+    accept: Accept = (),
     failure_limit: int = 3,
     shrink: bool = True,
     shard: tuple[int, int] = (1, 1),
@@ -85,7 +86,8 @@ def run(
         laws: As for `kernel`.
         far_offsets: As for `kernel`.
         max_ulp: Also fail an element this many ULPs past the correctly rounded value.
-        failure_limit: Stop after this many failures.
+        accept: What passes too: "coarse" or a recipe, either of them perhaps after "OP:"; or several of those.
+        failure_limit: Stop after this many failures. Coarse results do not count.
         shrink: Whether to look for the smallest case that fails in the same way.
         shard: (K, N) runs every Nth case, from the Kth.
         workers: How many processes run the kernel, so that a crash or a hang costs only that case. By default one per
@@ -119,9 +121,10 @@ def run(
         "skips_far_offsets": not all(each.far_offsets for each in kernels),
     }
     folder = "" if save_to is None else os.path.abspath(save_to)
+    accepted = entries_of(accept)
 
     def work(session: _native.Session, hooks: Hooks) -> str:
-        return session.run(_native.CaseChoice(**choice), max_ulp, rerun_command, folder, *hooks)
+        return session.run(_native.CaseChoice(**choice), max_ulp, accepted, rerun_command, folder, *hooks)
 
     with contextlib.closing(Progress(kernels[0].name, enabled=progress)) as shown:
         return warn_under_pytest(_perform(work, kernels, device, workers, timeout, [on_case or str, shown]))
@@ -137,7 +140,7 @@ def assert_correct(op: str, function: Function, **options: Any) -> Report:
         options.setdefault("save_to", os.environ.get("RADIANCE_FAILURES", "radiance-failures"))
     report = run(op, function, **options)
     if not report.ok:
-        raise AssertionError(f"{op}: {'the kernel is wrong' if report.failures else 'nothing was shown'}\n{report}")
+        raise AssertionError(f"{op}: {report.complaint()}")
     return report
 
 
@@ -153,15 +156,19 @@ def replay(
     *paths: Location,
     device: Device = None,
     recipe: str = "",
+    accept: Accept = (),
     workers: int | None = None,
     timeout: float | None = None,
 ) -> Report:
     """Runs a kernel on the recorded inputs and strides of each capture of `op` among files and folders."""
     names = [os.fspath(path) for path in paths]
     kernels = [kernel(op, recipe=recipe)(function)]
+    accepted = entries_of(accept)
     # One is enough, since files are replayed in order.
     workers = 1 if workers is None else workers
-    return warn_under_pytest(_perform(lambda session, _: session.replay(names), kernels, device, workers, timeout))
+    return warn_under_pytest(
+        _perform(lambda session, _: session.replay(names, accepted), kernels, device, workers, timeout)
+    )
 
 
 def record(

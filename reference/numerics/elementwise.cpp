@@ -3,6 +3,7 @@
 #include "functions.hpp"
 #include "loops.hpp"
 #include "matrix.hpp"
+#include "radiance/reference/leeway.hpp"
 
 namespace radiance {
 namespace {
@@ -37,15 +38,17 @@ inline Ball within(Ball x, double seen, double below, double above) {
 }  // namespace
 
 Balls operator+(const Balls& left, const Balls& right) {
-  return zip(left, right, [](Ball a, Ball b) { return rounded_to_f32({a.mid + b.mid, a.radius + b.radius}); });
+  return loosened(
+      zip(left, right, [](Ball a, Ball b) { return rounded_to_f32({a.mid + b.mid, a.radius + b.radius}); }));
 }
 
 Balls operator-(const Balls& left, const Balls& right) {
-  return zip(left, right, [](Ball a, Ball b) { return rounded_to_f32({a.mid - b.mid, a.radius + b.radius}); });
+  return loosened(
+      zip(left, right, [](Ball a, Ball b) { return rounded_to_f32({a.mid - b.mid, a.radius + b.radius}); }));
 }
 
 Balls operator*(const Balls& left, const Balls& right) {
-  return zip(left, right, [](Ball a, Ball b) { return rounded_to_f32(exact_product(a, b)); });
+  return loosened(zip(left, right, [](Ball a, Ball b) { return rounded_to_f32(exact_product(a, b)); }));
 }
 
 Balls operator-(const Balls& balls) {
@@ -53,7 +56,7 @@ Balls operator-(const Balls& balls) {
 }
 
 Balls exp(const Balls& balls) {
-  return map_with(balls, exponentials(balls, 1), [](Ball x, double value) { return exp_of(x, value); });
+  return loosened(map_with(balls, exponentials(balls, 1), [](Ball x, double value) { return exp_of(x, value); }));
 }
 
 // Rows are taken in whole vectors as far as the diagonal, which saves nearly half of the work.
@@ -80,6 +83,7 @@ Balls decayed_triangle(const Balls& square, const Balls& sums, Index diagonal, s
     for (double* array : {result.mid, result.radius})
       std::fill(array + row * size + kept, array + (row + 1) * size, 0.0);
   }
+  result = loosened(result, 2);
   if (!to) return result;
   const Rounder round(*to);
   for (Index row = 0; row < size; ++row)
@@ -89,11 +93,13 @@ Balls decayed_triangle(const Balls& square, const Balls& sums, Index diagonal, s
 }
 
 Balls sigmoid(const Balls& balls) {
-  return map_with(balls, exponentials(balls, -1), [](Ball x, double value) { return sigmoid_of(x, value); });
+  return loosened(map_with(balls, exponentials(balls, -1), [](Ball x, double value) { return sigmoid_of(x, value); }),
+                  Leeway::sigmoid_steps, leeway().sigmoid);
 }
 
 // x / (1 + e^-x) rounds once less than x * sigmoid(x), so this covers both.
 Balls silu(const Balls& balls) {
+  if (leeway().sigmoid > 0) return balls * sigmoid(balls);
   return map_with(balls, exponentials(balls, -1), [](Ball x, double value) {
     const Ball exact = exact_product(x, sigmoid_of(x, value));
     return Ball{exact.mid, unless_overflow(exact.radius + 2 * u * exact.bound() + flushed, x.bound())};
@@ -105,11 +111,13 @@ Balls softplus(const Balls& balls) {
   const Balls logarithms = Balls::allocate(balls.rows, balls.columns, 1);
   for (Index i = 0; i < balls.size(); ++i) logarithms.mid[i] = 1 + powers.mid[i];
   log_in_place({logarithms.mid, logarithms.mid + logarithms.size()});
-  return map_with(balls, logarithms, [](Ball x, double logarithm) { return softplus_of(x, logarithm); });
+  // Rounding 1 + e^x moves the logarithm by the whole share.
+  return loosened(map_with(balls, logarithms, [](Ball x, double logarithm) { return softplus_of(x, logarithm); }),
+                  Leeway::softplus_steps, leeway().share);
 }
 
 Balls rsqrt(const Balls& balls) {
-  return map(balls, [](Ball x) { return rsqrt_of(x); });
+  return loosened(map(balls, [](Ball x) { return rsqrt_of(x); }), Leeway::rsqrt_steps);
 }
 
 Balls narrow(const Balls& balls, Narrow to) {

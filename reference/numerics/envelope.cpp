@@ -7,6 +7,7 @@
 #include "radiance/reference/envelope.hpp"
 
 #include "delta_chunk.hpp"
+#include "radiance/reference/leeway.hpp"
 
 namespace radiance {
 namespace {
@@ -116,7 +117,7 @@ class Head {
     }
     steadiness.weigh(most_coefficient_share_, column_spread(tile));
     // The state sums products with the keys. Only coarse keys, such as one-hot ones, can keep those short.
-    tile.fills_f32 = has_fine_keys_;
+    tile.fills_f32 = has_fine_keys_ && !is_coarse_;
     tile.noise = steadiness.noise();
     return with_losses(std::move(tile), is_spoilt_ ? 0 : state_.rows);
   }
@@ -169,6 +170,7 @@ class Head {
   }
 
   // (keys, queries) * state, where the kernel uses a narrowed snapshot of the state and carries the state itself.
+  // A coarse one carries the snapshot.
   Matrix recall(const ChunkKeys<T>& keys) {
     const Matrix carried = copy_as<T>(probed(state_));
     state_energy_.resize(state_.rows);
@@ -179,7 +181,7 @@ class Head {
     }
     inject(state_, noise);
     Matrix recalled = product(keys.stacked, state_);
-    copy(carried, probed(state_));
+    if (!is_coarse_) copy(carried, probed(state_));
     return recalled;
   }
 
@@ -368,6 +370,8 @@ class Head {
       tile.row_keys.push_back(keys.are_coarse ? 0 : repeats ? beta : std::abs(chunk.scores[i][i]));
     }
     tile.bias = 0.00035 * (operands_ == Format::f32 ? 12 : 3);
+    // Truncation to 16 bits takes 0.36 of its largest loss on average, from the state and from the output.
+    tile.bias += 2 * 0.36 * leeway().share;
   }
 
   // state = decay * state + transpose(keys) * (decay * d), with the last factor narrowed.
@@ -401,6 +405,7 @@ class Head {
   double scale_;
   Format operands_;
   bool snapshots_anywhere_;
+  bool is_coarse_ = leeway().share > 0;
   Rounding narrowing_;
   Rounding out_rounding_;
   Rounding state_rounding_;
@@ -448,6 +453,10 @@ class Scan final : public DeltaScan {
 std::unique_ptr<DeltaScan> DeltaScan::start(std::span<const Balls> states, double scale, DeltaFormats formats,
                                             Effort effort) {
   const Index probes = effort == Effort::thorough ? 256 : 16;
+  if (leeway().share > 0) {
+    formats.operands = formats.state = Format::bf16;
+    if (formats.out == Format::f32) formats.out = Format::bf16;
+  }
   if (effort == Effort::screen && formats.operands != Format::f32 && formats.out != Format::f32)
     return std::make_unique<Scan<float>>(states, scale, formats, probes);
   return std::make_unique<Scan<double>>(states, scale, formats, probes);

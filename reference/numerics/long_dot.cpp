@@ -1,5 +1,6 @@
 #include "loops.hpp"
 #include "matrix.hpp"
+#include "radiance/reference/leeway.hpp"
 #include "radiance/reference/sums.hpp"
 
 namespace radiance {
@@ -19,7 +20,9 @@ LongDot::LongDot(Index rows, Index columns, Accumulation accumulation)
       highest_(Balls::filled(rows, columns, 0)),
       area_(Balls::filled(rows, columns, 0)),
       squares_(Balls::filled(rows, columns, 0)) {
-  if (accumulation.partials) path_ = {Balls::filled(rows, columns, 0), Balls::filled(rows, columns, 0)};
+  if (leeway().share > 0 && !accumulation.partials)
+    accumulation_.partials = leeway().floor > 0 ? Format::f16 : Format::bf16;
+  if (accumulation_.partials) path_ = {Balls::filled(rows, columns, 0), Balls::filled(rows, columns, 0)};
 }
 
 void LongDot::add(const Balls& left, const Balls& right) {
@@ -169,6 +172,12 @@ Balls LongDot::total() const {
     if (!has_partials) continue;
     const double with_partials = typical_with_partials(i, norm, 0.8 * u * (accumulators - hidden));
     result.typical[i] = smaller(result.typical[i], common + with_partials + u * (0.8 * hidden + 3 * magnitude));
+    // Losses that all point one way would hide a lost stretch of terms. So leeway ends at eight deviations, and covers
+    // a truncated result.
+    if (leeway().share == 0) continue;
+    result.plausible[i] = smaller(result.plausible[i], 4 * result.typical[i]);
+    for (double* radius : {result.radius, result.plausible, result.typical})
+      radius[i] += 2 * roundoff * std::abs(result.mid[i]);
   }
   return result;
 }

@@ -3,6 +3,7 @@
 
 #include "loops.hpp"
 #include "matrix.hpp"
+#include "radiance/reference/leeway.hpp"
 
 namespace radiance {
 namespace {
@@ -83,7 +84,7 @@ Balls bounded_product(const Balls& left, const Balls& right, Transpose which, co
   } else {
     finish(bounds.cells());
   }
-  return result;
+  return loosened(result);
 }
 
 }  // namespace
@@ -99,7 +100,12 @@ Balls convolve(const Balls& window, const Balls& weights, const Balls& addend, s
   const Index columns = window.columns;
   const Index count = weights.rows + addend.rows;
   const Rounder round(products.value_or(Narrow{Format::f32}));
-  const double grain = std::min(addend.rows > 0 ? addend.grain : f32_max, window.grain * weights.grain);
+  const double grain =
+      leeway().share > 0 ? 0 : std::min(addend.rows > 0 ? addend.grain : f32_max, window.grain * weights.grain);
+  // With leeway, a term may lose a share as a product and again in every addition.
+  const auto steps = static_cast<double>(std::min(count, Leeway::short_sum));
+  const double error = sum_error(count) + leeway().after(steps);
+  const double floor = flush_error(count) + 2 * steps * leeway().floor;
 
   Balls result = Balls::allocate(window.rows - weights.rows + 1, columns);
   const Balls magnitudes = Balls::allocate(1, columns, 1);
@@ -127,7 +133,7 @@ Balls convolve(const Balls& window, const Balls& weights, const Balls& addend, s
         accumulate<false>(columns, sum, inherited, magnitude, [=](Index i) { return Ball{a.mid[i] * b.mid[i], 0}; });
       }
     }
-    store(result, row * columns, columns, [=, error = sum_error(count), floor = flush_error(count)](Index i) {
+    store(result, row * columns, columns, [=](Index i) {
       const double radius = sums_exactly(magnitude[i], grain) ? 0 : inherited[i] + error * magnitude[i] + floor;
       return Ball{sum[i], unless_overflow(radius, magnitude[i])};
     });
@@ -146,7 +152,9 @@ Balls row_sums_of_squares(const Balls& balls) {
     const double radius = inherited + error * (sum + inherited) + flush_error(balls.columns);
     return Ball{sum, unless_overflow(sums_exactly(sum, balls.grain * balls.grain) ? 0 : radius, sum + radius)};
   });
-  return result;
+  // The terms have one sign, so what each loses the sum loses.
+  const auto terms = static_cast<double>(balls.columns);
+  return loosened(result, balls.columns <= Leeway::short_sum ? terms : 2, terms * leeway().floor);
 }
 
 // Prefix i is a sum of i + 1 terms in whatever tree the scan uses.
@@ -164,7 +172,7 @@ Balls running_sums(const Balls& balls) {
       return Ball{sum[i], unless_overflow(sums_exactly(magnitude[i], grain) ? 0 : radius, magnitude[i])};
     });
   }
-  return result;
+  return loosened(result);
 }
 
 Balls row_norms(const Balls& balls, bool of_mid) {
@@ -212,7 +220,7 @@ Balls unit_lower_inverse(const Balls& strictly_lower) {
   Balls result = zip(inverse, first_order,
                      [=](Ball y, Ball bound) { return Ball{y.mid, bound.mid + second_order + flush_error(size)}; });
   for (Index i = 0; i < size; ++i) std::fill_n(result.radius + i * size + i, size - i, 0.0);
-  return result;
+  return loosened(result);
 }
 
 }  // namespace radiance

@@ -107,7 +107,7 @@ TEST(Judge, AcceptsEachRecipeButNoMixtureOfThem) {
   EXPECT_EQ(judge(call_of(recipe_probe(0x1p-14, 0x1p-14))).recipe, "plain");
   EXPECT_EQ(judge(call_of(recipe_probe(0, 0))).recipe, "round-products");
   EXPECT_FALSE(judge(call_of(recipe_probe(0, 0))).is_wrong());
-  EXPECT_EQ(judge(call_of(recipe_probe(0, 0x1p-14))).status, Status::fail);
+  EXPECT_EQ(judge(call_of(recipe_probe(0, 0x1p-14))).status, Status::coarse);
   EXPECT_TRUE(
       mentions(text_of(judge(call_of(recipe_probe(0, 0)), {.recipe = "plain"})), "fits the recipe round-products"));
 }
@@ -189,7 +189,7 @@ TEST(Judge, FindsAFinalStateThatPassedThroughBf16) {
   const Tensor state = capture.outputs.at("final_state");
   const Tensor narrow = Tensor::from_values(Format::bf16, state.shape, state.values());
   capture.outputs["final_state"] = Tensor::from_values(Format::f32, state.shape, narrow.values());
-  EXPECT_EQ(judge(call_of(capture)).status, Status::fail);
+  EXPECT_EQ(judge(call_of(capture)).status, Status::coarse);
   capture.inputs.erase("final_state");
   capture.outputs["final_state"] = narrow;
   EXPECT_EQ(judge(call_of(capture)).status, Status::pass);

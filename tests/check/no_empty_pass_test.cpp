@@ -173,13 +173,14 @@ TEST(OneNan, HidesNoTruncation) {
 TEST(Truncate, AdmitsTruncationButNoGain) {
   Capture capture = right_capture(prefill);
   recompute(capture, 1, Rounding::toward_zero);
-  EXPECT_EQ(status_of(capture), Status::fail);
+  EXPECT_EQ(status_of(capture), Status::coarse);
   EXPECT_EQ(status_of(capture, "chunked+truncate"), Status::pass);
   for (const Rounding rounding : {Rounding::nearest_even, Rounding::toward_zero}) {
     recompute(capture, 1.003, rounding);
-    EXPECT_EQ(status_of(capture, "chunked+truncate"), Status::fail);
+    EXPECT_TRUE(judge(call_of(capture), {.recipe = "chunked+truncate"}).is_wrong());
   }
   recompute(capture, 1.003);
+  EXPECT_EQ(status_of(capture), Status::fail);
   EXPECT_FALSE(mentions(text_of(capture), "truncated"));
 }
 

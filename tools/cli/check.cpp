@@ -1,5 +1,7 @@
 #include <malloc.h>
 
+#include <algorithm>
+
 #include "judge_flags.hpp"
 #include "kernel_options.hpp"
 #include "radiance/check/recorded.hpp"
@@ -19,12 +21,16 @@ struct CheckCommand {
     mallopt(M_TOP_PAD, 8 << 20);
     mallopt(M_MMAP_THRESHOLD, 4 << 20);
     const CaptureListing listing = list_captures(paths);
-    JudgeOptions options = flags.options();
+    JudgeOptions options = flags.options(true);
     options.detail = reports.wants_detail();
     const Recordings recordings{[](const std::filesystem::path& file) { return read_capture(file); }, show_progress,
                                 reports.wants_every_result()};
     Report report = check_captures(listing.files, recordings, options);
     listing.tell(report);
+    for (const std::string& op : check_accepted(flags.accept)) {
+      if (!report.unlisted.contains(op) && std::ranges::count(report.results, op, &Result::op) == 0)
+        report.notes.push_back("--accept names " + op + ", which is neither in the catalogue nor among the files");
+    }
     return reports.deliver(report);
   }
 };

@@ -87,8 +87,11 @@ struct AddCommand {
   static int refuse(const Verdict& verdict) {
     if (verdict.status == Status::pass) throw InputError("not added: --known-bad is for a call that fails");
     fmt::print(stderr, "radiance-diff: not added: {}\n",
-               verdict.is_wrong() ? "the reference rejects these outputs; --known-bad keeps them as a regression"
-                                  : "an inconclusive call would test nothing");
+               verdict.status == Status::coarse
+                   ? "these outputs are coarse; --accept " + printable(shell_word(verdict.accept)) +
+                         " keeps them as right, and --known-bad as a regression"
+               : verdict.is_wrong() ? "the reference rejects these outputs; --known-bad keeps them as a regression"
+                                    : "an inconclusive call would test nothing");
     return verdict.is_wrong() ? 1 : 3;
   }
 
@@ -102,6 +105,7 @@ struct AddCommand {
         {"fixture.judged", fmt::format("{}, recipe {}", radiance::name(verdict.basis), verdict.recipe)},
         {"fixture.known_bad", known_bad ? signature(verdict.findings.front()) : ""},
         {"fixture.recipe", flags.recipe},
+        {"fixture.accept", join(flags.accept, "\n")},
         {"fixture.max_ulp", flags.max_ulp ? std::to_string(*flags.max_ulp) : ""},
         {"fixture.cut", earlier_cut + (earlier_cut.empty() || cut.empty() ? "" : "; then ") + cut}};
     for (const auto& [key, value] : added) {
@@ -115,7 +119,7 @@ struct AddCommand {
     check_usage();
     const Capture recorded = naming(capture, [&] { return read_capture(capture); });
     const Call call = naming(capture, [&] { return recorded_call(recorded); });
-    JudgeOptions options = flags.options();
+    JudgeOptions options = flags.options(true);
     options.detail = reports.wants_detail();
     Verdict verdict = judge(call, options);
     note_defaults(recorded, call, verdict);
@@ -123,7 +127,7 @@ struct AddCommand {
     const bool is_expected = known_bad ? verdict.is_wrong() : verdict.status == Status::pass;
     if (!is_expected)
       return reports.deliver(report, to_text(report.results.front()), to_json(report)) == 2 ? 2 : refuse(verdict);
-    const ShrunkCall kept = shrink ? shrink_call(call, verdict, flags.options()) : ShrunkCall{call, verdict};
+    const ShrunkCall kept = shrink ? shrink_call(call, verdict, flags.options(true)) : ShrunkCall{call, verdict};
     Capture fixture = kept.call.capture();
     fixture.meta = provenance(fixture.meta, verdict, kept.description);
     const fs::path path = folder.file(name);
@@ -186,10 +190,12 @@ int show(const std::string& path) {
 }
 
 // A known-bad fixture passes for as long as its fault is found.
-Verdict verify(const Call& call, bool detail) {
+Verdict verify(const Call& call, std::vector<std::string> accept, bool detail) {
   const Settings& meta = call.capture().meta;
   const std::string fault = value_or(meta, "fixture.known_bad");
   JudgeOptions options{.recipe = value_or(meta, "fixture.recipe"), .explain = fault.empty(), .detail = detail};
+  options.accept = split(value_or(meta, "fixture.accept"), "\n");
+  if (fault.empty()) std::ranges::move(accept, std::back_inserter(options.accept));
   if (meta.contains("fixture.max_ulp")) options.max_ulp = parse_integer(meta.at("fixture.max_ulp"), "fixture.max_ulp");
   Verdict verdict = judge(call, options);
   if (fault.empty()) return verdict;
@@ -202,11 +208,12 @@ Verdict verify(const Call& call, bool detail) {
 }
 
 struct VerifyCommand {
-  std::vector<std::string> names;
+  std::vector<std::string> names, accept;
   Folder folder;
   ReportOptions reports;
 
   int operator()() const {
+    check_accepted(accept);
     Report report;
     const CaptureListing listing = folder.listing(names);
     listing.tell(report);
@@ -217,7 +224,7 @@ struct VerifyCommand {
         const Call call = recorded_call(capture);
         result.op = call.op().name;
         result.meta = call.capture().meta;
-        result.verdict = verify(call, reports.wants_detail());
+        result.verdict = verify(call, accept, reports.wants_detail());
         note_defaults(capture, call, result.verdict);
       } catch (const InputError& error) {
         result.verdict = {.status = Status::unreadable, .notes = {error.what()}};
@@ -264,6 +271,7 @@ void add_golden(const Command& root) {
   const auto verifier = std::make_shared<VerifyCommand>();
   const Command verifying = golden.subcommand("verify", "Check that each fixture still gets its verdict");
   verifying.option("names", verifier->names, "Names or paths. By default, every fixture");
+  verifying.option("--accept", verifier->accept, "Let this pass too, as for `check`");
   verifier->folder.declare(verifying);
   verifier->reports.declare(verifying);
   verifying.action([verifier] { return (*verifier)(); });

@@ -18,6 +18,8 @@ Verdict replay_call(const Kernel& kernel, const Call& call, Device& device, Judg
   if (takes_recipe) options.recipe = meta.at("fixture.recipe");
   if (!options.max_ulp && meta.contains("fixture.max_ulp"))
     options.max_ulp = parse_integer(meta.at("fixture.max_ulp"), "fixture.max_ulp");
+  if (meta.contains("fixture.accept"))
+    std::ranges::move(split(meta.at("fixture.accept"), "\n"), std::back_inserter(options.accept));
   const Trial trial = run_trial(make_fixture(call), kernel, device, options);
   const bool did_damage = std::ranges::any_of(trial.verdict.findings, [](const Finding& finding) {
     return finding.kind == "guard" || finding.kind == "input";

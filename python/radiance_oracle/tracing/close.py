@@ -57,7 +57,13 @@ def _recipe(tensors: Sequence[torch.Tensor]) -> str:
     return "+".join(step for step, is_allowed in steps.items() if is_allowed)
 
 
-def judge(actual: Any, reference: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Report:
+def judge(
+    actual: Any,
+    reference: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    accept: Sequence[str] = (),
+) -> Report:
     traced, inputs = trace(reference, args, kwargs)
     name = name_of(reference)
     outputs = outputs_among(actual, traced, name)
@@ -65,4 +71,6 @@ def judge(actual: Any, reference: Callable[..., Any], args: Sequence[Any], kwarg
         if inputs[key].numel() > 0 and inputs[key].data_ptr() == outputs[key].data_ptr():
             raise InputError(f"the kernel has already changed {key}; give {name} a clone from before the kernel ran")
     before, after = ({key: native(tensor) for key, tensor in group.items()} for group in (inputs, outputs))
-    return Report(_native.judge_traced(name, traced.whole_graph(), before, after, _recipe(list(outputs.values()))))
+    return Report(
+        _native.judge_traced(name, traced.whole_graph(), before, after, _recipe(list(outputs.values())), accept)
+    )

@@ -44,6 +44,9 @@ float on_rdna3(const Terms& terms, float start) {
   return start;
 }
 
+float through_tanh(float x) { return 0.5F * std::tanh(0.5F * x) + 0.5F; }
+float silu_through_tanh(float x) { return x * through_tanh(x); }
+
 Matrix read_flushed(Array array) {
   const float least = array.format == Format::f16 ? 0x1p-14F : 0;
   return mapped(array.load(), [=](float value) { return std::abs(value) < least ? 0 : value; });
@@ -179,6 +182,12 @@ std::vector<StepKernels> common_steps_of(const Op& op) {
        is_gemm,
        tiny},
       {"rdna3", {}, {.dot = has_matrix_units ? on_rdna3 : in_lanes}, {.operand = too_large}, others, is_gemm, exact},
+      {"tanh-sigmoid",
+       {},
+       {.math = {.sigmoid = through_tanh, .silu = silu_through_tanh}},
+       {.operand = too_large},
+       others,
+       op.name == "gdn_gating"},
   };
 }
 
@@ -191,7 +200,7 @@ std::vector<StepTrial> common_trials_of(const OpFile& file) {
                      .is_needed = false};
   };
   return {trial("ties-away", {.rounding = Rounding::ties_away}), trial("truncate", {.rounding = truncated}),
-          trial("flush-f16", {.flushes_f16 = true}), trial("rdna3", {})};
+          trial("flush-f16", {.flushes_f16 = true}), trial("rdna3", {}), trial("tanh-sigmoid", {})};
 }
 
 // From the op's own self-test file, if it has one. The first trial of a step counts.

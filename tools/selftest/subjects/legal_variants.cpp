@@ -14,6 +14,8 @@ float in_base_two(float to, float from) { return std::exp2(to * 1.442695041F - f
 // As torch's conv1d, which gives its sum in the format of its operands.
 float as_conv1d(const Terms& terms, float start) { return narrowed(in_order(terms, start), terms.format); }
 
+float through_tanh(float x) { return 0.5F * std::tanh(0.5F * x) + 0.5F; }
+
 void add_conv(Subjects& subjects) {
   const Table prefill(subjects, "causal_conv1d_prefill");
   prefill.legal("plain", {});
@@ -62,6 +64,7 @@ void add_linear(Subjects& subjects) {
 void add_norms_and_gates(Subjects& subjects) {
   const Table gating(subjects, "gdn_gating");
   gating.legal("plain", {});
+  gating.legal("sigmoid-through-tanh", {.math = {.sigmoid = through_tanh}});
   gating.legal("fast-with-16-bit-beta", {.math = fast_math(), .beta = to_dtype});
 
   const Table l2(subjects, "l2norm");

@@ -33,6 +33,7 @@ struct Passes {
   double margin = 1;
   Basis basis = Basis::exact;          ///< The weakest.
   std::map<std::string, Index> notes;  ///< How many had each note. Past a limit, further ones are counted as one.
+  std::map<std::string, Index> unchecked;
 
   /// `times` is -1 to take a pass back.
   void add(const Verdict& verdict, Index times = 1);
@@ -58,12 +59,16 @@ struct Report {
   Index count(Status status) const;
   /// Why the report is not green even if nothing failed, such as "KERNEL passed no case".
   std::vector<std::string> shortfalls() const;
-  /// 1: a wrong result. 2: unreadable input. 3: a shortfall. 0: none of these.
+  /// By rule that could not be checked, in how many passes.
+  std::map<std::string, Index> unchecked() const;
+  /// The entries for --accept with which every coarse result passes.
+  std::vector<std::string> to_accept() const;
+  /// 1: a wrong or coarse result. 2: unreadable input. 3: a shortfall. 0: none of these.
   int exit_code() const;
   bool ok() const { return exit_code() == 0; }
 };
 
-/// The first recorded call that is wrong or was given bad input. Null if there is none.
+/// The first recorded call that is wrong or was given bad input; failing that, the first coarse one; or null.
 const Result* first_bad_call(const Report& report);
 
 /// Text from files or kernels, made safe for a terminal: valid UTF-8, with control characters spelt out.

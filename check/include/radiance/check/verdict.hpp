@@ -8,7 +8,8 @@
 
 namespace radiance {
 
-enum class Status : std::uint8_t { pass, fail, crashed, inconclusive, declined, unreadable };
+/// A result is coarse if it fits no accepted recipe, but 16-bit arithmetic in the right formula explains it.
+enum class Status : std::uint8_t { pass, fail, crashed, inconclusive, declined, unreadable, coarse };
 /// What a verdict rests on, from the firmest.
 enum class Basis : std::uint8_t { exact, proven, statistical };
 
@@ -77,10 +78,15 @@ struct Verdict {
   double margin = 1;
   std::vector<Finding> findings;
   std::vector<OutputSummary> outputs;
-  std::vector<std::string> notes;  ///< Likely causes, what was not checked, or why the kernel declined.
-  std::vector<std::string> marks;  ///< Facts that code acts on, by name, so that none depends on a note's wording.
+  std::vector<std::string> notes;      ///< Likely causes, what was not checked, or why the kernel declined.
+  std::vector<std::string> marks;      ///< Facts that code acts on, by name, so that none depends on a note's wording.
+  std::vector<std::string> unchecked;  ///< Those of the notes that name a rule which could not be checked.
+  std::string accept;                  ///< Of a coarse result: the entry of JudgeOptions::accept with which it passes.
 
-  bool is_wrong() const { return status == Status::fail || status == Status::crashed; }
+  /// Whether it makes the exit code 1.
+  bool is_wrong() const { return is_broken() || status == Status::coarse; }
+  /// Whether it is worse than coarse.
+  bool is_broken() const { return status == Status::fail || status == Status::crashed; }
   /// Makes the verdict a failure.
   void add(Finding finding);
 };

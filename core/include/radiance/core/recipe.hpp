@@ -20,6 +20,9 @@ inline constexpr std::string_view ties_away = "ties-away";
 inline constexpr std::string_view truncate = "truncate";
 inline constexpr std::string_view flush_f16 = "flush-f16";
 inline constexpr std::string_view rdna3 = "rdna3";
+inline constexpr std::string_view tanh_sigmoid = "tanh-sigmoid";
+/// Every step may lose what 16 bits do. The judge adds it itself, so it is not among the steps that a recipe can name.
+inline constexpr std::string_view coarse = "coarse";
 }  // namespace step
 const std::vector<StepSpec>& common_steps();
 

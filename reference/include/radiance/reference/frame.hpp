@@ -4,6 +4,7 @@
 #include "radiance/core/recipe.hpp"
 #include "radiance/reference/enclosures.hpp"
 #include "radiance/reference/envelope.hpp"
+#include "radiance/reference/leeway.hpp"
 #include "radiance/reference/screen.hpp"
 #include "radiance/reference/sums.hpp"
 
@@ -14,6 +15,34 @@ struct Settled {
   bool is_statistical = false;  ///< Else its bounds are proven.
   bool is_rough = false;        ///< Else its figures are those that its balls would give.
 };
+
+/// A small part of a call. A graph takes the rows around the element, and any other reference one of its tasks.
+struct Focus {
+  double share;  ///< Of the tasks, that come before that one.
+  Operand operand;
+  Shape index;
+};
+
+struct Gain {
+  double factor;
+  double doubt;  ///< Relative.
+};
+
+/// Each sum leaves out its last tile of so many terms, whole or not.
+struct LostTerms {
+  static constexpr Index first = 0;           ///< Its first term instead.
+  static constexpr Index only_in_count = -1;  ///< None, but a mean divides by one too few.
+
+  Index tile;
+};
+
+/// How a failing call is judged again, to find the cause.
+struct Variation {
+  std::optional<Focus> focus;
+  std::map<int, Gain> gains;      ///< By operand id. They need Effort::exact.
+  std::optional<LostTerms> lost;  ///< Only a graph knows its sums.
+};
+inline const Variation as_given;
 
 /// Takes what a reference expects of the outputs, a tile at a time, while the tile is in cache.
 class Sink {
@@ -35,6 +64,8 @@ class Sink {
   /// A sink for one thread. They are joined in the order made, so results do not depend on the thread count.
   virtual std::unique_ptr<Sink> fork() = 0;
   virtual void join(Sink& forked) = 0;
+  /// What follows is of the task that Focus::share would name by this.
+  virtual void begin_task(double /*share*/) {}
   /// Whether more tiles could no longer change the outcome.
   virtual bool satisfied() const { return false; }
 };
@@ -42,8 +73,15 @@ class Sink {
 /// What a reference function sees: the call, the recipe, and where its expectations go.
 class Frame {
  public:
-  Frame(const Call& call, const Recipe& recipe, Sink& sink, Effort effort = Effort::exact)
-      : call_(call), recipe_(recipe), sink_(sink), effort_(effort) {}
+  /// While it lives, this thread has the leeway of the recipe.
+  Frame(const Call& call, const Recipe& recipe, Sink& sink, Effort effort = Effort::exact,
+        const Variation& variation = as_given);
+  Frame(const Frame&) = delete;
+  ~Frame() { leeway() = outer_leeway_; }
+
+  const Variation& variation() const { return variation_; }
+  /// For a reference that has seen to the variation itself.
+  Frame unvaried() const { return {call_, recipe_, sink_, effort_}; }
 
   const Call& call() const { return call_; }
   Index operator[](Axis axis) const { return call_.sizes()[axis]; }
@@ -79,12 +117,12 @@ class Frame {
     return uses(step) && format != Format::f32 ? narrow(values, format) : values;
   }
 
-  void expect(const Region& region, const Balls& values) { sink_.expect(region, values); }
-  double expect_noisy(const Region& region, const NoisyTile& tile) { return sink_.expect_noisy(region, tile); }
+  void expect(const Region& region, const Balls& values);
+  double expect_noisy(const Region& region, const NoisyTile& tile);
   void expect_noisy_total(const Region& region, Noise noise, double squared_error) {
     sink_.expect_noisy_total(region, noise, squared_error);
   }
-  void settle(const Region& region, const Screen& found, Settled how) { sink_.settle(region, found, how); }
+  void settle(const Region& region, const Screen& found, Settled how) { expecting().settle(region, found, how); }
   void report(Operand output, const std::string& kind, const std::string& summary) {
     sink_.report(output, kind, summary);
   }
@@ -96,16 +134,25 @@ class Frame {
   bool tentatively(const std::function<bool(Frame&)>& attempt);
 
   static Index threads();
-  /// Runs independent tasks on all cores.
+  /// Runs independent tasks on all cores. Under a focus it stops after the first one from there that expects anything.
   void parallel(Index tasks, const std::function<void(Frame&, Index)>& task);
   /// The same for a few long tasks, which may change threads between steps. `step` returns whether its task has more.
   void parallel_in_steps(Index tasks, const std::function<bool(Frame&, Index)>& step);
 
  private:
+  Sink& expecting() {
+    has_expected_ = true;
+    return sink_;
+  }
+  void run_in_focus(Index tasks, const std::function<bool(Frame&, Index)>& step);
+
   const Call& call_;
   const Recipe& recipe_;
   Sink& sink_;
   Effort effort_;
+  const Variation& variation_;
+  Leeway outer_leeway_;
+  bool has_expected_ = false;
 };
 
 /// The piece `index` of an axis of `total` positions that is cut every `size`.
