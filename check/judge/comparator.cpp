@@ -246,8 +246,6 @@ Faults* Comparator::mark(Faults& faults, const Region& region, Index row, Index 
   faults.worst = {.index = Shape(position.begin(), position.begin() + tensor.rank()),
                   .format = tensor.format,
                   .bits = load_bits(tensor.address(position), tensor.element_bytes())};
-  if (is_packed(tensor.format) && kind == "value")
-    faults.worst.bits = (faults.worst.bits >> (is_high_nibble(tensor, region) ? 4 : 0)) & 15;
   return &faults;
 }
 
@@ -301,6 +299,9 @@ void Comparator::locate(const Region& region, const Tile& tile, const Balls& obs
     const double severity = std::abs(observed.mid[i] - values.mid[i]) / (reach + ulp(tile.format, values.mid[i]));
     const Basis basis = is_proven ? firmest : Basis::statistical;
     if (Faults* worst = mark(faults, region, i / tile.columns, i % tile.columns, basis, severity)) {
+      if (is_packed(tile.format))
+        worst->worst.bits =
+            (worst->worst.bits >> (is_high_nibble(*call_.output({region.operand}), region) ? 4 : 0)) & 15;
       const double* const radius = is_proven ? values.radius : tightest;
       const Balls range = accepted_values(values.mid + i, radius != nullptr ? radius + i : nullptr, 1, to);
       describe(worst->worst, values.mid[i], range.mid[0], range.mid[2]);
