@@ -57,7 +57,12 @@ static std::vector<Entry>& catalog() {
       BUILT_IN(act_and_mul_quant),
       BUILT_IN(argmax),
       BUILT_IN(top_k_top_p),
+      BUILT_IN(scaled_gemm),
+      BUILT_IN(int4_gemm),
+      BUILT_IN(kv_cache_write),
       BUILT_IN(paged_attention),
+      BUILT_IN(merge_attention_states),
+      BUILT_IN(moe_experts),
       BUILT_IN(moe_route),
       // clang-format on
   };

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "radiance/core/error.hpp"
+#include "radiance/reference/routes.hpp"
 #include "ragged.hpp"
 
 namespace radiance {
@@ -253,6 +254,15 @@ class PagedCache final : public Structure {
 
 }  // namespace
 
+Axis declare_page_size(OpBuilder& op) {
+  return op.axis({.name = "page_size",
+                  .item = "row",
+                  .doc = "tokens per page",
+                  .max = 784,
+                  .edges = {1, 16, 16, 16, 16, 32, 64, 256, 528, 784},
+                  .on_edge = 0.85});
+}
+
 PagedKeys declare_paged_cache(OpBuilder& op, const PackedBatch& batch) {
   const auto cache = std::make_shared<PagedCache>();
   op->structures.push_back(cache);
@@ -260,12 +270,7 @@ PagedKeys declare_paged_cache(OpBuilder& op, const PackedBatch& batch) {
     return op.axis({.name = name, .item = item, .doc = doc, .min = 0, .owner = cache.get()});
   };
   PagedKeys& keys = cache->keys;
-  keys.page_size = op.axis({.name = "page_size",
-                            .item = "row",
-                            .doc = "tokens per page",
-                            .max = 784,
-                            .edges = {1, 16, 16, 16, 16, 32, 64, 256, 528, 784},
-                            .on_edge = 0.85});
+  keys.page_size = declare_page_size(op);
   keys.blocks = owned("blocks", "block", "pages of the pool");
   keys.keys = owned("keys", "key", "the largest of kv_lengths");
   cache->pages = owned("pages", "page", "columns of block_table");

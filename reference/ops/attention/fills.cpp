@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "radiance/reference/fills.hpp"
+#include "radiance/reference/quantised.hpp"
 
 namespace radiance::ops::attention_fills {
 namespace {
@@ -14,6 +15,19 @@ Index number(const Draw& draw, const std::string& name) { return parse_integer(d
 void write_signature(const Draw& draw, Index position, double size, std::span<double> row) {
   Random random = draw.shared.fork("signature").fork(position);
   for (double& value : row) value = size * random.sign();
+}
+
+// A kernel may round its queries, which moves a huge score by more than 1. So such scores are either all far past the
+// cap, or have one far above the others.
+bool is_past_cap(const Draw& draw) {
+  const std::string& scores = draw.settings.at("scores");
+  const bool is_hostile = scores != "flat" && fills::regime(draw) == fills::Regime::hostile;
+  return draw.settings.at("softcap") != "0" && (scores == "huge" || is_hostile);
+}
+
+double scale_over_usual(const Draw& draw, std::span<double> row) {
+  const std::string& scale = draw.settings.at("scale");
+  return scale == "auto" ? 1 : std::max(std::abs(parse_real(scale, "scale")) * std::sqrt(row.size()), 0.1);
 }
 
 // A key at an edge of what the query sees, just outside one, or anywhere before it.
@@ -29,10 +43,35 @@ Index needle_position(Draw& draw) {
 
 }  // namespace
 
+Axis declare_head_size(OpBuilder& op) {
+  return op.axis({.name = "head_size",
+                  .item = "channel",
+                  .doc = "D",
+                  .max = 256,
+                  .edges = {32, 64, 64, 72, 96, 128, 128, 192, 256},
+                  .on_edge = 0.85});
+}
+
+Param declare_lse_base(OpBuilder& op) {
+  return op.param({"lse_base", "The base of the logarithms. FlashInfer's is 2", ParamType::word, {"e", "e", "2"}});
+}
+
+Operand declare_scale(OpBuilder& op, const std::string& name, Axis one, const Condition& present) {
+  const Operand scale = op.input(name, "Absent: 1", {one}, "f32", [present](Draw& draw, std::span<double> row) {
+    row[0] = domain_of(format_named(draw.settings, present.setting)) != Domain::code ? 1
+             : fills::regime(draw) == fills::Regime::exact ? draw.random.pick<double>({0.5, 2})
+                                                           : draw.random.uniform(0.6, 1.7);
+  });
+  op[scale].forms.emplace_back();
+  op[scale].optional = true;
+  op[scale].present = present;
+  return scale;
+}
+
 void declare_scores(OpBuilder& op) {
   op.choice({"scores",
              "peaked: a few keys matter; needle: one does, at an edge or just past it; flat: all weigh the same; huge: "
-             "past any softcap",
+             "past the range of exp, or far past the softcap",
              {"peaked", "peaked", "peaked", "needle", "needle", "needle", "flat", "flat", "huge"}});
 }
 
@@ -40,16 +79,17 @@ void declare_scores(OpBuilder& op) {
 // elements, and that of a needle sqrt(size) times as large.
 void query(Draw& draw, std::span<double> row) {
   const std::string& scores = draw.settings.at("scores");
+  if (is_past_cap(draw)) return write_signature(draw, 0, 128, row);
   if (scores == "needle") return write_signature(draw, needle_position(draw), 2, row);
-  const double size = scores == "flat" ? 0 : scores == "huge" ? 128 : 2;
-  for (double& value : row) value = size * draw.random.normal();
+  if (scores == "huge") return write_signature(draw, needle_position(draw), 12 / scale_over_usual(draw, row), row);
+  for (double& value : row) value = scores == "flat" ? 0 : 2 * draw.random.normal();
 }
 
 void key(Draw& draw, std::span<double> row) {
   const std::string& scores = draw.settings.at("scores");
-  if (scores == "needle") return write_signature(draw, draw.position, 1, row);
-  const double size = scores == "huge" ? 32 : 1;
-  for (double& value : row) value = size * draw.random.normal();
+  if (is_past_cap(draw)) return write_signature(draw, 0, 32 * draw.random.sign(), row);
+  if (scores == "needle" || scores == "huge") return write_signature(draw, draw.position, 1, row);
+  for (double& value : row) value = draw.random.normal();
 }
 
 void value(Draw& draw, std::span<double> row) {
@@ -59,20 +99,33 @@ void value(Draw& draw, std::span<double> row) {
     for (double& value : row) value = draw.random.uniform(128, 384);
     return;
   }
-  // One small integer for each key, so that an output counts the keys that its query saw.
+  // Each key has one small integer, and those of a channel sum to 1 or 2 in magnitude however many there are. So one
+  // key more or less changes an output by more than its own size, at any length.
+  const Index size = std::ssize(row);
+  const auto sum_up_to = [&](Index key) {
+    return key < 0 ? 0 : draw.operand.fork(draw.index[2]).fork(key).between(1, 2) * (key / size % 2 == 0 ? 1 : -1);
+  };
   std::ranges::fill(row, 0);
-  row[draw.position % std::ssize(row)] = static_cast<double>(draw.random.between(1, 8));
+  row[draw.position % size] = static_cast<double>(sum_up_to(draw.position) - sum_up_to(draw.position - size));
 }
 
-Fill scale(std::string format_setting) {
-  return [setting = std::move(format_setting)](Draw& draw, std::span<double> row) {
-    std::string format = setting;
-    while (draw.settings.contains(format)) format = draw.settings.at(format);
-    const bool is_exact = fills::regime(draw) == fills::Regime::exact;
-    row[0] = domain_of(parse_format(format).value()) != Domain::code ? 1
-             : is_exact                                              ? draw.random.pick<double>({0.5, 2})
-                                                                     : draw.random.uniform(0.6, 1.7);
-  };
+// Exact cases have power-of-two scales, so halfway between two codes stays halfway. Hostile ones pass the largest code,
+// or round to either zero.
+void to_cache(Draw& draw, std::span<double> row) {
+  const Format codes = format_named(draw.settings, "cache_dtype");
+  const fills::Regime regime = fills::regime(draw);
+  if (domain_of(codes) != Domain::code) return fills::activation()(draw, row);
+  const double largest = largest_finite(codes);
+  for (double& value : row) {
+    const Index below = draw.random.between(0, static_cast<Index>(encode(codes, largest)) - 1);
+    const double midpoint = (decode(codes, below) + decode(codes, below + 1)) / 2;
+    value = regime == fills::Regime::exact ? draw.random.sign() * midpoint
+            : regime == fills::Regime::ordinary
+                ? 4 * draw.random.normal()
+                : draw.random.normal() * draw.random.pick<double>({largest, 1, smallest_normal(codes) / 8});
+    if (regime == fills::Regime::exact) value += ulp(draw.format, value) * draw.random.pick<double>({0, 0, -1, 1});
+    value = std::clamp(value, -largest_finite(draw.format), largest_finite(draw.format));
+  }
 }
 
 void sink(Draw& draw, std::span<double> row) {

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numbers>
 
 #include "../common.hpp"
 #include "fills.hpp"
@@ -9,7 +10,7 @@ namespace {
 struct Attention {
   PagedKeys paged;
   Operand q, k_cache, v_cache, q_scale, k_scale, v_scale, sinks, out, lse;
-  Param scale, softcap;
+  Param scale, softcap, lse_base;
 
   // A kernel may round each factor of a product to 16 bits once it has scaled it.
   Expression scaled(Equations& e, Expression values, Operand factor) const {
@@ -50,12 +51,20 @@ struct Attention {
                : s;
   }
 
-  // A kernel rounds the weights before it divides them, when the largest is 1 or more. In e4m3 that keeps many from
-  // underflowing.
+  // A kernel rounds the weights before it divides them, when the largest, which may be the sink's, is 1 or more. In
+  // e4m3 that keeps many from underflowing. Beside a sink, equal scores have the same such weight in every row, and all
+  // round alike.
   Expression narrowed(const Frame& f, Expression weights) const {
-    if (domain_of(f.format(q)) != Domain::code) return may_round(weights, f.format(out));
+    const bool is_fp8 = domain_of(f.format(q)) == Domain::code;
+    if (!is_fp8 && (!f.has(sinks) || f.uses("narrow-scores"))) return may_round(weights, f.format(out));
     const Expression largest = shift_of(weights, -1);
-    return may_round(weights / largest, f.format(q)) * largest;
+    return may_round(weights / largest, f.format(is_fp8 ? q : out)) * largest;
+  }
+
+  Expression log_denominator(const Frame& f, Expression s) const {
+    if (!f.uses("narrow-denominator")) return log_sum_exp(s);
+    const Expression shift = shift_of(s, -1);
+    return log(sum(may_round(exp(s - shift), f.format(q)))) + shift;
   }
 
   void expect(Equations& e, Index sequence) const {
@@ -67,15 +76,16 @@ struct Attention {
     const Expression keys = e.positions(length - first) + constant(e.graph, static_cast<double>(first), true);
     const Expression s = scores(e, sequence, tokens, keys, length);
     const Expression weights =
-        reshape(narrowed(f, slice(softmax(s), -1, 0, keys.extent(0))), {s.extent(0), -1, keys.extent(0)});
+        reshape(slice(narrowed(f, softmax(s)), -1, 0, keys.extent(0)), {s.extent(0), -1, keys.extent(0)});
     Expression sums = product(weights, scaled(e, fetch(e, v_cache, sequence, keys), v_scale));
     if (f.uses("narrow-splits")) sums = may_round(sums, f.format(out));
     const auto by_token = [&](Expression x, Index size) {
       return reshape(move_axis(reshape(x, {s.extent(0), tokens.count, -1, size}), 0, 1), {tokens.count, -1, size});
     };
     e.expect(out, by_token(sums, sums.extent(-1)), {tokens.begin});
-    if (f.call().output(lse) != nullptr)
-      e.expect(lse, transpose(reshape(by_token(log_sum_exp(s), 1), {tokens.count, -1})), {0, tokens.begin});
+    if (f.call().output(lse) == nullptr) return;
+    const Expression logs = log_denominator(f, s) * (f.word(lse_base) == "2" ? std::numbers::log2e : 1);
+    e.expect(lse, transpose(reshape(by_token(logs, 1), {tokens.count, -1})), {0, tokens.begin});
   }
 };
 
@@ -85,19 +95,16 @@ Op paged_attention() {
   OpBuilder op("paged_attention", "Attention of new tokens over a paged cache: prefill, decode or both.",
                "query i of n is at p = kv_length - n + i, and sees the keys p - window < j <= p of head h / ratio\n"
                "s[j] = scale * (q_scale q) . (k_scale k[j]);  with a softcap, s = softcap * tanh(s / softcap)\n"
-               "z = exp(sinks[h]) + sum of exp(s);  out = sum of exp(s[j]) / z * (v_scale v[j]);  lse = ln z");
+               "z = exp(sinks[h]) + sum of exp(s);  out = sum of exp(s[j]) / z * (v_scale v[j]);  lse = log z");
   declare_dtype(op, false);
-  op.choice({"cache_dtype", "The format of both caches", {"dtype", "dtype", "dtype", "e4m3fn", "e4m3fn", "e4m3fnuz"}});
+  op.choice({"cache_dtype",
+             "The format of both caches",
+             {"dtype", "dtype", "dtype", "dtype", "dtype", "e4m3fn", "e4m3fn", "e4m3fn", "e4m3fnuz", "e5m2"}});
   op.choice({"q_dtype", "The format of q", {"dtype", "dtype", "dtype", "cache_dtype"}});
   attention_fills::declare_scores(op);
   const PackedBatch batch = declare_ragged(op, {.longest = 600, .edges = {16, 32, 64, 128, 256}, .extreme = 4200});
   const PagedKeys paged = declare_paged_cache(op, batch);
-  const Axis head_size = op.axis({.name = "head_size",
-                                  .item = "channel",
-                                  .doc = "D",
-                                  .max = 256,
-                                  .edges = {32, 64, 64, 72, 96, 128, 128, 192, 256},
-                                  .on_edge = 0.85});
+  const Axis head_size = attention_fills::declare_head_size(op);
   const Axis kv_heads = op.axis({.name = "kv_heads", .item = "head", .doc = "HKV", .max = 8, .edges = {1, 2}});
   const Axis ratio =
       op.axis({.name = "ratio", .doc = "query heads per KV head", .max = 16, .edges = {1, 2, 4, 6, 8}, .on_edge = 0.7});
@@ -114,16 +121,11 @@ Op paged_attention() {
                                fills::coded(attention_fills::key));
   attention.v_cache = op.input("v_cache", "Values", cache, "cache_dtype", fills::coded(attention_fills::value));
   op[attention.k_cache].permutes = op[attention.v_cache].permutes = true;
-  const auto declare_scale = [&](const char* name, const Condition& present) {
-    const Operand scale = op.input(name, "Absent: 1", {one}, "f32", attention_fills::scale(present.setting));
-    op[scale].forms.emplace_back();
-    op[scale].optional = true;
-    op[scale].present = present;
-    return scale;
-  };
-  attention.q_scale = declare_scale("q_scale", {"q_dtype", {"cache_dtype"}});
-  attention.k_scale = declare_scale("k_scale", {"cache_dtype", {"e4m3fn", "e4m3fnuz"}});
-  attention.v_scale = declare_scale("v_scale", {"cache_dtype", {"e4m3fn", "e4m3fnuz"}});
+  attention.q_scale = attention_fills::declare_scale(op, "q_scale", one, {"q_dtype", {"cache_dtype"}});
+  attention.k_scale =
+      attention_fills::declare_scale(op, "k_scale", one, {"cache_dtype", {"e4m3fn", "e4m3fnuz", "e5m2"}});
+  attention.v_scale =
+      attention_fills::declare_scale(op, "v_scale", one, {"cache_dtype", {"e4m3fn", "e4m3fnuz", "e5m2"}});
   attention.sinks =
       op.optional(op.input("sinks", "A score for each head that has no value", {heads}, "f32", attention_fills::sink));
   attention.out = op.output("out", "The weighted values", {batch.tokens, heads, head_size}, "dtype");
@@ -137,10 +139,13 @@ Op paged_attention() {
                 .automatic = [=](const Sizes& s) { return 1 / std::sqrt(static_cast<double>(s[head_size])); }});
   attention.softcap =
       op.param({"softcap", "Bounds each score. 0 for none", ParamType::real, {"0", "0", "0", "0", "30", "2.5"}});
+  attention.lse_base = attention_fills::declare_lse_base(op);
   op.step({"narrow-splits",
            "the outputs of splits of the keys are rounded to 16 bits before they are merged, as in FlashInfer"});
   op.step({"narrow-scores", "the scores are rounded to 16 bits after each step, as in eager attention"});
-  op->recipes = {"plain", "narrow-splits", "narrow-scores"};
+  op.step({"narrow-denominator", "lse is of the weights as rounded to the format of q, as in FlashInfer and libr4d",
+           [lse = attention.lse](const Call& call) { return call.output(lse) != nullptr; }});
+  op->recipes = {"plain", "narrow-denominator", "narrow-splits+narrow-denominator", "narrow-scores"};
   op->work = [=](const Sizes& s) { return s[batch.tokens] * s[paged.keys] / 16 * s[heads] * s[head_size]; };
   op->preset = [](const Model& model, Index tokens) {
     return pinned({{"head_size", model.at("attention_head_size")},

@@ -3,10 +3,10 @@
 namespace radiance::ops {
 
 Op skinny_gemm() {
-  OpBuilder op("skinny_gemm", "A linear layer on a few tokens.", "out = x * transpose(weight) + bias");
+  OpBuilder op("skinny_gemm", "A linear layer, on a few tokens or many.", "out = x * transpose(weight) + bias");
   declare_dtype(op, false);
   // vLLM's own kernel serves up to 5 rows, and one matrix instruction takes 16.
-  const Axis m = op.axis({.name = "m", .item = "token", .doc = "tokens", .max = 64, .edges = {5, 6, 16, 17, 32}});
+  const Axis m = op.axis({.name = "m", .item = "token", .doc = "tokens", .max = 520, .edges = {5, 6, 16, 17, 32, 64}});
   const Axis n =
       op.axis({.name = "n", .item = "feature", .doc = "output features", .max = 8200, .edges = {16, 48, 96, 256}});
   const Axis k = op.axis({.name = "k",
