@@ -14,6 +14,7 @@ import importlib.machinery
 import importlib.util
 import os
 import pickle
+import pkgutil
 import shlex
 import signal
 import sys
@@ -108,7 +109,13 @@ def _load(source: str) -> list[Kernel]:
         if source in adapters.NAMES:
             if importlib.util.find_spec(source) is None:
                 raise InputError(f"{source} is not installed in this environment")
-            namespace = vars(importlib.import_module(f".{source}", adapters.__name__))
+            modules = (found.name for found in pkgutil.iter_modules(adapters.__path__))
+            namespace: dict[str, object] = {
+                f"{module}.{name}": value
+                for module in modules
+                if module.partition("_")[0] == source
+                for name, value in vars(importlib.import_module(f".{module}", adapters.__name__)).items()
+            }
         elif source.endswith(".py"):
             namespace = _import_file(Path(source).absolute())
         else:

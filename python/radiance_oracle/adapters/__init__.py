@@ -1,3 +1,3 @@
-"""Ready kernels for `python -m radiance_oracle run NAME`. Each module tests the installed package of its name."""
+"""Ready kernels for `python -m radiance_oracle run NAME`. The modules NAME and NAME_* test that package."""
 
-NAMES = ("vllm", "fla", "torch")
+NAMES = ("vllm", "fla", "torch", "sglang")

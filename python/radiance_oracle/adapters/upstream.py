@@ -64,3 +64,8 @@ def batch(tensor: torch.Tensor) -> torch.Tensor:
 def with_pad_rows(live: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
     """Extends a result that has only the leading rows of `output`."""
     return torch.cat([live, live.new_zeros((len(output) - len(live), *live.shape[1:]))])
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """An aligned copy, with dense strides even on axes of size 1."""
+    return tensor.new_empty(tensor.shape).copy_(tensor)
