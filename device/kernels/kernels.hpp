@@ -28,7 +28,8 @@ inline std::vector<Kernel> built_in() {
   std::vector<Kernel> kernels;
   for (const auto add :
        {add_conv, add_gemm, add_norms_and_gates, add_gdn_decode, add_gdn_stages, add_gdn_prefill, add_gdn_conv_prep,
-        add_nvfp4, add_embedding, add_rmsnorm, add_act_and_mul, add_rope, add_quantize, add_moe_route, add_sampling, add_quantised_gemms, add_attention, add_moe_experts})
+        add_nvfp4, add_embedding, add_rmsnorm, add_act_and_mul, add_rope, add_quantize, add_moe_route, add_sampling,
+        add_quantised_gemms, add_attention, add_moe_experts})
     add(kernels);
   return kernels;
 }

@@ -3,17 +3,10 @@
 #include <numbers>
 
 #include "../quant/rows.hpp"
+#include "activation.hpp"
 #include "radiance/core/error.hpp"
 
 namespace radiance::ops {
-namespace {
-
-// Hostile gates reach +-100, where an exp overflows f32.
-void fill_gate(Draw& draw, std::span<double> row) {
-  fills::moderate(2)(draw, row);
-  if (fills::regime(draw) != fills::Regime::hostile || !draw.shared.fork("far").chance(0.5)) return;
-  for (double& gate : row) gate = draw.random.chance(0.1) ? draw.random.uniform(-100, 100) : gate;
-}
 
 // For a negative gate, 1 + erf and 1 + tanh cancel and leave the function's absolute error. The least accurate tanh in
 // use is 1 - 2 / (1 + exp(2 x)), whose quotient near 2 has a sum's and a fast division's errors, 14 u in all.
@@ -23,6 +16,15 @@ Expression activated(Expression gate, const std::string& activation) {
   if (activation == "gelu") return gate * 0.5 * (elementwise(Kind::erf, {gate * (1 / std::numbers::sqrt2)}) + 1);
   const Expression inner = (gate + gate * gate * gate * 0.044715) * (std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
   return gate * 0.5 * (convert(Kind::may_round, tanh(inner), Format::f32, 14 * 0x1p-24) + 1);
+}
+
+namespace {
+
+// Hostile gates reach +-100, where an exp overflows f32.
+void fill_gate(Draw& draw, std::span<double> row) {
+  fills::moderate(2)(draw, row);
+  if (fills::regime(draw) != fills::Regime::hostile || !draw.shared.fork("far").chance(0.5)) return;
+  for (double& gate : row) gate = draw.random.chance(0.1) ? draw.random.uniform(-100, 100) : gate;
 }
 
 struct Gated {

@@ -53,6 +53,8 @@ struct Write {
   void expect_quotients(Frame& f, std::span<const Run> runs) const {
     Equations e(f);
     Expression values = f.has(scale) ? e[rows] / reshape(e[scale], {}) : e[rows];
+    if (const Format format = f.format(cache); domain_of(format) == Domain::code)
+      values = clamp(values, -largest_finite(format), largest_finite(format));
     values = reshape(values, {1, values.extent(0), values.extent(1), -1});
     for (const Run& run : runs)
       e.expect(cache, slice(values, 1, run.tokens.begin, run.tokens.count), {run.block, run.row});

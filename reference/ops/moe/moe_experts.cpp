@@ -1,8 +1,8 @@
 #include <fmt/core.h>
 
 #include <cmath>
-#include <numbers>
 
+#include "../activation/activation.hpp"
 #include "../common.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/reference/quantised.hpp"
@@ -10,12 +10,6 @@
 
 namespace radiance::ops {
 namespace {
-
-Expression activated(const std::string& activation, Expression x) {
-  if (activation == "silu") return silu(x);
-  if (activation == "gelu") return x * 0.5 * (elementwise(Kind::erf, {x * (1 / std::numbers::sqrt2)}) + 1);
-  return x * 0.5 * (tanh((x + x * x * x * 0.044715) * std::sqrt(2 / std::numbers::pi)) + 1);
-}
 
 struct Experts {
   Operand x, ids, weights, out;
@@ -62,7 +56,7 @@ struct Experts {
       const Expression token = tokens.emplace_back(own / choices);
       const Expression both = linear(e, quantised(f, gather(e[x], {0}, {token}), Kind::round), w13, expert);
       const Index width = both.extent(1) / 2;
-      const Expression gate = may_round(activated(f.word(activation), slice(both, 1, 0, width)), narrow);
+      const Expression gate = may_round(activated(slice(both, 1, 0, width), f.word(activation)), narrow);
       const Expression hidden = may_round(gate * slice(both, 1, width, width), narrow);
       const Expression weight = gather(e[weights], {0, 1}, {token, own - token * choices});
       terms.push_back(may_round(

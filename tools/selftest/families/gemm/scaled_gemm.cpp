@@ -124,7 +124,7 @@ void scaled_gemm(OpFile& file) {
   const Narrowing ints{{"a_dtype", {"i8"}}, {"a_block", {"row"}}, {"dtype", {"bf16"}},
                        {"k", {"512"}},      {"m", {"8"}},         {"n", {"32"}}};
   op.step("narrow-partials", {.dot = with_partials}, {.k_tile = 384}).narrowing = ints;
-  op.step("narrow-accumulator", {.narrows_sums = true}, {.k_tile = 384}).narrowing = ints;
+  op.step("narrow-accumulator", {.narrows_sums = true}, {.k_tile = 24}).narrowing = {{"k", {"32", "64"}}};
   op.step("narrow-before-bias", {.narrows_before_bias = true}, {.narrows_sums = true}).narrowing = {{"bias", {"yes"}}};
   op.step("fp8-accumulator", {.fp8_interval = 1 << 20}, {.fp8_interval = 1 << 20, .fp8_bits = 9}).narrowing = {
       {"a_dtype", {"e4m3fn"}}, {"b_dtype", {"e4m3fn"}}};
