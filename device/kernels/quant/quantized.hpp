@@ -38,7 +38,7 @@ class Quantized {
         scale_(call.find("scale")),
         static_scale_(call.find("static_scale")),
         out_(call.find("out")),
-        encode_(codes_.format, call.word("qmax") == "auto" ? largest_finite(codes_.format) : call.real("qmax")),
+        encode_(codes_.format, call.word("qmax") == "0" ? largest_finite(codes_.format) : call.real("qmax")),
         encode_scale_(Format::e4m3fn, 448) {
     const std::string& rule = call.word("scale_rule");
     rule_ = rule == "nvfp4"                 ? Rule::nvfp4

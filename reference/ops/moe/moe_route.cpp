@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "../either.hpp"
 #include "../sampling/choices.hpp"
 
 namespace radiance::ops {
@@ -48,7 +49,9 @@ Op moe_route() {
                                       .synonyms = {{"true", "1"}, {"false", "0"}}});
   const Param ties = op.param({"ties", "Which of equal experts may be chosen", ParamType::word, {"any", "lowest"}});
   op.step({"narrow-weights", "the weights are rounded to the format of the logits, as in transformers"});
-  op->recipes = {"plain", "narrow-weights"};
+  op.step({"floor-total",
+           "1e-20 is added to the sum of the chosen scores, as in transformers, or is its floor, as in vLLM"});
+  op->recipes = {"plain", "narrow-weights", "floor-total", "narrow-weights+floor-total"};
   op->preset = [](const Model& model, Index length) {
     if (!model.contains("experts")) return Narrowing();
     return pinned({{"tokens", length}, {"experts", model.at("experts")}, {"k", model.at("experts_per_token")}},
@@ -66,8 +69,9 @@ Op moe_route() {
       return select(has_nan(exactly(scores)), chosen, lowest_of_equals(same, sure));
     };
     e.expect(ids, f.word(ties) == "lowest" ? lowest() : chosen);
-    e.expect(weights,
-             e.narrow_if("narrow-weights", f.word(renormalize) == "1" ? own / sum(own) : own, f.format(logits)));
+    Expression total = sum(own);
+    if (f.uses("floor-total")) total = either(total + 1e-20, maximum(total, total.real(1e-20)));
+    e.expect(weights, e.narrow_if("narrow-weights", f.word(renormalize) == "1" ? own / total : own, f.format(logits)));
   }));
 }
 

@@ -53,7 +53,7 @@ void check_formats(const Settings& params, Format codes, std::optional<Format> s
     throw InputError("an e8m0 scale is a power of two, so scale_rule must be ceil, floor, even or nearest, not amax");
   if (is_packed(codes) && channels % 2 != 0)
     throw InputError(fmt::format("two codes share a byte, so channels must be even, not {}", channels));
-  if (params.at("qmax") == "auto") return;
+  if (params.at("qmax") == "0") return;
   if (const double qmax = parse_real(params.at("qmax"), "qmax"); !(qmax >= 1 && qmax <= largest_finite(codes)))
     throw InputError(
         fmt::format("qmax is {}, but must be from 1 to {} for {}", qmax, largest_finite(codes), name(codes)));
@@ -80,7 +80,7 @@ void tie_settings(Drawing& drawing) {
                                                                  : "f32"});
   pick("scale", {is("static_scale", "yes") && !is("scale_rule", "nvfp4") ? "no" : "yes"});
   if (is("scale_dtype", "f32")) pick("scale_layout", {"linear"});
-  if (!is("codes_dtype", "e4m3fnuz")) pick("qmax", {"auto"});
+  if (!is("codes_dtype", "e4m3fnuz")) pick("qmax", {"0"});
 }
 
 class Quantizer {
@@ -126,8 +126,7 @@ class Quantizer {
                       "How a scale follows from its group",
                       ParamType::word,
                       {"amax", "ceil", "floor", "even", "nearest", "nvfp4"}});
-    qmax_ = op.param(
-        {"qmax", "The largest code. auto is the largest value of the format", ParamType::real, {"auto", "224"}});
+    qmax_ = op.param({"qmax", "The largest code. 0 is the largest value of the format", ParamType::real, {"0", "224"}});
     layout_ = op.param({"scale_layout",
                         "The order of the scales. Their padding may hold anything",
                         ParamType::word,
@@ -214,7 +213,7 @@ class Quantizer {
 
   double qmax(const Call& call) const {
     const std::string text = call.param_or("qmax", "");
-    return text == "auto" ? largest_finite(call.output(codes_)->format) : parse_real(text, "qmax");
+    return text == "0" ? largest_finite(call.output(codes_)->format) : parse_real(text, "qmax");
   }
 
   void validate(const Call& call) const {

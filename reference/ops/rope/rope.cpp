@@ -5,6 +5,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "../either.hpp"
 #include "../norm/rmsnorm.hpp"
 #include "radiance/core/error.hpp"
 
@@ -70,7 +71,7 @@ class Rotary {
     order_ = op.param({"section_order", "Which pairs those are", ParamType::word, {"runs", "cyclic"}});
     op.step({"narrow-table", "cos_sin is rounded to the format of q, and counts as having it",
              [*this](const Call& call) { return call.input(table_)->format != call.input(q)->format; }});
-    op.step({"round-products", "pairs, products and sums are rounded to the format of cos_sin"});
+    op.step({"round-products", "pairs and sums are rounded to the format of cos_sin, and any product may be"});
     op->validate = [*this](const Call& call) { validate(call); };
   }
 
@@ -98,12 +99,14 @@ class Rotary {
     const auto [cos, sin] = angles(e);
     const Expression a = narrow(slice(heads, -1, 0, pairs, is_neox ? 1 : 2));
     const Expression b = narrow(slice(heads, -1, is_neox ? pairs : 1, pairs, is_neox ? 1 : 2));
-    const auto times = [&](Expression x, Expression factor, const char* by_channel, const char* by_factor) {
-      return f.uses(by_channel) || f.uses(by_factor) ? x * factor : narrow(x * factor);
+    // A compiler fuses one product of a sum or the other, and not always the same one in q as in k.
+    const auto term = [&](Expression product) {
+      const Expression rounded = narrow(product);
+      return rounded.id == product.id ? product : either(product, rounded);
     };
     const auto finish = [&](Expression sum) { return format == f.format(output) ? sum : narrow(sum); };
-    const Expression first = finish(times(a, cos, "fuse-a", "fuse-cos") - times(b, sin, "fuse-b", "fuse-sin"));
-    const Expression second = finish(times(b, cos, "fuse-b", "fuse-cos") + times(a, sin, "fuse-a", "fuse-sin"));
+    const Expression first = finish(term(a * cos) - term(b * sin));
+    const Expression second = finish(term(b * cos) + term(a * sin));
     if (is_neox) {
       e.expect(output, first);
       e.expect(output, second, {0, 0, pairs});
@@ -202,11 +205,6 @@ Op rope() {
   OpBuilder op("rope", "Rotates queries and keys by their positions, in place.", formula);
   const Rotary rotary(op);
   op->recipes = {"plain", "round-products", "narrow-table", "narrow-table+round-products"};
-  // A compiler may fuse either product of each sum.
-  for (const char* factor : {"a", "b", "cos", "sin"}) {
-    op.step({fmt::format("fuse-{}", factor), fmt::format("the products of {} stay unrounded", factor)});
-    op->recipes.push_back(fmt::format("round-products+fuse-{}", factor));
-  }
   op->preset = [](const Model& model, Index length) { return Rotary::preset(model, length, {}); };
   return op.reference(equations([=](Equations& e, const Frame& f) {
     for (const Operand heads : {rotary.q, rotary.k}) {

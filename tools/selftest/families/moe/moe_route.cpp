@@ -9,6 +9,7 @@ struct Knobs {
   Math math;
   bool narrows_weights = false;
   bool prefers_high_ids = false;  ///< Where the call leaves ties open.
+  float added_to_total = 0;
   // Faults.
   bool narrows_scores = false;
   bool subtracts_maximum = true;
@@ -51,7 +52,8 @@ void route(const Host& host, const Knobs& knobs) {
       keys[*best] = -HUGE_VALF;
       if (!knobs.removes_by_value) left.erase(best);
     }
-    const float total = host.word("renormalize") == "1" ? std::accumulate(chosen.begin(), chosen.end(), 0.0F) : 1;
+    const float total =
+        host.word("renormalize") == "1" ? std::accumulate(chosen.begin(), chosen.end(), knobs.added_to_total) : 1;
     for (float& weight : chosen) weight = host.narrowed_if(knobs.narrows_weights, weight / total, logits.format());
     weights.set_row({token}, chosen);
   }
@@ -75,6 +77,8 @@ void moe_route(OpFile& file) {
   op.fault(Kind::stride, "logits-assumed-dense", {}, {.launcher = [](Launch& l) { assume_dense(l, "logits"); }});
 
   op.step("narrow-weights", {.narrows_weights = true}, {.narrows_weights = true, .narrows_scores = true});
+  op.step("floor-total", {.added_to_total = 1e-20F}, {.added_to_total = 1e-6F}).narrowing = {
+      {"values", {"hostile"}}, {"scoring", {"sigmoid"}}, {"renormalize", {"1"}}, {"experts", {"1", "8"}}};
 }
 
 }  // namespace files

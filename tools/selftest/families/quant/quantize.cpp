@@ -68,8 +68,7 @@ void write_quantized(const Host& host, const Rows& rows, const QuantKnobs& knobs
   const std::string& group = host.word("group");
   const Index channels = codes.size(1);
   const Index size = group == "token" || group == "tensor" ? channels : host.integer("group");
-  const float qmax =
-      host.word("qmax") == "auto" ? static_cast<float>(largest_finite(codes.format())) : host.real("qmax");
+  const float qmax = host.word("qmax") == "0" ? static_cast<float>(largest_finite(codes.format())) : host.real("qmax");
   const float lowest = knobs.uses_lowest_code && codes.format() == Format::i8 ? -128 : -qmax;
   const float given = host.has("static_scale") ? host["static_scale"]() : 1;
   const bool is_nvfp4 = host.word("scale_rule") == "nvfp4";
@@ -125,7 +124,7 @@ void quantize(OpFile& file) {
   op.fault(Kind::contract, "ceil-taken-as-floor", {}, {.launcher = [](Launch& launch) {
              if (launch.word("scale_rule") == "ceil") launch.params["scale_rule"] = "floor";
            }});
-  op.fault(Kind::contract, "qmax-ignored", {}, {.launcher = [](Launch& launch) { launch.params["qmax"] = "auto"; }});
+  op.fault(Kind::contract, "qmax-ignored", {}, {.launcher = [](Launch& launch) { launch.params["qmax"] = "0"; }});
   op.fault(Kind::stride, "codes-assumed-dense", {}, {.launcher = [](Launch& l) { assume_dense(l, "codes"); }});
   op.fault(Kind::offset32, "offsets-in-i32", {}, {.address = elements_in_i32});
 

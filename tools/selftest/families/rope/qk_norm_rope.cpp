@@ -43,7 +43,7 @@ void qk_norm_rope(OpFile& file) {
   op.fault(Kind::stride, "gate-assumed-dense", {}, {.launcher = [](Launch& launch) { assume_dense(launch, "gate"); }});
 
   op.step("narrow-table", {.rope = {.narrows_table = true}}, {});
-  op.step("round-products", {.rope = {.rounds_products = true}}, {});
+  op.step("round-products", {.rope = {.rounds_products = true}}, {.norm = {.mean_tile = 64}});
   op.step("narrow-normalized", {.norm = {.narrows_normalized = true}}, {});
   op.step("narrow-before-rope", {.narrows = true}, {});
 }

@@ -20,12 +20,10 @@ std::vector<Index> rows_of_pairs(const Host& host, Index pairs) {
 
 void rotate(const Host& host, float& a, float& b, float cos, float sin, Format format, const RopeKnobs& knobs) {
   const auto narrow = [&](float value) { return host.narrowed_if(knobs.rounds_products, value, format); };
-  const auto times = [&](float value, float factor, std::string_view channel, std::string_view wave) {
-    value = narrow(value) * factor;
-    return knobs.fuses == channel || knobs.fuses == wave ? value : narrow(value);
-  };
-  const float new_a = narrow(times(a, cos, "a", "cos") - times(b, sin, "b", "sin"));
-  b = narrow(times(b, cos, "b", "cos") + times(knobs.reuses_new_a ? new_a : a, sin, "a", "sin"));
+  const float a_cos = narrow(a) * cos;
+  const float new_a = narrow((knobs.fuses_a ? a_cos : narrow(a_cos)) - narrow(narrow(b) * sin));
+  const float a_sin = narrow(knobs.reuses_new_a ? new_a : a) * sin;
+  b = narrow(narrow(narrow(b) * cos) + (knobs.fuses_a ? a_sin : narrow(a_sin)));
   a = new_a;
 }
 
@@ -63,7 +61,7 @@ namespace files {
 void rope(OpFile& file) {
   const Variants<RopeKnobs> op(file, [](const Host& host, const RopeKnobs& knobs) { rotate_heads(host, knobs); });
   op.legal("transformers", {.narrows_table = true, .rounds_products = true});
-  op.legal("triton", {.rounds_products = true, .fuses = "a"});
+  op.legal("triton", {.rounds_products = true, .fuses_a = true});
 
   op.fault(Kind::precision, "positions-in-16-bits", {.position_mask = 0xFFFF});
   op.fault(Kind::rounding, "output-truncated", {}, {.rounding = Rounding::toward_zero});
@@ -76,11 +74,7 @@ void rope(OpFile& file) {
   op.fault(Kind::offset32, "offsets-in-i32", {}, {.address = elements_in_i32});
 
   op.step("narrow-table", {.narrows_table = true}, {});
-  op.step("round-products", {.rounds_products = true}, {});
-  for (const char* step : {"fuse-a", "fuse-b", "fuse-cos", "fuse-sin"}) {
-    const std::string_view factor = std::string_view(step).substr(std::size("fuse"));
-    op.step(step, {.rounds_products = true, .fuses = factor}, {.rounds_products = true}).others = "round-products";
-  }
+  op.step("round-products", {.rounds_products = true}, {.narrows_table = true, .rounds_products = true});
 }
 
 }  // namespace files

@@ -8,7 +8,7 @@ namespace radiance::selftest {
 struct RopeKnobs {
   bool narrows_table = false;
   bool rounds_products = false;
-  std::string_view fuses;  ///< The factor whose products stay unrounded: a, b, cos or sin.
+  bool fuses_a = false;  ///< The products of a stay unrounded.
   // Faults.
   Index position_mask = -1;
   bool pairs_across_the_head = false;  ///< neox pairs i with i + head_size / 2.
