@@ -83,6 +83,67 @@ def gated_norm(rows: int, channels: int) -> Workload:
     )
 
 
+def rmsnorm(tokens: int, channels: int) -> Workload:
+    return Workload(
+        f"{tokens} x {channels}",
+        "rmsnorm",
+        lambda: {"x": normal(tokens, channels), "weight": normal(channels)},
+        lambda t, _: {"out": F.rms_norm(t["x"].float(), (channels,), t["weight"].float(), 1e-6).bfloat16()},
+    )
+
+
+def act_and_mul(tokens: int, channels: int) -> Workload:
+    return Workload(
+        f"{tokens} x {channels}",
+        "act_and_mul",
+        lambda: {"gate": normal(tokens, channels), "up": normal(tokens, channels)},
+        lambda t, _: {"out": (F.silu(t["gate"].float()) * t["up"].float()).bfloat16()},
+    )
+
+
+def rope(tokens: int, heads: int) -> Workload:
+    def inputs() -> Tensors:
+        angles = torch.arange(tokens)[:, None] * torch.logspace(0, -5, 64)
+        table = torch.cat([angles.cos(), angles.sin()], 1)
+        return {"q": normal(tokens, heads, 128), "positions": torch.arange(tokens), "cos_sin": table}
+
+    def reference(t: Tensors, _: bool) -> Tensors:
+        cos, sin = t["cos_sin"][t["positions"], None].chunk(2, -1)
+        a, b = t["q"].float().chunk(2, -1)
+        return {"q": torch.cat([a * cos - b * sin, b * cos + a * sin], -1).bfloat16()}
+
+    return Workload(f"{tokens} tokens, {heads} heads", "rope", inputs, reference)
+
+
+def quantized(op: str, plain: Workload | None, tokens: int, channels: int) -> Workload:
+    """int8 by token, of an input or of another op's result."""
+
+    def reference(t: Tensors, narrow: bool) -> Tensors:
+        x = (plain.reference(t, narrow)["out"] if plain else t["x"]).float()
+        scale = x.abs().amax(1, keepdim=True) / 127
+        return {"codes": (x / scale).round().to(torch.int8), "scale": scale}
+
+    inputs = plain.inputs if plain else lambda: {"x": normal(tokens, channels)}
+    return Workload(f"{tokens} x {channels}", op, inputs, reference)
+
+
+def moe_route(tokens: int, experts: int) -> Workload:
+    def reference(t: Tensors, _: bool) -> Tensors:
+        weights, ids = t["logits"].float().softmax(1).topk(8)
+        return {"ids": ids.int(), "weights": weights / weights.sum(1, keepdim=True)}
+
+    return Workload(f"{tokens} x {experts}", "moe_route", lambda: {"logits": normal(tokens, experts)}, reference)
+
+
+def argmax(tokens: int, vocabulary: int) -> Workload:
+    return Workload(
+        f"{tokens} x {vocabulary}",
+        "argmax",
+        lambda: {"logits": normal(tokens, vocabulary)},
+        lambda t, _: {"index": t["logits"].float().argmax(1)},
+    )
+
+
 def delta_inputs(tokens: int, key_heads: int, value_heads: int) -> Tensors:
     return {
         "q": F.normalize(torch.randn(tokens, key_heads, 128), dim=-1).bfloat16(),
@@ -187,6 +248,14 @@ SERVING = [
     conv(3296, 5120),
     gemm(12, 5120, 5120),
     gated_norm(3296 * 24, 128),
+    rmsnorm(3296, 5120),
+    act_and_mul(3296, 8704),
+    rope(3296, 32),
+    quantized("quantize", None, 3296, 5120),
+    quantized("rmsnorm_quant", rmsnorm(3296, 5120), 3296, 5120),
+    quantized("act_and_mul_quant", act_and_mul(3296, 8704), 3296, 8704),
+    moe_route(3296, 256),
+    argmax(32, 248320),
     chunk_o(3296, 8, 24),
     prefill(3000, 8, 24),
     nvfp4(7168, 16384),
