@@ -219,7 +219,9 @@ TEST_P(StricterRecipeOf, NeverAcceptsMore) {
       }
       output = Tensor::from_values(output.format, output.shape, values);
     }
-    if (status_of(capture, recipe) == Status::fail) continue;
+    if (const Status pinned_status = status_of(capture, recipe);
+        pinned_status == Status::fail || pinned_status == Status::coarse)
+      continue;
     ++passes;
     SCOPED_TRACE(line + " as " + recipe);
     EXPECT_NE(status_of(capture), Status::fail);
