@@ -13,6 +13,7 @@ import h5py
 import torch
 from table import NOT_TUNED, Row, duration, goal, heading, median_seconds
 from verdict_cases import SERVING, SMALLER, UNTUNED, Tensors, Workload
+from verdict_model_cases import LARGE_OPS
 
 ROUNDS = 7
 
@@ -58,16 +59,18 @@ def measure(program: Path, workload: Workload) -> tuple[float, float, float]:
 
 def rows(program: Path, only: str) -> Iterator[Row]:
     yield heading("`check`", f"{torch.get_num_threads()} cores (1 core)")
-    for kind, workloads in {"serving sizes": SERVING, "smaller calls": SMALLER, f"others{NOT_TUNED}": UNTUNED}.items():
+    kinds = {"serving sizes": SERVING, "smaller calls": SMALLER, f"others{NOT_TUNED}": UNTUNED}
+    kinds["attention, GEMMs and experts"] = LARGE_OPS
+    for kind, workloads in kinds.items():
         gains = []
         for workload in (workload for workload in workloads if fnmatch(workload.op, only)):
             ours, serial, theirs = measure(program, workload)
             gains.append(theirs / ours)
             shape = workload.shape + (NOT_TUNED if workloads is UNTUNED else "")
             times = f"{duration(ours)} ({duration(serial)})", "PyTorch", duration(theirs)
-            target = goal("2x", gains[-1] >= 2) if workloads is SERVING else ""
+            target = goal("2x", gains[-1] >= 2) if workloads in (SERVING, LARGE_OPS) else ""
             yield Row(f"`{workload.op}`", shape, *times, f"{gains[-1]:.1f}x", target)
         if len(gains) == len(workloads):
             mean = statistics.geometric_mean(gains)
-            target = goal("4x", mean >= 4) if workloads is SERVING else ""
+            target = goal("4x", mean >= 4) if workloads in (SERVING, LARGE_OPS) else ""
             yield Row("*Geometric mean*", f"*{kind}*", result=f"*{mean:.1f}x*", goal=target)

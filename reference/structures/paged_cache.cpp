@@ -68,6 +68,7 @@ class PagedCache final : public Structure {
   // A block for each page, the spare ones, and one for the entries of the table that are not used.
   void plan(const Op& /*op*/, const Settings& settings, Sizes& sizes) const override {
     const Index spare = number(settings, "spare_pages");
+    const Index sharing = number(settings, "shared_pages");
     Index longest = 0;
     Index most_shared = 0;
     Index own = 0;
@@ -75,8 +76,9 @@ class PagedCache final : public Structure {
       if (sequence.padded) continue;
       longest = std::max(longest, sequence.cached + sequence.length);
       if (!sequence.live()) continue;
-      most_shared = std::max(most_shared, shared_pages(sequence, settings));
-      own += pages_of(sequence, sizes) - shared_pages(sequence, settings);
+      const Index shared = std::min(sharing, sequence.cached / sizes[keys.page_size]);
+      most_shared = std::max(most_shared, shared);
+      own += pages_of(sequence, sizes) - shared;
     }
     sizes.values[keys.keys.id] = longest;
     sizes.values[pages.id] = std::max<Index>(ceil_div(longest, sizes[keys.page_size]), 1) + spare;

@@ -45,15 +45,15 @@ TEST(ModelOps, RefuseScalesThatFitNoBlocking) {
   expect_refused(capture, "holds 64 values");
 }
 
-// The outputs are those of a call whose key has the value zero.
+// An output is 1 or 2 over the length, and a key moves it by 2 or more. So where zeros would fail, a lost key does.
 TEST(ModelOps, FlatScoresShowOneKeyAmong131072) {
-  Capture capture = right_capture("paged_attention page_size=16 head_size=64 lengths=1c131071 scores=flat");
-  EXPECT_EQ(judge(call_of(capture)).status, Status::pass);
-  const Tensor& values = capture.inputs.at("v_cache");
-  const auto block = static_cast<Index>(capture.inputs.at("block_table").value({0, 5000}));
-  const Shape key{block, 0, 0, 5000 * 16 % 64};
-  capture.outputs.at("out").set({0, 0, key[3]},
-                                capture.outputs.at("out").value({0, 0, key[3]}) - values.value(key) / 131072);
+  const std::string flat = "paged_attention page_size=16 head_size=64 scores=flat lengths=";
+  EXPECT_EQ(judge(call_of(right_capture(flat + "1c131071"))).status, Status::pass);
+
+  const Capture capture = right_capture(flat + "1c511");
+  const auto block = static_cast<Index>(capture.inputs.at("block_table").value({0, 20}));
+  const Tensor& out = capture.outputs.at("out");
+  out.set({0, 0, 0}, out.value({0, 0, 0}) - capture.inputs.at("v_cache").value({block, 0, 0, 0}) / 512);
   EXPECT_EQ(judge(call_of(capture)).status, Status::fail);
 }
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -6,6 +7,13 @@
 
 namespace radiance::ops {
 namespace {
+
+bool is_zero(const Tensor& rows) {
+  for (Index row = 0; row < rows.shape[0]; ++row) {
+    if (std::ranges::any_of(rows.select(0, row).values(), [](double value) { return value != 0; })) return false;
+  }
+  return true;
+}
 
 struct Attention {
   PagedKeys paged;
@@ -61,6 +69,25 @@ struct Attention {
     return may_round(weights / largest, f.format(is_fp8 ? q : out)) * largest;
   }
 
+  // Queries of zeros weigh all their keys alike, so the weights round alike, and values that cancel still do. That
+  // keeps one key visible among any number. The result is [heads, tokens or 1, 1, channels].
+  Expression plain_sums(Equations& e, Expression values, Index tokens) const {
+    const Index rows = e.frame.word(paged.causal) == "1" ? tokens : 1;
+    const auto seen = [&](Expression prefixes) { return slice(prefixes, 1, values.extent(1) - rows, rows); };
+    const Expression prefixes = along(Kind::running_sum, values, 1);
+    Expression sums = seen(prefixes);
+    if (e.frame.uses("narrow-splits")) {
+      // Up to 128 splits round their own sums. None exceeds twice the largest prefix, and beyond the total their
+      // squares add up to about those of the values. `noise` is a sum of 128 such roundings, of numbers whose squares
+      // add up to 1.
+      const Expression sizes = (e.positions(128) + 128.5) / 2217;
+      const Expression noise = sum(may_round(sizes, e.frame.format(out)) - sizes);
+      const Expression norms = elementwise(Kind::sqrt, {seen(along(Kind::running_sum, values * values, 1))});
+      sums = sums + noise * minimum(norms, max(abs(prefixes), 1) * (2 * std::sqrt(128)));
+    }
+    return reshape(sums, {values.extent(0), rows, 1, -1});
+  }
+
   Expression log_denominator(const Frame& f, Expression s) const {
     if (!f.uses("narrow-denominator")) return log_sum_exp(s);
     const Expression shift = shift_of(s, -1);
@@ -75,9 +102,11 @@ struct Attention {
     const Index first = window > 0 ? std::max<Index>(length - tokens.count - window + 1, 0) : 0;
     const Expression keys = e.positions(length - first) + constant(e.graph, static_cast<double>(first), true);
     const Expression s = scores(e, sequence, tokens, keys, length);
-    const Expression weights =
-        reshape(slice(narrowed(f, softmax(s)), -1, 0, keys.extent(0)), {s.extent(0), -1, keys.extent(0)});
-    Expression sums = product(weights, scaled(e, fetch(e, v_cache, sequence, keys), v_scale));
+    const Expression weights = slice(narrowed(f, softmax(s)), -1, 0, keys.extent(0));
+    const Expression values = scaled(e, fetch(e, v_cache, sequence, keys), v_scale);
+    Expression sums = window == 0 && is_zero(f.input(q).slice(0, tokens.begin, tokens.count))
+                          ? max(weights) * plain_sums(e, values, tokens.count)
+                          : product(reshape(weights, {s.extent(0), -1, keys.extent(0)}), values);
     if (f.uses("narrow-splits")) sums = may_round(sums, f.format(out));
     const auto by_token = [&](Expression x, Index size) {
       return reshape(move_axis(reshape(x, {s.extent(0), tokens.count, -1, size}), 0, 1), {tokens.count, -1, size});

@@ -155,6 +155,7 @@ void attend(const Host& host, const Knobs& knobs) {
   const View bounds = host["cu_seqlens"], lengths = host["kv_lengths"], out = host["out"];
   const Index heads = out.size(1), kv_heads = host["k_cache"].size(2);
   const Index window = host.integer("window") > 0 ? host.integer("window") + knobs.keys_behind : Index{1} << 40;
+  const bool is_causal = host.word("causal") == "1";
   const auto store_lse = [&](Index head, Index token, float value) {
     if (host.has("lse"))
       host["lse"].set({head, token}, value * (host.word("lse_base") == "2" ? std::numbers::log2e : 1));
@@ -169,7 +170,7 @@ void attend(const Host& host, const Knobs& knobs) {
     const auto seen_by = [&](Index token) {
       const Index position = length - end + token;
       const Index first = std::max<Index>(position - window + 1, 0);
-      const Index last = host.word("causal") == "1" ? std::min(position + knobs.keys_ahead, length - 1) : length - 1;
+      const Index last = is_causal ? std::min(position + knobs.keys_ahead, length - 1) : length - 1;
       return Span{first, last + 1 - first};
     };
     for (Index kv_head = 0; length > 0 && begin < end && kv_head < kv_heads; ++kv_head) {
