@@ -99,7 +99,7 @@ class Inquiry {
     const bool may_be_coarse = fits_coarsely_ && is_small_;
     if (!may_be_coarse && !options_.explain) return;
     const bool has_other_formula = fits_other_parameter() || (spans_rows() && has_other_factor_or_terms());
-    if (has_other_formula && (spans_rows() || !may_be_coarse)) return;
+    if (has_other_formula && (spans_rows() || is_other_function_ || !may_be_coarse)) return;
     if (!hint_.empty()) note(hint_);
     if (!may_be_coarse) return;
     if (hint_.empty()) note("it fits the right formula if its steps are rounded or truncated to 16 bits");
@@ -218,6 +218,7 @@ class Inquiry {
     const std::string setting = param.name + "=" + spelt(value);
     if (std::ranges::any_of(bases(), shows)) {
       note("it passes with " + setting);
+      is_other_function_ = param.type == ParamType::word && failed_.comparator->wrong() >= least_rows;
       return true;
     }
     if (!fits_coarsely_ && hint_.empty() && shows(coarse_))
@@ -286,6 +287,7 @@ class Inquiry {
   Verdict& verdict_;
   bool is_small_;
   bool fits_coarsely_ = false;
+  bool is_other_function_ = false;  // No rounded factor passes for that, even in one row.
   std::string hint_;
   std::string accept_{step::coarse};
 };

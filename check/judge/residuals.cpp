@@ -83,8 +83,11 @@ std::map<int, Gain> Residuals::gains() const {
     // The factor is rounded to f32 a few times.
     slope.doubt += 0x1p-22;
     const double factor = 1 + slope.value;
+    // The factor may have met a value that was rounded already. Below a ULP, that would describe truncation too.
+    const double step = ulp(call_.output({operand})->format, 1);
+    const double before = std::abs(slope.value) > step ? step / 2 : 0;
     if (slope.is_clear() && std::abs(factor) > 64 * slope.doubt)
-      found[operand] = {factor, slope.doubt / std::abs(factor)};
+      found[operand] = {factor, slope.doubt / std::abs(factor) + before};
   }
   return found;
 }

@@ -20,6 +20,9 @@ Report run(const Subject& subject, Device& device, const ScoreOptions& options, 
   // The first failure settles the matter, and nobody reads why it failed.
   ordinary.failure_limit = 1;
   ordinary.shrink = ordinary.judge.explain = false;
+  // Only a fault of precision or rounding may be merely coarse. Any other is caught only if it is called wrong.
+  if (subject.is_fault() && subject.kind != Kind::precision && subject.kind != Kind::rounding)
+    ordinary.judge.accept = {"coarse"};
   return subject.in_schedules ? run_scenarios({subject.kernel}, device, {ordinary})
                               : run_kernel(subject.kernel, device, ordinary);
 }
