@@ -21,13 +21,22 @@ Expression loosened(Expression x, double steps, double absolute = 0) {
   return give_or_take(leeway().share > 0 ? losing(x, leeway().after(steps)) : x, absolute + steps * leeway().floor);
 }
 
+// A product with one loses nothing. A log-sum-exp may be any size, so a share of it could hide whole terms of its sum.
+bool gets_no_leeway(const Graph& graph, const Node& node) {
+  return std::ranges::any_of(node.arguments, [&](int id) {
+    while (is_view(graph[id].kind)) id = graph[id].arguments[0];
+    return node.kind == Kind::multiply ? graph[id].kind == Kind::constant && graph[id].number == 1
+                                       : node.kind == Kind::add && graph[id].kind == Kind::midpoint;
+  });
+}
+
 Expression with_leeway(Expression x) {
   using enum Kind;
   const Node node = x.node();
-  if (node.is_integer) return x;
+  if (node.is_integer || gets_no_leeway(*x.graph, node)) return x;
   switch (node.kind) {
-    case input:
-      return node.format == Format::f32 ? loosened(x, 1) : x;
+    case input:  // An op of the catalogue says itself which of its inputs may have 16 bits.
+      return node.format == Format::f32 && x.graph->is_traced ? loosened(x, 1) : x;
     case sigmoid:
       return loosened(x, Leeway::sigmoid_steps, leeway().sigmoid);
     case softplus:  // Rounding 1 + e^x moves the logarithm by the whole share.
