@@ -14,7 +14,6 @@ _OPS = "sglang.kernels.ops"
 _rmsnorm = Upstream(f"{_OPS}.layernorm.fused_rmsnorm:fused_rmsnorm")
 _gelu = Upstream(f"{_OPS}.activation.gelu_and_mul_triton:gelu_and_mul_triton")
 _mrope = Upstream(f"{_OPS}.attention.rotary_triton:triton_mrope_fused")
-_token_int8 = Upstream(f"{_OPS}.quantization.int8_kernel:per_token_quant_int8")
 _group_int8 = Upstream(f"{_OPS}.quantization.int8_kernel:per_token_group_quant_int8")
 
 
@@ -35,11 +34,6 @@ def mrope(call: Call) -> Outputs:
     is_cyclic, is_neox = call.section_order == "cyclic", call.style == "neox"
     _mrope(q, k, call.cos_sin, call.positions.contiguous(), sections(call), *sizes, is_cyclic, False, is_neox, None)
     return rotated(call, q, k)
-
-
-@kernel("quantize", name="sglang.per_token_quant_int8", group="token", **INT8)
-def token_int8(call: Call) -> Outputs:
-    return codes_and_scale(_token_int8(call.x.contiguous()))
 
 
 @kernel("quantize", name="sglang.per_token_group_quant_int8", group=(16, 32, 128), **INT8)
