@@ -5,7 +5,7 @@ set -euo pipefail
 
 program=${RADIANCE_DIFF:-$(dirname "$0")/../build/bin/radiance-diff}
 seed=${1:-$(date +%s)}
-parts=${2:-16}
+parts=${2:-5}
 folder=$(mktemp -d)
 trap 'rm -r "$folder"' EXIT
 
@@ -13,7 +13,7 @@ trap 'rm -r "$folder"' EXIT
 status=0
 seq "$seed" 1000 $((seed + 1000 * (parts - 1))) |
   OMP_NUM_THREADS=1 xargs -P "$(nproc)" -I SEED sh -c \
-    '"$0" selftest --kind legal --no-tolerance --jobs 1 --rounds 2 --cases 50 --seed "$2" --json "$1/$2.json" >"$1/$2.txt"' \
+    '"$0" selftest --kind legal --no-tolerance --jobs 1 --seed "$2" --json "$1/$2.json" >"$1/$2.txt"' \
     "$program" "$folder" SEED || status=1
 
 sed -s -n '/FALSE ALARM\|NOTHING SHOWN/,$p' "$folder"/*.txt

@@ -75,15 +75,23 @@ void make_hostile(Draw& draw, std::span<double> row, bool is_weight, Index reach
   }
 }
 
+// Sums of products pass 65504, where f16 ends, and so do single values in a format that holds them.
+void make_large(const Draw& draw, std::span<double> row, Index exponent) {
+  const double largest = largest_finite(draw.format);
+  for (double& value : row) value = std::clamp(value * power_of_two(exponent), -largest, largest);
+}
+
 Fill numbers(double scale, bool is_weight, bool is_moderate) {
   return [=](Draw& draw, std::span<double> row) {
     const Regime kind = regime(draw);
     if (kind == Regime::exact) return fill_exact(draw, row, scale);
     for (double& value : row) value = scale * draw.random.normal();
-    if (kind != Regime::hostile) return;
+    const bool is_large = !is_weight && draw.settings.at("values") == "large";
+    if (kind != Regime::hostile && !is_large) return;
     // f16 reaches its subnormals and, after a product, its overflow. The others reach far past both of those.
     const auto dtype = draw.settings.find("dtype");
     const bool is_f16 = draw.format == Format::f16 || (dtype != draw.settings.end() && dtype->second == "f16");
+    if (is_large) return make_large(draw, row, is_moderate ? 8 : is_f16 ? 12 : 17);
     make_hostile(draw, row, is_weight, is_moderate ? 6 : is_f16 ? 14 : 40);
   };
 }
@@ -98,6 +106,13 @@ Regime regime(const Draw& draw) {
 Fill activation(double scale) { return numbers(scale, false, false); }
 Fill weight(double scale) { return numbers(scale, true, false); }
 Fill moderate(double scale) { return numbers(scale, false, true); }
+
+Fill wide_state(double scale) {
+  return [fill = moderate(scale)](Draw& draw, std::span<double> row) {
+    fill(draw, row);
+    if (draw.settings.at("values") == "large" && draw.format != Format::f16) make_large(draw, row, 9);
+  };
+}
 
 Fill coded(Fill fill) {
   return [fill = std::move(fill)](Draw& draw, std::span<double> row) {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "radiance/core/error.hpp"
+#include "radiance/fixtures/coverage.hpp"
 
 namespace radiance {
 namespace {
@@ -75,6 +76,15 @@ Report merge(std::vector<ShardReport> shards) {
     for (const auto& [kernel, features] : report.coverage) {
       for (const auto& [feature, count] : features) whole.coverage[kernel][feature] += count;
     }
+  }
+  for (auto& [kernel, counts] : whole.coverage) {
+    // A pair is missing only if every shard that ran the kernel lists it.
+    std::erase_if(counts, [&, &name = kernel](const auto& count) {
+      return count.first.starts_with(pair_prefix) && std::ranges::any_of(shards, [&](const ShardReport& shard) {
+        return shard.report.coverage.contains(name) && !shard.report.coverage.at(name).contains(count.first);
+      });
+    });
+    if (shards.size() > 1) abridge_missing_pairs(counts);
   }
   whole.device = join(devices, " and ");
   return whole;

@@ -3,11 +3,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <chrono>
 #include <deque>
 #include <set>
 
 #include "explain.hpp"
 #include "radiance/core/error.hpp"
+#include "radiance/fixtures/constraint.hpp"
 #include "radiance/fixtures/coverage.hpp"
 #include "radiance/reference/catalog.hpp"
 
@@ -43,7 +45,11 @@ class Campaign {
   void run() {
     const std::size_t before = report_.results.size();
     if (run_.only.empty()) {
+      series_.emplace(op_, options_.seed, generate_options());
+      if (options_.generate.model && series_->model_cases() == 0)
+        note(fmt::format("the model has no shape of {} that {} serves, so it got the usual cases", op_.name, name_));
       run_generated();
+      list_missing_pairs();
     } else {
       run_series(std::ssize(run_.only), [&](Index place) { return run_.only[place]; }, true);
     }
@@ -58,11 +64,9 @@ class Campaign {
  private:
   // The cases drawn in place of case `index` are index + cases, index + 2 cases, ..., so no two shards share one.
   void run_generated() {
-    const GenerateOptions generate = generate_options();
     const Shard& shard = options_.shard;
     const auto draw = [&](Index place, Index round) {
-      return generate_case(op_, options_.seed, shard.index - 1 + place * shard.count + round * options_.cases,
-                           generate);
+      return (*series_)[shard.index - 1 + place * shard.count + round * options_.cases];
     };
     const Index count = shard_size(options_);
     std::vector<Index> open = run_series(count, [&](Index place) { return draw(place, 0); }, true);
@@ -80,6 +84,15 @@ class Campaign {
         fmt::format("{} declined {} of {} cases, so {} further cases were drawn, of which it served {}. Declare or pin "
                     "what it serves to test it fully",
                     name_, declined, count, drawn, std::ssize(report_.results) - listed));
+  }
+
+  // A failure ends a run early, so its gaps would say nothing.
+  void list_missing_pairs() {
+    if (!report_.coverage.contains(name_)) return;
+    std::map<std::string, Index>& counts = report_.coverage[name_];
+    for (const std::string& pair : failures_ == 0 ? series_->missing_pairs() : std::vector<std::string>())
+      counts[pair_prefix + pair] = 0;
+    if (options_.shard.count == 1) abridge_missing_pairs(counts);
   }
 
   // Workers run ahead, but results are taken in order, so that it makes no difference which comes first. Gives the
@@ -107,6 +120,7 @@ class Campaign {
     Result& result =
         report_.results.emplace_back(Result{op_.name, name_, attempt.tried.text(), false, attempt.verdict});
     if (run_.only.empty()) count_features(attempt.tried, result.verdict, report_.coverage[name_]);
+    if (series_ && result.verdict.status == Status::pass) series_->count_as_tested(attempt.tried);
     if (result.verdict.is_wrong()) {
       // A coarse kernel may be wrong as well, so the run goes on, unless nobody reads why it fails.
       failures_ += result.verdict.is_broken() || !options_.judge.explain ? 1 : 0;
@@ -119,7 +133,11 @@ class Campaign {
     if (options_.on_result) options_.on_result(result);
   }
 
-  bool goes_on() const { return failures_ < options_.failure_limit && !workers_.has_lost_device(); }
+  bool goes_on() const {
+    const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start_;
+    const bool has_time = !options_.seconds || spent.count() < *options_.seconds || !report_.coverage.contains(name_);
+    return failures_ < options_.failure_limit && !workers_.has_lost_device() && has_time;
+  }
   void note(const std::string& text) {
     if (!contains(report_.notes, text)) report_.notes.push_back(text);
   }
@@ -140,14 +158,15 @@ class Campaign {
       unless_set("wave", {"32"});
       unless_set("thread_order", {"forward"});
     }
+    const bool is_gpu = device_.backend() == "cuda" || device_.backend() == "hip";
+    if (is_gpu) generate.served_scale = gpu_served_scale;
     if (run_.twin) {
       unless_set("launch", {"eager"});
       unless_set("repeats", {"1"});
       return generate;
     }
     // A race on a GPU shows only now and then, and a launch there is cheap.
-    if (device_.backend() == "cuda" || device_.backend() == "hip")
-      generate.repeats.insert(generate.repeats.end(), {2, 6});
+    if (is_gpu) generate.repeats.insert(generate.repeats.end(), {2, 6});
     generate.laws = run_.kernel.laws;
     // That law is tested wherever a case has launch=graph.
     std::erase(generate.laws, law::graph);
@@ -184,6 +203,8 @@ class Campaign {
   Index failures_ = 0;
   bool was_coarse_ = false;
   Narrowing serves_;
+  std::optional<Series> series_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   std::set<std::string> kinds_shrunk_;
 };
 
@@ -197,6 +218,9 @@ std::string identity_of(const std::vector<KernelRun>& runs, const Device& device
                                 run.only.empty() ? "" : run.only.back().text(), options.cases, options.seed,
                                 options.generate.budget, options.judge.recipe, options.judge.max_ulp.value_or(-1)));
     for (const std::string& entry : options.judge.accept) digest = digest.fork(entry);
+    for (const auto& [size, value] : options.generate.model.value_or(Model())) digest = digest.fork(size).fork(value);
+    if (options.generate.model) digest = digest.fork(options.generate.prefill_tokens);
+    if (options.generate.served_scale != 1) digest = digest.fork("scaled");
     if (!options.generate.reaches_far) digest = digest.fork("near");
     for (const auto& [name, values] : options.generate.narrowing) digest = digest.fork(name + "=" + join(values, " "));
   }
@@ -214,6 +238,13 @@ Narrowing intersect(const Op& op, const Narrowing& left, const Narrowing& right)
   Narrowing both;
   for (const Narrowing* narrowing : {&left, &right}) {
     for (auto [name, values] : *narrowing) {
+      if (name == constraints_name) {
+        for (const std::string& text : values) {
+          const Constraint constraint(op, text);
+          if (!contains(both[name], constraint.text())) both[name].push_back(constraint.text());
+        }
+        continue;
+      }
       if (name != "layout")
         std::ranges::transform(values, values.begin(),
                                [&, &key = name](const std::string& value) { return checked_value(op, key, value); });

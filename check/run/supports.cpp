@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "radiance/fixtures/case.hpp"
+#include "radiance/fixtures/constraint.hpp"
 #include "radiance/fixtures/layout.hpp"
 
 namespace radiance {
@@ -32,6 +33,8 @@ bool operand_allows(const Call& call, Operand operand, const std::string& settin
   const Tensor* const tensor = call.input(operand);
   if (spec.present.setting == setting && contains(spec.present.values, value) != (tensor != nullptr)) return false;
   if (tensor == nullptr) return true;
+  if (const Form& first = spec.forms[0]; first.when.setting == setting && contains(first.when.values, value))
+    return tensor->rank() == std::ssize(first.axes);
   if (spec.format == setting) return has_format(call, tensor->format, value);
   if (setting != spec.name + ".layout") return true;
   const auto strides = call.capture().strides.find(spec.name);
@@ -59,7 +62,9 @@ bool allows(const Call& call, const std::string& setting, const std::string& tex
 }  // namespace
 
 std::optional<std::string> reason_unserved(const Call& call, const Narrowing& serves) {
+  if (const auto broken = broken_constraint(call.op(), serves, call.sizes())) return "it serves only " + *broken;
   Narrowing each = serves;
+  each.erase(constraints_name);
   each.merge(call.op().opt_in_defaults());
   if (const auto layouts = each.extract("layout")) {
     for (const OperandSpec& spec : call.op().operands) each.emplace(spec.name + ".layout", layouts.mapped());

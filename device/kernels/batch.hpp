@@ -86,6 +86,8 @@ struct Sequences {
     const bool has_history = has_initial_state.value_or(n, 1) != 0;
     // The count of an empty sequence may be anything.
     if (accepted > 1 && length > 0 && slots.column_bytes != 0) slot = slots(n, accepted - 1);
+    // A discarded step.
+    if (accepted == 0) slot = null_slot;
     return {begin, length, accepted, slot, has_history, slot == null_slot};
   }
 

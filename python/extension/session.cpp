@@ -54,13 +54,13 @@ class Session {
     options.rerun_command = rerun_command;
     options.isolation = isolation_;
     options.on_case = [&](const std::string& line) { in_python([&] { on_case(line); }); };
-    const Index total = run.only.empty() ? shard_size(options) : std::ssize(run.only);
+    const Index total = options.seconds ? 0 : run.only.empty() ? shard_size(options) : std::ssize(run.only);
     Index done = 0;
     Index failed = 0;
     options.on_result = [&](const Result& result) {
       failed += result.verdict.is_wrong() ? 1 : 0;
       ++done;
-      in_python([&] { progress(done, std::max(done, total), failed); });
+      in_python([&] { progress(done, total > 0 ? std::max(done, total) : 0, failed); });
     };
     Report report = run_kernels({run}, device_);
     if (!save_to.empty()) save_failures(report, {run}, save_to, device_);
@@ -94,10 +94,11 @@ void bind_session(nb::module_& module) {
   nb::class_<CaseChoice>(module, "CaseChoice")
       .def(nb::init<std::optional<Index>, std::optional<Index>, std::optional<Index>, std::optional<Index>,
                     std::optional<Index>, std::string, std::string, std::vector<std::string>, std::vector<std::string>,
-                    bool, bool>(),
+                    bool, bool, std::string, bool>(),
            "cases"_a = nb::none(), "seed"_a = nb::none(), "tp"_a = nb::none(), "tokens"_a = nb::none(),
            "failure_limit"_a = nb::none(), "model"_a = "", "shard"_a = "", "lines"_a = nb::tuple(),
-           "assignments"_a = nb::tuple(), "skips_shrinking"_a = false, "skips_far_offsets"_a = false)
+           "assignments"_a = nb::tuple(), "skips_shrinking"_a = false, "skips_far_offsets"_a = false,
+ "budget"_a = "", "is_on_gpu"_a = false)
       .def("narrowing", &CaseChoice::narrowing, "op"_a)
       .def("check_assignments", &CaseChoice::check_assignments, "ops"_a);
   const nb::call_guard<nb::gil_scoped_release> without_gil;
@@ -109,6 +110,7 @@ void bind_session(nb::module_& module) {
            "on_case"_a, "progress"_a, without_gil)
       .def("replay", &Session::replay, "paths"_a, "accept"_a, without_gil)
       .def("record", &Session::record, "case"_a, "path"_a, "meta"_a, without_gil);
+  module.def("parse_seconds", parse_seconds, "text"_a);
   module.def("set_building", set_building, "is_building"_a);
 }
 

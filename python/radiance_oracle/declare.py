@@ -69,7 +69,8 @@ def kernel(
         recipe: The only arithmetic to accept, such as "plain" or "round-products". By default any mainstream one.
         laws: The laws that it claims, such as "graph".
         far_offsets: False for a kernel that keeps 32-bit offsets on purpose.
-        **serves: The values that cases keep to: `null_slot=-1`, `pad_rows="zero"`, `channels=[64, 128]`.
+        **serves: The values that cases keep to: `null_slot=-1`, `pad_rows="zero"`, `channels=[64, 128]`. `where`
+            takes constraints on sizes: `where="key_size == value_size"`, `where=["k % 64 == 0", "m <= 16"]`.
     """
     if not isinstance(op, str):
         raise TypeError('name the op: @kernel("gated_rmsnorm")')

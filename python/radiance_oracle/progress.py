@@ -25,7 +25,7 @@ class Progress:
             return
         self._due = time.monotonic() + self._interval
         self._has_line = self._is_terminal
-        line = f"{self._label}: {done} of {total} cases, {failed} failed"
+        line = f"{self._label}: {done}{f' of {total}' if total else ''} cases, {failed} failed"
         print(f"\r{line}\033[K" if self._is_terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
 
     def close(self) -> None:

@@ -32,6 +32,7 @@ from .runner import run
 _RUN_OPTIONS = (
     "device",
     "cases",
+    "budget",
     "seed",
     "case",
     "model",
@@ -68,11 +69,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--kernel", metavar="GLOB", default="*", help="only the kernels with such a name")
     add("--list", action="store_true", help="name the kernels and stop")
     add("--device", "--backend", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
-    add("--cases", type=int, metavar="N", help="cases per kernel (default 100; 3 with --model)")
+    add("--cases", type=int, metavar="N", help="cases per kernel (default 200; with --model, its shapes and batches)")
+    add("--budget", metavar="TIME", help="keep drawing for this long, such as 90s or 10m; the kernels share it")
     add("--seed", type=int, default=0, help="selects another series of cases")
     add("--case", action="append", metavar="LINE", help="run this case line instead; several run in order")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="keep cases to this value; may be repeated")
-    add("--model", help="use the shapes and pitches of this model")
+    add("--model", help="use the shapes and pitches of a built-in model, a config.json or a model folder")
     add("--tp", type=int, help="the model's tensor-parallel size")
     add("--tokens", type=int, help="the length of the model's prefill")
     add("--recipe", default="", help="accept only this arithmetic")
@@ -252,6 +254,8 @@ def main(argv: list[str]) -> int:
         if arguments.list:
             print(*(f"{name:<40}{op}" for _, op, name in kernels), sep="\n")
             return 0
+        if arguments.budget is not None:
+            arguments.budget = _native.parse_seconds(arguments.budget) / -(-len(kernels) // arguments.jobs)
         report = Report.joined(pool.map(lambda kernel: _test(arguments, *kernel), kernels))
     except fork_server.Ended as cause:
         raise NoDevice(f"{arguments.source} ends its process when it is imported ({cause})") from None

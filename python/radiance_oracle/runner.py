@@ -52,9 +52,10 @@ def run(
     *,
     device: Device = None,
     cases: int | None = None,
+    budget: str | float | None = None,
     seed: int = 0,
     case: str | Sequence[str] | None = None,
-    model: str | None = None,
+    model: Location | None = None,
     tp: int | None = None,
     same_bits_as: Function | None = None,
     recipe: str = "",
@@ -77,10 +78,12 @@ def run(
 
     Args:
         device: "cpu", "cuda" or "cuda:N". By default the GPU, if torch has one.
-        cases: How many to generate: by default 100, or 3 with `model`.
+        cases: How many to generate: by default 200, or with `model` one for each of its shapes and batches.
+        budget: Keep drawing cases for this long: seconds, or a time such as "10m".
         seed: Selects another series of cases.
         case: Run this case line instead, or these in order and in one process.
-        model: Use the shapes and pitches of this model, on one of `tp` ranks, with a prefill of `tokens`.
+        model: Use the shapes and pitches of this model, on one of `tp` ranks, with a prefill of `tokens`. It is a
+            built-in name, a Hugging Face config.json, or the folder of one.
         same_bits_as: Compare with this kernel, bit for bit, instead of with the reference.
         recipe: As for `kernel`.
         laws: As for `kernel`.
@@ -103,6 +106,8 @@ def run(
         InputError: For an unknown op, setting or value.
         NoDevice: If `device` is absent.
     """
+    from . import memory
+
     # With a model, `tokens` is the length of the prefill, unless the op has an axis of that name.
     is_prefill = model is not None and "tokens" in settings.keys() - _native.find_op(op).settings.keys()
     choice: dict[str, Any] = {"tokens": int(str(settings.pop("tokens")))} if is_prefill else {}
@@ -113,7 +118,9 @@ def run(
         "seed": seed,
         "tp": tp,
         "failure_limit": failure_limit,
-        "model": model or "",
+        "model": os.fspath(model or ""),
+        "budget": "" if budget is None else str(budget),
+        "is_on_gpu": memory.find_device(device).type == "cuda",
         "shard": "/".join(map(str, shard)),
         "lines": [case] if isinstance(case, str) else list(case or ()),
         "assignments": [f"{name}={value}" for name, values in narrowing(op, settings).items() for value in values],

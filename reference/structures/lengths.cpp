@@ -30,7 +30,7 @@ std::pair<SequencePlan, Index> parse_sequences(std::string_view entry) {
     const char flag = *cursor++;
     sequence.padded |= flag == 'p';
     sequence.fresh |= flag == 'f';
-    is_valid = flag == 'a'   ? number(sequence.accepted, 1)
+    is_valid = flag == 'a'   ? number(sequence.accepted, 0)
                : flag == 'c' ? number(sequence.cached, 0)
                : flag == 'x' ? number(count, 1)
                              : flag == 'p' || flag == 'f';
@@ -72,7 +72,7 @@ std::string to_string(const std::vector<SequencePlan>& sequences) {
     const SequencePlan& sequence = sequences[run.begin];
     entries.push_back(fmt::format("{}{}{}{}{}{}", sequence.length, sequence.padded ? "p" : "",
                                   sequence.fresh ? "f" : "",
-                                  sequence.accepted > 1 ? fmt::format("a{}", sequence.accepted) : "",
+                                  sequence.accepted != 1 ? fmt::format("a{}", sequence.accepted) : "",
                                   sequence.cached > 0 ? fmt::format("c{}", sequence.cached) : "",
                                   run.count > 1 ? fmt::format("x{}", run.count) : ""));
   }
@@ -114,6 +114,7 @@ std::vector<std::string> simpler_lengths(const std::string& text) {
     for (const Index length : smaller_numbers(sequence.length, 1)) offer(&SequencePlan::length, length);
     for (const Index accepted : smaller_numbers(sequence.accepted, 1)) offer(&SequencePlan::accepted, accepted);
     for (const Index cached : smaller_numbers(sequence.cached, 0)) offer(&SequencePlan::cached, cached);
+    if (sequence.accepted == 0) offer(&SequencePlan::accepted, 1);
     if (sequence.padded) offer(&SequencePlan::padded, false);
     if (sequence.fresh) offer(&SequencePlan::fresh, false);
   }

@@ -29,6 +29,8 @@ class Ragged final : public Structure {
 
   std::vector<SettingSpec> settings() const override;
   std::vector<Knob> draw(Drawing& drawing) const override;
+  std::vector<Trait> traits() const override;
+  void serve(Drawing& drawing, Index load) const override;
   void keep_rows_few(Drawing& drawing) const override;
   void finish(Drawing& drawing) const override;
   void plan(const Op& op, const Settings& settings, Sizes& sizes) const override;
@@ -53,6 +55,9 @@ class Ragged final : public Structure {
   std::vector<SequencePlan> draw_sequences(Drawing& drawing) const;
   Knob count_knob(Drawing& drawing) const;
   Knob length_knob(Drawing& drawing) const;
+  Knob edges_knob(Drawing& drawing) const;
+  Trait length_trait() const;
+  Trait idle_trait() const;
 
   Condition packed_;
 };

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <set>
 
 #include "radiance/core/error.hpp"
 #include "ragged.hpp"
@@ -78,6 +79,7 @@ std::vector<SequencePlan> Ragged::draw_sequences(Drawing& drawing) const {
   }
   // One sequence is live, so that the case shows something. It comes first, where fitting the budget keeps it.
   drawn[0].padded = false;
+  drawn[0].accepted = std::max<Index>(drawn[0].accepted, 1);
   if (drawn[0].length == 0) drawn[0].length = draw_size(random, axis, axis.max);
   return drawn;
 }
@@ -91,7 +93,7 @@ Knob Ragged::count_knob(Drawing& drawing) const {
     return true;
   };
   return {.name = "count",
-          .room = [&drawing](bool) { return std::ssize(lengths_of(drawing.settings)); },
+          .room = [&drawing](bool) { return drawing.stretched == "edges" ? 1 : std::ssize(lengths_of(drawing.settings)); },
           .enlarge = [] {},
           .halve = [&drawing, halve] { change_lengths(drawing, halve); },
           .stretch = stretch,
@@ -100,6 +102,7 @@ Knob Ragged::count_knob(Drawing& drawing) const {
 
 Knob Ragged::length_knob(Drawing& drawing) const {
   const auto room = [this, &drawing](bool at_largest) {
+    if (drawing.stretched == "edges") return Index{1};
     return at_largest ? spec.longest : std::ranges::max(lengths_of(drawing.settings), {}, &SequencePlan::length).length;
   };
   const auto enlarge = [this, &drawing](std::vector<SequencePlan>& drawn) {
@@ -115,6 +118,7 @@ Knob Ragged::length_knob(Drawing& drawing) const {
     if (!holds(packed_, drawing.settings)) return false;
     change_lengths(drawing, [&](std::vector<SequencePlan>& drawn) {
       const Index longest = spec.longest_ever();
+      drawn.resize(std::min<std::size_t>(drawn.size(), 3));
       drawn[0].length = longest - drawing.random.between(0, longest / 64);
       if (allows('a', drawing.settings)) drawn[0].accepted = longest - drawing.random.between(0, 1);
     });
@@ -124,11 +128,31 @@ Knob Ragged::length_knob(Drawing& drawing) const {
           [&drawing, halve] { change_lengths(drawing, halve); }, stretch};
 }
 
+// One batch with sequences that end at each edge and just past it, where a last tile is too short to hold the history.
+Knob Ragged::edges_knob(Drawing& drawing) const {
+  const auto comb = [this, &drawing](std::vector<SequencePlan>& drawn) {
+    const bool can_be_fresh = allows('f', drawing.settings);
+    drawn.clear();
+    for (const Index edge : std::set(spec.edges.begin(), spec.edges.end())) {
+      const bool is_fresh = can_be_fresh && drawing.random.chance(0.5);
+      drawn.insert(drawn.end(), {{.length = edge, .fresh = is_fresh}, {.length = edge + 1}});
+      if (can_be_fresh)
+        drawn.insert(drawn.end(), {{.length = edge + 1, .fresh = true}, {.length = edge + 2, .fresh = !is_fresh}});
+    }
+  };
+  return {.name = "edges", .room = [](bool) { return 1; }, .enlarge = [] {}, .halve = [] {}, .stretch = [this, &drawing, comb] {
+            if (holds(packed_, drawing.settings)) change_lengths(drawing, comb);
+            return holds(packed_, drawing.settings);
+          }};
+}
+
 std::vector<Knob> Ragged::draw(Drawing& drawing) const {
   drawing.set("extra_rows", drawing.aside.pick<Index>({0, 0, 1, 3, 8}));
   if (!drawing.is_open("lengths")) return {};
   drawing.set("lengths", to_string(draw_sequences(drawing)));
-  return {count_knob(drawing), length_knob(drawing)};
+  std::vector<Knob> knobs{count_knob(drawing), length_knob(drawing)};
+  if (spec.longest >= 64 && !spec.edges.empty()) knobs.push_back(edges_knob(drawing));
+  return knobs;
 }
 
 void Ragged::keep_rows_few(Drawing& drawing) const {

@@ -18,6 +18,7 @@ std::vector<Index> used_slots(const Capture& capture, const Batch& batch, const 
   const Tensor& table = capture.inputs.at(name);
   const Index accepted = accepted_tokens(capture, batch, n);
   const Index length = batch.sequences[n].tokens.count;
+  if (accepted == 0) return {null_slot_of(capture.params)};
   if (table.rank() == 1) return {integer_at(table, {n}), integer_at(table, {n})};
   if (std::max(length, accepted) > table.shape[1]) {
     throw InputError(fmt::format("{} has {} columns, but sequence {} has {} tokens and num_accepted {}", name,
@@ -60,10 +61,23 @@ class SlotPool final : public Structure {
   bool has_fresh_slots = false;
 
   std::vector<SettingSpec> settings() const override {
-    return {{.name = "spare_slots",
+    std::vector<SettingSpec> specs{{.name = "spare_slots",
              .doc = "Slots that no sequence uses",
              .simplest = "0",
              .meaning = "passes when the pool has no unused slots"}};
+    if (!drafts) return specs;
+    const auto canonical = [](const std::string& word) {
+      if (word != "token" && word != "sequence")
+        throw InputError(fmt::format("slot_per must be token or sequence, not '{}'", word));
+      return word;
+    };
+    specs.push_back({.name = "slot_per",
+                     .doc = "Whether a sequence of several tokens has a slot for each, or one",
+                     .simplest = "token",
+                     .range = "token; sequence only if asked for",
+                     .canonical = canonical,
+                     .simpler = [](const std::string&) { return std::vector<std::string>{"token"}; }});
+    return specs;
   }
 
   std::vector<Knob> draw(Drawing& drawing) const override {
@@ -263,7 +277,7 @@ Operand declare_slots(OpBuilder& op, const PackedBatch& batch, const SlotTable& 
          .doc =
              "a slot for each token of a sequence; where that is the null slot, the state after the token is not kept",
          .owner = &pools});
-    forms.insert(forms.begin(), {{batch.sequences, *pools.drafts}, *table.by_token});
+    forms.insert(forms.begin(), {{{batch.sequences}, {"slot_per", {"sequence"}}}, {{batch.sequences, *pools.drafts}, *table.by_token}});
   }
   return op.operand(
       {.name = table.name,

@@ -37,6 +37,7 @@ class Speculative final : public Structure {
   void add_features(const Settings& settings, Features& features) const override {
     features["several tokens accepted"] =
         std::ranges::any_of(lengths_of(settings), [](const SequencePlan& s) { return s.accepted > 1; });
+    features["a discarded step"] = std::ranges::count(lengths_of(settings), 0, &SequencePlan::accepted) > 0;
   }
 
   std::vector<Probe> probes(const Settings& settings) const override {
@@ -65,11 +66,12 @@ Axis declare_speculation(OpBuilder& op, const PackedBatch& batch, const Conditio
   op->structures.push_back(structure);
   structure->speculates = speculates;
   const auto draw = [axis = batch.ragged->length_axis()](Random& random, SequencePlan& sequence) {
-    if (sequence.length > 0) sequence.accepted = draw_size(random, axis, axis.max);
+    if (sequence.length > 0) sequence.accepted = random.chance(0.08) ? 0 : draw_size(random, axis, axis.max);
   };
-  batch.ragged->marks.push_back({'a', "aN one with N accepted", speculates, draw});
+  batch.ragged->marks.push_back({'a', "aN one with N accepted, and a0 a discarded step", speculates, draw});
   op.operand({.name = "num_accepted",
-              .doc = "How many tokens of the previous step were accepted. The state is rolled back to the last of them",
+              .doc = "How many tokens of the previous step were accepted. The state is rolled back to the last of them. "
+ "0 marks a discarded step, which is treated as a padded sequence",
               .forms = {{{batch.sequences}}},
               .format = "i32",
               .strides = Strides::dense,
@@ -87,8 +89,8 @@ Index accepted_tokens(const Capture& capture, const Batch& batch, Index sequence
   // An empty sequence is skipped before its count is read.
   const Index accepted =
       counts != nullptr && batch.sequences[sequence].tokens.count > 0 ? integer_at(*counts, {sequence}) : 1;
-  if (accepted < 1)
-    throw InputError(fmt::format("num_accepted of sequence {} is {}; it must be at least 1", sequence, accepted));
+  if (accepted < 0)
+    throw InputError(fmt::format("num_accepted of sequence {} is {}; it must be at least 0", sequence, accepted));
   return accepted;
 }
 

@@ -71,8 +71,8 @@ def decode(call):
         q, k = (tensor * torch.rsqrt(tensor.square().sum(-1, keepdim=True) + 1e-6) for tensor in (q, k))
     slots = call.slot.reshape(len(call.slot), -1)
     for n, rows in spans(call):
-        source = slots[n, 0 if call.num_accepted is None else call.num_accepted[n] - 1]
-        if source == call.null_slot:
+        accepted = 1 if call.num_accepted is None else call.num_accepted[n]
+        if accepted == 0 or rows.start == rows.stop or (source := slots[n, accepted - 1]) == call.null_slot:
             continue
         state = call.state[source].to(torch.float32, copy=True)
         for slot, t in zip(slots[n], range(rows.start, rows.stop), strict=False):

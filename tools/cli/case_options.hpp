@@ -21,7 +21,7 @@ struct CaseOptions : CaseChoice {
 /// The value of --timeout, if it was given.
 std::optional<double> parse_timeout(const std::string& text);
 
-/// Shows progress. After Ctrl-C it returns the cases that were done.
+/// Shares a budget among the runs, and shows progress. After Ctrl-C it returns the cases that were done.
 Report run_interruptibly(std::vector<KernelRun> runs, Device& device);
 /// As ReportOptions::deliver. An interrupted run is printed but not written to files, where it might pass for a whole
 /// one.

@@ -28,7 +28,9 @@ void print_operands(const Op& op) {
   for (const OperandSpec& operand : op.operands) {
     std::vector<std::string> shapes;
     shapes.reserve(operand.forms.size());
-    for (const Form& form : operand.forms) shapes.push_back(to_string(op, form));
+    for (const Form& form : operand.forms) {
+      if (!contains(shapes, to_string(op, form))) shapes.push_back(to_string(op, form));
+    }
     const std::string kind =
         (operand.optional ? "optional " : "") + std::string(kinds.at(static_cast<std::size_t>(operand.direction)));
     fmt::print("| `{}` | {} | {} | {} | {} | {} |\n", operand.name, kind, join(shapes, " or "), operand.format,

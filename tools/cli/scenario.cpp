@@ -8,6 +8,7 @@
 #include "judge_flags.hpp"
 #include "kernel_options.hpp"
 #include "radiance/core/error.hpp"
+#include "radiance/reference/catalog.hpp"
 #include "radiance/golden/destination.hpp"
 #include "text_files.hpp"
 
@@ -30,6 +31,7 @@ struct ScenarioCommand {
   bool generates() const { return paths.empty() && line.empty(); }
 
   void check_usage() const {
+    if (!cases.budget.empty()) throw InputError("--budget is for run and same-bits; give scenario --cases");
     const bool chooses = cases.cases || cases.seed || steps || !cases.assignments.empty() || !cases.model.empty();
     if (!generates() && (chooses || !cases.shard.empty()))
       throw InputError(
@@ -47,10 +49,10 @@ struct ScenarioCommand {
     const std::string command = "radiance-diff scenario" + kernels.words(*backend.device) + judge.words();
     for (const Kernel& kernel : backend.kernels) {
       options.run = cases.run_of(kernel, judge.options(), command).options;
-      options.narrowing_by_op[kernel.op] = options.run.generate.narrowing;
+      options.narrowing_by_op[kernel.op] = cases.with_preset(find_op(kernel.op));
     }
     options.run.generate = defaults.run.generate;
-    if (!cases.cases && cases.model.empty()) options.run.cases = defaults.run.cases;
+    if (!cases.cases) options.run.cases = cases.model.empty() ? defaults.run.cases : 3;
     options.run.judge.detail = reports.wants_detail();
     return options;
   }

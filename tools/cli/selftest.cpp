@@ -7,6 +7,7 @@
 #include "radiance/core/error.hpp"
 #include "radiance/device/backend.hpp"
 #include "radiance/reference/catalog.hpp"
+#include "radiance/selftest/generated.hpp"
 #include "radiance/selftest/score.hpp"
 #include "report_options.hpp"
 
@@ -35,9 +36,14 @@ struct SelftestCommand {
     if (backend != "emulator" && backend != "cuda")
       throw InputError(fmt::format("selftest runs on the back ends emulator and cuda, not on '{}'", backend));
     Subjects subjects = backend == "cuda" ? selftest::gpu_subjects() : selftest::emulator_subjects();
+    for (const Subject& right : Subjects(subjects)) {
+      if (kind == "legal" || kind == "written" || right.kernel.name != right.kernel.op + "/plain" || !matches(op, right.kernel.op)) continue;
+      std::ranges::move(selftest::generated_faults(right.kernel, seed.value_or(0)), std::back_inserter(subjects));
+    }
     std::erase_if(subjects, [&](const Subject& subject) {
-      return !matches(op, subject.kernel.op) || !matches(kernel, subject.kernel.name) ||
-             !(matches(kind, kind_of(subject)) || (kind == "fault" && subject.is_fault()));
+      const bool is_of_kind = matches(kind, kind_of(subject)) ||
+                              (subject.is_fault() && (kind == "fault" || kind == (subject.is_generated ? "generated" : "written")));
+      return !matches(op, subject.kernel.op) || !matches(kernel, subject.kernel.name) || !is_of_kind;
     });
     if (subjects.empty()) throw InputError("no kernel matches; `radiance-diff selftest --list` lists them");
     return subjects;
@@ -79,11 +85,11 @@ void add_selftest(const Command& root) {
   command.option("--op", selftest->op, "Only kernels of this op; a glob will do");
   command.option("--kernel", selftest->kernel, "Only kernels whose name matches this glob");
   command.option("--kind", selftest->kind,
-                 "Only one kind of fault, such as RACE; fault for all of them; legal for the variants");
+                 "Only one kind of fault, such as RACE; fault, written or generated for many; legal for the variants");
   command.option("--backend", selftest->backend, "emulator (the default), or cuda for the faults that need a GPU");
   command.flag("--list", selftest->lists, "List the kernels, and run nothing");
   command.flag("--verbose", selftest->is_verbose, "Say what became of every kernel");
-  command.option("--cases", selftest->cases, "Cases per run (default 100, and 20 for the fixed tolerance)", 1,
+  command.option("--cases", selftest->cases, "Cases per run (default 200)", 1,
                  most_cases);
   command.option("--seed", selftest->seed, "Selects another series of cases");
   command.option("--rounds", selftest->rounds, "Run each kernel this often, every time with another seed", 1, 10'000);

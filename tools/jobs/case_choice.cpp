@@ -3,15 +3,18 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 
+#include "model_config.hpp"
 #include "radiance/core/error.hpp"
+#include "radiance/fixtures/constraint.hpp"
 #include "radiance/reference/catalog.hpp"
 
 namespace radiance {
 namespace {
 
 bool has_setting(const Op& op, const std::string& name) {
-  return name == "layout" || std::ranges::count(setting_specs(op), name, &SettingSpec::name) > 0;
+  return name == "layout" || name == constraints_name || std::ranges::count(setting_specs(op), name, &SettingSpec::name) > 0;
 }
 
 Shard parse_shard(const std::string& text) {
@@ -30,7 +33,29 @@ Index at_least_one(const char* name, std::optional<Index> number, Index fallback
   return number.value_or(fallback);
 }
 
+Model rank_of(const CaseChoice& choice) {
+  return on_one_rank(load_model(choice.model), at_least_one("tp", choice.tensor_parallel, 1));
+}
+
 }  // namespace
+
+double parse_seconds(const std::string& text) {
+  const std::size_t unit = std::string_view("smh").find(text.empty() ? ' ' : text.back());
+  const bool has_unit = unit != std::string_view::npos;
+  try {
+    const double number = parse_real(std::string_view(text).substr(0, text.size() - (has_unit ? 1 : 0)), "");
+    if (number > 0) return number * std::pow(60, has_unit ? unit : 0);
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the message below says it better.
+  }
+  throw InputError(fmt::format("a budget is a time above 0, such as 90s, 10m or 2h, not '{}'", text));
+}
+
+Narrowing CaseChoice::with_preset(const Op& op) const {
+  Narrowing asked = narrowing(op);
+  if (!model.empty()) asked.merge(preset_of(op, rank_of(*this), tokens.value_or(GenerateOptions().prefill_tokens)));
+  std::erase_if(asked, [&](const auto& setting) { return !has_setting(op, setting.first); });
+  return asked;
+}
 
 Narrowing CaseChoice::narrowing(const Op& op) const {
   Narrowing asked;
@@ -58,19 +83,26 @@ KernelRun CaseChoice::plan(const Kernel& kernel) const {
   const Op& op = find_op(kernel.op);
   KernelRun run{kernel};
   RunOptions& options = run.options;
-  options.cases = at_least_one("cases", cases, model.empty() ? options.cases : 3);
   options.seed = static_cast<std::uint64_t>(seed.value_or(0));
   options.shard = parse_shard(shard);
   options.failure_limit = at_least_one("the failure limit", failure_limit, options.failure_limit);
   options.shrink = !skips_shrinking;
   options.generate.reaches_far = !skips_far_offsets;
   options.generate.narrowing = narrowing(op);
+  if (is_on_gpu) options.generate.served_scale = gpu_served_scale;
   if (!model.empty()) {
-    const Model shapes = find_model(model, at_least_one("tp", tensor_parallel, 1));
-    Narrowing preset = preset_of(op, shapes, at_least_one("tokens", tokens, 3296));
-    std::erase_if(preset, [&](const auto& setting) { return !has_setting(op, setting.first); });
-    options.generate.narrowing.merge(preset);
+    options.generate.model = rank_of(*this);
+    options.generate.prefill_tokens = at_least_one("tokens", tokens, options.generate.prefill_tokens);
+    GenerateOptions served = options.generate;
+    served.narrowing = intersect(op, served.narrowing, kernel.serves);
+    if (const Index count = Series(op, 0, served).model_cases(); count > 0) options.cases = count;
   }
+  if (!budget.empty()) {
+    if (!lines.empty()) throw InputError("a budget is for generated cases, so it does not go with a case line");
+    options.seconds = parse_seconds(budget);
+    options.cases = Index{1} << 40;
+  }
+  options.cases = at_least_one("cases", cases, options.cases);
   for (const std::string& line : lines) run.only.push_back(parse_case(op, line));
   return run;
 }

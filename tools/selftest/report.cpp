@@ -11,6 +11,9 @@ namespace {
 struct Totals {
   Index faults = 0;
   Index caught = 0;
+  Index blind_spots = 0;
+  Index fault_runs = 0;
+  Index catches = 0;
   Index most_cases = 0;  ///< That a fault took to catch.
   Index controls = 0;
   Index false_alarms = 0;
@@ -23,6 +26,9 @@ struct Totals {
     const Index fails_tolerance = outcome.fails_tolerance.value_or(false) ? 1 : 0;
     if (outcome.kind) {
       ++faults;
+      blind_spots += outcome.is_blind_spot ? 1 : 0;
+      fault_runs += outcome.runs;
+      catches += outcome.catches;
       caught += outcome.is_caught() ? 1 : 0;
       if (outcome.is_caught()) most_cases = std::max(most_cases, outcome.longest_run);
       caught_by_tolerance += fails_tolerance;
@@ -38,13 +44,14 @@ struct Totals {
 using Groups = std::map<std::string_view, Totals>;
 
 struct Summary {
-  Totals all;
+  Totals all, pairs;
   Groups kinds, incidents, ops;
   bool has_tolerance = false;
 
   explicit Summary(const Score& score) {
     for (const Outcome& outcome : score.outcomes) {
       all.add(outcome);
+      if (outcome.is_pair()) pairs.add(outcome);
       ops[outcome.op].add(outcome);
       if (outcome.kind) kinds[name(*outcome.kind)].add(outcome);
       if (outcome.incident) incidents[name(*outcome.incident)].add(outcome);
@@ -59,8 +66,12 @@ std::string verdict_on(const Outcome& outcome) {
     return fmt::format("caught by case {} ({}{}{})", outcome.longest_run, finding.kind,
                        finding.operand.empty() ? "" : " ", finding.operand);
   }
-  if (outcome.kind)
-    return fmt::format("MISSED in {} of {} runs", outcome.runs - std::ssize(outcome.failures), outcome.runs);
+  if (outcome.kind) {
+    const Index accidents = std::ssize(outcome.failures) - outcome.catches;
+    return fmt::format("MISSED in {} of {} runs{}{}", outcome.runs - outcome.catches, outcome.runs,
+                       accidents > 0 ? fmt::format("; {} failed, but not with {}", accidents, outcome.expected) : "",
+                       outcome.is_blind_spot ? " (a known blind spot)" : "");
+  }
   if (outcome.is_false_alarm())
     return fmt::format("FALSE ALARM in {} of {} runs", std::ssize(outcome.failures), outcome.runs);
   return fmt::format("{} {} of {} cases", outcome.passed > 0 ? "passed" : "NOTHING SHOWN: passed", outcome.passed,
@@ -94,8 +105,8 @@ std::string to_text(const Score& score, bool lists_all) {
   text += table("Op", summary.ops, summary.has_tolerance, true);
   std::string lines;
   for (const Outcome& outcome : score.outcomes) {
-    if (outcome.is_as_expected() && !lists_all) continue;
-    lines += fmt::format("{:<10}{:<58}{}\n", kind_of(outcome), outcome.name, verdict_on(outcome));
+    if (outcome.is_as_expected() && !outcome.is_blind_spot && !lists_all) continue;
+    lines += fmt::format("{:<10}{:<57} {}\n", kind_of(outcome), outcome.name, verdict_on(outcome));
     for (const Result& failure : outcome.failures) {
       if (!outcome.kind) lines += to_text(failure);
     }
@@ -104,6 +115,13 @@ std::string to_text(const Score& score, bool lists_all) {
   text += fmt::format(
       "Caught {} of {} planted faults. {} false alarms on {} legal variants, in {} cases, {} of them inconclusive.\n",
       all.caught, all.faults, all.false_alarms, all.controls, all.control_cases, all.inconclusive);
+  const auto rate = [](const Totals& totals) {
+    return fmt::format("{} of {} runs ({:.1f}%)", totals.catches, totals.fault_runs,
+                       100 * static_cast<double>(totals.catches) / static_cast<double>(totals.fault_runs));
+  };
+  if (all.fault_runs > all.faults) text += fmt::format("Over all seeds, faults were caught in {}.\n", rate(all));
+  if (summary.pairs.faults > 0)
+    text += fmt::format("Generated faults that need two conditions were caught in {}.\n", rate(summary.pairs));
   if (summary.has_tolerance) {
     text += fmt::format(
         "Dense normal inputs with rtol = atol = 1e-2 catch {} of the faults, and fail {} of the variants.\n",
@@ -118,6 +136,9 @@ std::string to_json(const Score& score) {
   const auto counts = [&](const Totals& totals) {
     Json json{{"faults", totals.faults},
               {"caught", totals.caught},
+              {"blind_spots", totals.blind_spots},
+              {"fault_runs", totals.fault_runs},
+              {"catches", totals.catches},
               {"controls", totals.controls},
               {"false_alarms", totals.false_alarms},
               {"control_cases", totals.control_cases},
@@ -143,6 +164,7 @@ std::string to_json(const Score& score) {
                                                     {"as_expected", outcome.is_as_expected()},
                                                     {"verdict", verdict_on(outcome)},
                                                     {"cases", outcome.cases}});
+    if (outcome.kind) entry["expected"] = outcome.expected;
     if (outcome.incident) entry["incident"] = name(*outcome.incident);
     if (!outcome.failures.empty()) entry["failing_case"] = outcome.failures.front().subject;
     if (outcome.fails_tolerance) entry["fails_fixed_tolerance"] = *outcome.fails_tolerance;
@@ -156,8 +178,11 @@ Report to_report(const Score& score) {
     Result& result = report.results.emplace_back(
         Result{outcome.op, outcome.name, !outcome.failures.empty() ? outcome.failures.front().subject : outcome.name});
     if (outcome.is_false_alarm()) result.verdict = outcome.failures.front().verdict;
-    if (outcome.is_as_expected()) result.verdict.notes.push_back(verdict_on(outcome));
-    if (!outcome.is_as_expected()) result.verdict.add({.kind = "selftest", .summary = verdict_on(outcome)});
+    if (outcome.is_as_expected() || (outcome.is_pair() && score.ok())) {
+      result.verdict.notes.push_back(verdict_on(outcome));
+    } else {
+      result.verdict.add({.kind = "selftest", .summary = verdict_on(outcome)});
+    }
   }
   return report;
 }

@@ -32,11 +32,11 @@ void launch_gating(const Launch& call) {
 }
 
 // 16 lanes take a row. Its first 128 channels stay in registers, and any others are read twice. Both paths add in the
-// same order. Without a gate this is l2norm.
-template <class T>
+// same order. Without a gate this is l2norm. A row that one lane can hold gets no more.
+template <class T, int Lanes = 16>
 struct Norm {
   static constexpr int threads = 256;
-  static constexpr int lanes = 16;
+  static constexpr int lanes = Lanes;
   static constexpr int width = 8;
   static constexpr int block_rows = threads / lanes;
   using Values = Pack<T, width>;
@@ -97,10 +97,10 @@ void launch_norm(const Launch& call) {
   const Format format = call["x"].format;
   bool is_typed = true;
   for (const auto& [name, tensor] : call.operands) is_typed &= holds_packs(&tensor, format, Norm<Any>::width);
-  with_element_type(format, is_typed, [&]<class T>(T) {
+  const int channels = extent(call, "x", 1);
+  const auto launch_as = [&]<class Chosen>() {
     const Tensor* gate = call.find("z");
-    const int channels = extent(call, "x", 1);
-    const Norm<T> norm{View(call["x"]),
+    const Chosen norm{View(call["x"]),
                        View(gate),
                        View(call.find("weight")),
                        View(call["out"]),
@@ -109,8 +109,10 @@ void launch_norm(const Launch& call) {
                        gate != nullptr ? 1 / static_cast<float>(channels) : 1,
                        static_cast<float>(call.real("eps")),
                        gate != nullptr && call.word("activation") == "silu"};
-    launch(call.stream, {blocks_for(norm.rows, Norm<T>::block_rows)}, norm);
-  });
+    launch(call.stream, {blocks_for(norm.rows, Chosen::block_rows)}, norm);
+  };
+  if (channels <= Norm<Any>::width) return launch_as.template operator()<Norm<Any, 1>>();
+  with_element_type(format, is_typed, [&]<class T>(T) { launch_as.template operator()<Norm<T>>(); });
 }
 
 }  // namespace

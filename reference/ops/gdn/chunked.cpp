@@ -10,9 +10,10 @@ Chunked::Chunked(OpBuilder& builder, bool with_values, bool with_f32)
   gdn_fills::declare_decay(op);
   gdn_fills::declare_keys(op);
   declare_prefill_preset(op);
-  op->work = [tokens = batch.tokens, heads = heads, with_values](const Sizes& s) {
-    return s[tokens] * s[heads.value_heads] * s[heads.key_size] * (with_values ? s[heads.value_size] : chunk_tokens) /
-           16;
+  // However short a sequence is, each of its heads takes a whole tile.
+  op->work = [batch = batch, heads = heads, with_values](const Sizes& s) {
+    const Index per_token = s[heads.key_size] * (with_values ? s[heads.value_size] : chunk_tokens) / 16 + 64;
+    return s[heads.value_heads] * (s[batch.tokens] * per_token + s[batch.sequences] * 6000);
   };
 }
 

@@ -56,7 +56,7 @@ Decode Decode::declare(OpBuilder& op, const StatefulBatch& batch, const Heads& h
   Decode decode{.heads = heads, .gates = Gates::declare(op, batch.tokens, heads.value_heads), .slot = batch.slot};
   decode.state =
       declare_pool(op, "state", "One matrix per value head, keys fastest", batch.slot,
-                   {heads.value_heads, heads.value_size, heads.key_size}, "state_dtype", fills::moderate(0.25));
+                   {heads.value_heads, heads.value_size, heads.key_size}, "state_dtype", fills::wide_state(0.25));
   decode.out = op.output("out", "What each query reads", {batch.tokens, heads.value_heads, heads.value_size}, "dtype");
   decode.scale = declare_scale(op, heads.key_size);
   decode.l2norm = op.param({.name = "l2norm",
@@ -66,8 +66,9 @@ Decode Decode::declare(OpBuilder& op, const StatefulBatch& batch, const Heads& h
   decode.eps = declare_fused_eps(op);
   op.step({"narrow-qk", "the normalised q and k are rounded to the output's format"});
   op.step({"narrow-state", "the state passes through 16 bits after every token"});
+  // A small head takes as long as one that fills a block.
   op->work = [=](const Sizes& s) {
-    return s[batch.tokens] * s[heads.value_heads] * s[heads.value_size] * s[heads.key_size];
+    return s[batch.tokens] * s[heads.value_heads] * std::max<Index>(s[heads.value_size] * s[heads.key_size], 2048);
   };
   return decode;
 }
@@ -121,6 +122,7 @@ Op gdn_decode() {
   const Operand k = op.input("k", "Keys", {batch.tokens, heads.key_heads, heads.key_size}, "dtype", gdn_fills::key);
   const Operand v =
       op.input("v", "Values", {batch.tokens, heads.value_heads, heads.value_size}, "dtype", gdn_fills::value);
+  op[q].strides = op[k].strides = op[v].strides = Strides::any;
   const Decode decode = Decode::declare(op, batch, heads);
   op->recipes = {"plain", "narrow-beta"};
   op->preset = [declared = op.declared()](const Model& model, Index) {

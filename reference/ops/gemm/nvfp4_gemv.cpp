@@ -75,7 +75,7 @@ Op nvfp4_gemv() {
                "a blocked scale (i, j) is at 512 * (i / 128 * ceil(blocks / 4) + j / 4) + 16 * (i % 32) + 4 * (i % 128 "
                "/ 32) + j % 4");
   const Axis batches = op.axis({.name = "batches", .item = "batch", .doc = "L", .max = 4});
-  const Axis m = op.axis({.name = "m", .item = "row", .doc = "rows of a", .max = 8200, .edges = {8, 32, 128, 256}});
+  const Axis m = op.axis({.name = "m", .item = "row", .doc = "rows of a", .max = 262144, .edges = {8, 32, 128, 256}});
   const Axis k = op.axis({.name = "k",
                           .doc = "codes in a row",
                           .min = 16,
@@ -105,8 +105,8 @@ Op nvfp4_gemv() {
   op->propagates_nan = true;
   op->preset = [](const Model& model, Index) {
     return Narrowing{{"batches", {"1"}},
-                     {"m", {std::to_string(model.at("qkvz_width"))}},
-                     {"k", {std::to_string(model.at("hidden"))}}};
+                     {"m", {std::to_string(model.at("out_features"))}},
+                     {"k", {std::to_string(model.at("in_features"))}}};
   };
   return op.reference([=](Frame& frame) {
     constexpr Index tile = 16;

@@ -8,13 +8,14 @@ Op skinny_gemm() {
   // vLLM's own kernel serves up to 5 rows, and one matrix instruction takes 16.
   const Axis m = op.axis({.name = "m", .item = "token", .doc = "tokens", .max = 520, .edges = {5, 6, 16, 17, 32, 64}});
   const Axis n =
-      op.axis({.name = "n", .item = "feature", .doc = "output features", .max = 8200, .edges = {16, 48, 96, 256}});
+      op.axis({.name = "n", .item = "feature", .doc = "output features", .max = 262144, .edges = {16, 48, 96, 256}});
   const Axis k = op.axis({.name = "k",
                           .item = "input",
                           .doc = "input features",
                           .max = 40000,
                           .edges = {16, 256, 2048, 5120, 16384, 32768}});
   const Operand x = op.input("x", "The tokens", {m, k}, "dtype", fills::activation());
+  op[x].strides = Strides::any;
   const Operand weight = op.input("weight", "One row per output feature", {n, k}, "dtype", fills::weight(0.05));
   const Operand bias = op.optional(op.input("bias", "Added in f32", {n}, "dtype", fills::weight()));
   const Operand out = op.output("out", "The products", {m, n}, "dtype");
@@ -25,8 +26,9 @@ Op skinny_gemm() {
   op->recipes = {"plain", "narrow-before-bias"};
   op->propagates_nan = true;
   op->work = [=](const Sizes& s) { return s[m] * s[n] * s[k] / 16; };
-  op->preset = [](const Model& model, Index) {
-    return pinned({{"m", 12}, {"n", 2 * model.at("value_heads")}, {"k", model.at("hidden")}}, {{"bias", "no"}});
+  op->preset = [](const Model& model, Index tokens) {
+    return pinned({{"m", std::min<Index>(tokens, 256)}, {"n", model.at("out_features")}, {"k", model.at("in_features")}},
+                  {{"bias", "no"}});
   };
   return op.reference(equations([=](Equations& e, const Frame& f) {
     const Expression sums = product(e[x], transpose(e[weight]), summation(f), f.format(x));

@@ -19,7 +19,7 @@ Rows declare_rows(OpBuilder& op, bool per_value_head) {
   return {op.axis({.name = "rows",
                    .item = "row",
                    .doc = "tokens times heads",
-                   .max = 70000,
+                   .max = (1 << 23) + (1 << 18),
                    .edges = {4, 16, 32, 128, 1024, 65536}}),
           op.axis({.name = "channels",
                    .item = "channel",
@@ -60,6 +60,7 @@ Op l2norm() {
   OpBuilder op("l2norm", "Scales each row to unit length.", "out = x / sqrt(sum(x * x) + eps)");
   const Rows axes = declare_rows(op, false);
   const Operand x = op.input("x", "Queries or keys", {axes.rows, axes.channels}, "dtype", fills::activation());
+  op[x].strides = Strides::any;
   const Operand out = op.output("out", "The scaled rows", {axes.rows, axes.channels}, "dtype");
   const Param eps = declare_eps(op);
   return op.reference(equations([=](Equations& e, const Frame& f) {
@@ -73,6 +74,7 @@ Op gated_rmsnorm() {
   const Rows axes = declare_rows(op, true);
   const Operand x = op.input("x", "The delta rule's output", {axes.rows, axes.channels}, "dtype", fills::activation());
   const Operand z = op.input("z", "The gate", {axes.rows, axes.channels}, "dtype", fills::moderate(2));
+  op[x].strides = op[z].strides = Strides::any;
   const Operand weight =
       op.input("weight", "Used as it is, not as 1 + weight", {axes.channels}, "dtype", fills::weight());
   const Operand out = op.output("out", "The gated rows", {axes.rows, axes.channels}, "dtype");

@@ -3,12 +3,14 @@
 #include "radiance/check/execute.hpp"
 #include "radiance/check/report.hpp"
 #include "radiance/check/workers.hpp"
-#include "radiance/fixtures/generate.hpp"
+#include "radiance/fixtures/series.hpp"
 
 namespace radiance {
 
 struct RunOptions {
-  Index cases = 100;
+  Index cases = default_cases;
+  /// If set, no case is started after this long. Kernels that are run together each have their own.
+  std::optional<double> seconds;
   std::uint64_t seed = 0;
   Shard shard;
   GenerateOptions generate;

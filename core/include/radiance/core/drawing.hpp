@@ -47,6 +47,26 @@ struct Knob {
   bool has_own_turn = false;      ///< Else it takes turns with the others at being stretched.
 };
 
+/// When a trait is drawn: before the structures draw, after that, or once the sizes are settled.
+enum class Stage : std::uint8_t { settings, structures, layouts };
+
+/// One way in which cases differ, such as a format or the size of an axis. A series meets every pair of classes.
+struct Trait {
+  struct Class {
+    std::string name;  ///< As a report lists it: "x unaligned".
+    Condition needs;
+    std::function<bool(const Settings&, const Sizes&)> includes;
+    /// The sizes are known only at the stage `layouts`.
+    std::function<void(Drawing&, const Sizes&)> draw;
+    bool is_awkward = false;  ///< It takes a tuned kernel off its fast path.
+  };
+
+  std::string setting;  ///< The one that it draws.
+  Stage stage = Stage::structures;
+  std::string knob;            ///< The one that would take a case out of its class, if any.
+  std::vector<Class> classes;  ///< A case is in the first that includes it, if any does.
+};
+
 /// A change to a failing case, and what it means if the case then passes.
 struct Probe {
   std::string setting;

@@ -19,6 +19,10 @@ class Structure {
   virtual std::vector<SettingSpec> settings() const { return {}; }
   /// Draws its settings, and gives the sizes among them that the generator may turn.
   virtual std::vector<Knob> draw(Drawing& /*drawing*/) const { return {}; }
+  /// The classes of its settings.
+  virtual std::vector<Trait> traits() const { return {}; }
+  /// After `draw`: makes its settings those of a server with this many requests in flight.
+  virtual void serve(Drawing& /*drawing*/, Index /*load*/) const {}
   /// Leaves operands enough rows for a huge pitch to reach far, and few enough to be cheap.
   virtual void keep_rows_few(Drawing& /*drawing*/) const {}
   /// Runs once the sizes are settled.

@@ -6,7 +6,7 @@ namespace radiance::fills {
 
 /// The kinds of values that every op is tried on, from the setting `values`.
 enum class Regime : std::uint8_t {
-  ordinary,  ///< As a model gives them.
+  ordinary,  ///< As a model gives them. Also values=large, which only scales activations up.
   exact,     ///< Small integers times powers of two, so that no sum rounds.
   hostile,   ///< Outliers, cancellation, one sign, zeros, and the ends of the format's range.
 };
@@ -18,6 +18,8 @@ Fill activation(double scale = 1);
 Fill weight(double scale = 1);
 /// As `activation`, but hostile values stay within 2^6 of `scale`, for operands that feed a recurrence.
 Fill moderate(double scale = 1);
+/// As `moderate`, for a state that kernels keep in f32. With values=large, what is read from it passes 65504.
+Fill wide_state(double scale = 1);
 /// For an operand that may have a format of one byte: there the values of `fill` become codes, and saturate.
 Fill coded(Fill fill);
 /// Between two numbers, both included, and whole if the format is an integer one. Hostile values favour the ends.

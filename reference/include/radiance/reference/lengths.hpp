@@ -12,7 +12,7 @@ struct SequencePlan {
   Index length = 1;
   bool padded = false;
   bool fresh = false;
-  Index accepted = 1;
+  Index accepted = 1;  ///< 0 marks a discarded step. It has slots and rows of its own, as a live sequence has.
   Index cached = 0;
 
   bool live() const { return !padded && length > 0; }

@@ -63,7 +63,7 @@ typedef struct radiance_kernel {
   int (*launch)(const radiance_call* call);
   /* Stores the bytes of scratch that the call needs. It must not touch the buffers' data. */
   int (*scratch_bytes)(const radiance_call* call, int64_t* bytes);
-  const char* serves; /* What cases keep to: "dtype=bf16 dtype=f16 layout=dense null_slot=-1". */
+  const char* serves; /* What cases keep to: "dtype=bf16 dtype=f16 null_slot=-1 where=k%64==0". */
   const char* recipe; /* The only arithmetic to accept: "round-products". By default, any that is mainstream. */
   const char* laws;   /* The laws that the kernel claims, separated by spaces. */
   void* user;

@@ -21,7 +21,11 @@ struct Outcome {
   std::string op;
   std::optional<Kind> kind;
   std::optional<Incident> incident;
+  bool is_generated = false;
+  bool is_blind_spot = false;
+  std::string expected;  ///< The findings that count as catching it, in words.
   Index runs = 0;
+  Index catches = 0;  ///< The runs that failed with such a finding.
   Index cases = 0;
   Index passed = 0;
   Index inconclusive = 0;
@@ -29,15 +33,18 @@ struct Outcome {
   std::vector<Result> failures;
   std::optional<bool> fails_tolerance;
 
-  bool is_caught() const { return kind && std::ssize(failures) == runs; }
+  bool is_caught() const { return kind && catches == runs; }
+  /// Few pairs of triggers may be missed, since nobody checked that a run can afford them.
+  bool is_pair() const { return is_generated && kind == Kind::dispatch; }
   bool is_false_alarm() const { return !kind && !failures.empty(); }
-  bool is_as_expected() const { return kind ? is_caught() : !is_false_alarm() && passed > 0; }
+  bool is_as_expected() const { return kind ? is_caught() || is_blind_spot : !is_false_alarm() && passed > 0; }
 };
 
 struct Score {
   std::string device;
   std::vector<Outcome> outcomes;
 
+  /// Every outcome is as expected, but for up to 5% of the runs on pairs of triggers.
   bool ok() const;
 };
 

@@ -28,6 +28,7 @@ enum class Kind : std::uint8_t {
   stream,
   align,
   wave,
+  dispatch,
   rounding,
   zero,
   format,
@@ -38,7 +39,7 @@ enum class Kind : std::uint8_t {
 };
 inline constexpr auto kind_names = std::to_array<std::string_view>(
     {"PRECISION", "STRIDE",  "TAIL",   "RACE",   "RANGE",  "OFFSET32", "SLOT",   "PADROW", "SHORT",
-     "CONTRACT",  "NANMASK", "SCALE",  "UNINIT", "ABI",    "REPLAY",   "STREAM", "ALIGN",  "WAVE",
+     "CONTRACT",  "NANMASK", "SCALE",  "UNINIT", "ABI",    "REPLAY",   "STREAM", "ALIGN",  "WAVE", "DISPATCH",
      "ROUNDING",  "ZERO",    "FORMAT", "SPLIT",  "LAYOUT", "MASK",     "SELECT"});
 
 /// Failures of a gfx1201 serving stack, each of which some fault re-enacts.
@@ -63,6 +64,8 @@ struct Subject {
   std::optional<Kind> kind;  ///< None for a legal variant.
   std::optional<Incident> incident;
   bool in_schedules = false;  ///< It is given serving schedules, as by `scenario`, in place of single calls.
+  bool is_generated = false;
+  bool is_blind_spot = false;  ///< A fault that is known to be missed.
 
   bool is_fault() const { return kind.has_value(); }
 };
