@@ -71,4 +71,4 @@ def rows(program: Path, _only: str) -> Iterator[Row]:
             yield Row(name, shapes, "; ".join(duration(median_seconds(timed[name], 3)) for timed in by_size))
     for name, workers in {"`ro.run`": None, "`ro.run`, `workers=0`": 0}.items():
         seconds = median_seconds(partial(ro.assert_correct, OP, norm, workers=workers), 3)
-        yield Row(name, "100 generated cases", duration(seconds))
+        yield Row(name, "200 generated cases", duration(seconds))

@@ -111,7 +111,7 @@ Knob Ragged::length_knob(Drawing& drawing) const {
   };
   const auto halve = [this, &drawing](std::vector<SequencePlan>& drawn) {
     Index& longest = std::ranges::max_element(drawn, {}, &SequencePlan::length)->length;
-    longest = draw_size(drawing.random, length_axis(), longest / 2);
+    longest = drawing.stretched == "lengths" ? longest / 2 : draw_size(drawing.random, length_axis(), longest / 2);
   };
   const auto stretch = [this, &drawing] {
     if (const Mark* accepted = find_mark('a')) drawing.set(accepted->when.setting, accepted->when.values.front());
