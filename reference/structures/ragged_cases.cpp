@@ -164,6 +164,9 @@ void Ragged::keep_rows_few(Drawing& drawing) const {
 }
 
 void Ragged::finish(Drawing& drawing) const {
+  // Within a chunk a token meets only those before it, so single tokens would show little.
+  if (spec.chunk > 0 && holds(packed_, drawing.settings))
+    change_lengths(drawing, [](std::vector<SequencePlan>& drawn) { drawn[0].length += drawn[0].length == 1 ? 1 : 0; });
   if (drawing.stretched != "count")
     change_lengths(drawing, [&](std::vector<SequencePlan>& drawn) { drawing.random.shuffle(drawn); });
 }

@@ -77,7 +77,6 @@ Trait Ragged::length_trait() const {
         "longest sequence " + words, least > 1 ? packed_ : Condition(),
         [=](const Sequences& all) { return includes(longest_of(all)); }, make));
   };
-  // Within a chunk a token meets only those before it, so single tokens would show little.
   if (spec.chunk == 0) add("of 1 token", 1, 1);
   add("of 2 to 6 tokens", 2, 6);
   add("of 7 to 63 tokens", 7, 63);

@@ -20,7 +20,6 @@ std::string expected_of(const Subject& subject) {
   switch (*subject.kind) {
     case Kind::precision:
     case Kind::range:
-    case Kind::nanmask:
     case Kind::dispatch:
     case Kind::rounding:
     case Kind::zero:

@@ -107,7 +107,7 @@ Op gdn_solve_tril() {
   const Operand out = op.output("out", "Ones on the diagonal, zeros above", {batch.tokens, heads, places}, "dtype");
   op.step({"blocked", "diagonal blocks of 16 are inverted, and the rest follows from block products"});
   op->recipes = {"plain", "blocked"};
-  op->work = [=](const Sizes& s) { return 16 * s[batch.tokens] * s[heads] * chunk_tokens; };
+  op->work = [=](const Sizes& s) { return (8 * s[batch.tokens] + 64 * s[batch.sequences]) * s[heads] * chunk_tokens; };
   declare_prefill_preset(op);
   return op.reference([=](Frame& frame) {
     for_chunks(frame, heads, [&](Frame& f, const Stretch& chunk, Index head) {

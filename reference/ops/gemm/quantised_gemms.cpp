@@ -39,8 +39,8 @@ struct Gemm {
     op.step({"narrow-before-bias", "the product is rounded to the output's format before the bias is added",
              [bias = bias](const Call& call) { return call.input(bias) != nullptr; }});
     op->work = [*this](const Sizes& s) { return s[m] * s[n] * s[k] / 16; };
-    op->preset = [](const Model& model, Index) {
-      return pinned({{"m", 12}, {"n", model.at("out_features")}, {"k", model.at("in_features")}}, {{"bias", "no"}});
+    op->preset = [](const Model& model, Index tokens) {
+      return pinned({{"m", std::min<Index>(tokens, 256)}, {"n", model.at("out_features")}, {"k", model.at("in_features")}}, {{"bias", "no"}});
     };
   }
 

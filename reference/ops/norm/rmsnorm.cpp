@@ -68,7 +68,7 @@ Expression RmsNorm::operator()(Equations& e, Expression rows, Operand weight, Fo
 Op rmsnorm() {
   OpBuilder op("rmsnorm", "RMS norm, after an optional residual sum.", "");
   const Normalized normalized = declare_normalized(op);
-  op->propagates_nan = true;
+  // It does not propagate NaN: where a residual overflows, the rest of its row is rightly 0.
   return with_output(op, normalized.rows);
 }
 

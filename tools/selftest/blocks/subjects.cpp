@@ -37,7 +37,10 @@ struct Maker {
 
 // The emulator models these, and the GPU shows whether the mechanism works on hardware too.
 Subjects for_both(const Maker& maker) {
-  return {{maker.norm("block-reduction", none)},
+  // The emulator would take minutes over a block for each of millions of rows.
+  Kernel block_reduction = maker.norm("block-reduction", none);
+  block_reduction.serves["where"] = {"rows<=8192"};
+  return {{block_reduction},
           {maker.norm("no-barrier-before-reading", no_barrier_before_reading), race},
           {maker.norm("assumes-waves-of-64", assumes_waves_of_64), wave},
           {maker.norm("reads-past-the-row", reads_past_the_row), tail},

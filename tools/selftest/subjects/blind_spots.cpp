@@ -4,10 +4,6 @@
 namespace radiance::selftest {
 namespace {
 
-void round_all_but_the_last(Matrix& state, const Task& task) {
-  if (task.tokens.end() < task.sequence.tokens.end()) to_bf16(state, task);
-}
-
 // The gate and up projection of a 27B model on one rank, which only `--model` can afford.
 void lose_a_column_of_one_weight(Launch& launch) {
   if (launch["weight"].shape != Shape{34816, 5120}) return;
@@ -18,11 +14,8 @@ void lose_a_column_of_one_weight(Launch& launch) {
 }  // namespace
 
 void add_blind_spots(Subjects& subjects) {
-  // Both are smaller than the noise of a right 16-bit pipeline.
-  const Table prefill(subjects, "gdn_prefill");
-  prefill.fault(Kind::precision, "state-in-bf16-between-chunks", narrowing_pipeline({.chunk_state = round_all_but_the_last}))
-      .is_blind_spot = true;
-  prefill.fault(Kind::precision, "mixing-through-16-bits", narrowing_pipeline({.mixing = to_dtype})).is_blind_spot = true;
+  // It is smaller than the noise of a right 16-bit pipeline.
+  Table(subjects, "gdn_prefill").fault(Kind::precision, "mixing-through-16-bits", narrowing_pipeline({.mixing = to_dtype})).is_blind_spot = true;
   Table(subjects, "skinny_gemm")
       .fault(Kind::dispatch, "one-large-shape-of-a-table", {.launcher = lose_a_column_of_one_weight})
       .is_blind_spot = true;
