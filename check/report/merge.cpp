@@ -81,8 +81,8 @@ Report merge(std::vector<ShardReport> shards) {
     // A pair is missing only if every shard that ran the kernel lists it.
     std::erase_if(counts, [&, &name = kernel](const auto& count) {
       return count.first.starts_with(pair_prefix) && std::ranges::any_of(shards, [&](const ShardReport& shard) {
-        return shard.report.coverage.contains(name) && !shard.report.coverage.at(name).contains(count.first);
-      });
+               return shard.report.coverage.contains(name) && !shard.report.coverage.at(name).contains(count.first);
+             });
     });
     if (shards.size() > 1) abridge_missing_pairs(counts);
   }

@@ -99,6 +99,9 @@ DeviceBuffers::DeviceBuffers(const LaidOut& laid_out, Device& device)
       launch_{.params = laid_out.fixture.call.capture().params, .stream = device.stream()} {
   const Call& call = laid_out.fixture.call;
   if (call.op().work) work_ = static_cast<double>(call.op().work(call.sizes()));
+  // However short a row is, a kernel may give it a whole block.
+  for (const auto& [name, output] : call.capture().outputs)
+    work_ += output.rank() > 1 ? 256 * static_cast<double>(output.shape[0]) : 0;
   // However short it is, a sequence may take whole blocks of threads.
   work_ += 4096 * static_cast<double>(call.batch().sequences.size());
   for (const Buffer& buffer : laid_out.buffers) {

@@ -97,8 +97,8 @@ void bind_session(nb::module_& module) {
                     bool, bool, std::string, bool>(),
            "cases"_a = nb::none(), "seed"_a = nb::none(), "tp"_a = nb::none(), "tokens"_a = nb::none(),
            "failure_limit"_a = nb::none(), "model"_a = "", "shard"_a = "", "lines"_a = nb::tuple(),
-           "assignments"_a = nb::tuple(), "skips_shrinking"_a = false, "skips_far_offsets"_a = false,
- "budget"_a = "", "is_on_gpu"_a = false)
+           "assignments"_a = nb::tuple(), "skips_shrinking"_a = false, "skips_far_offsets"_a = false, "budget"_a = "",
+           "is_on_gpu"_a = false)
       .def("narrowing", &CaseChoice::narrowing, "op"_a)
       .def("check_assignments", &CaseChoice::check_assignments, "ops"_a);
   const nb::call_guard<nb::gil_scoped_release> without_gil;

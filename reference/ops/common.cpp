@@ -8,7 +8,8 @@ void declare_dtype(OpBuilder& op, bool with_f32) {
 }
 
 StatefulBatch declare_prefill_batch(OpBuilder& op, Index chunk) {
-  StatefulBatch batch{declare_ragged(op, {.longest = 4200, .edges = {2, 4, 8, 16, 32, 64, 128, 256, 512, 1024}, .chunk = chunk, .extreme = 33400})};
+  StatefulBatch batch{declare_ragged(
+      op, {.longest = 4200, .edges = {2, 4, 8, 16, 32, 64, 128, 256, 512, 1024}, .chunk = chunk, .extreme = 33400})};
   batch.slot = declare_slots(op, batch);
   declare_fresh_slots(op, batch);
   batch.window = op.constant("window", "token", 1);

@@ -92,12 +92,13 @@ Knob Ragged::count_knob(Drawing& drawing) const {
     drawing.set("lengths", to_string(crowd_of(lengths_of(drawing.settings), about - drawing.random.between(0, 2))));
     return true;
   };
-  return {.name = "count",
-          .room = [&drawing](bool) { return drawing.stretched == "edges" ? 1 : std::ssize(lengths_of(drawing.settings)); },
-          .enlarge = [] {},
-          .halve = [&drawing, halve] { change_lengths(drawing, halve); },
-          .stretch = stretch,
-          .has_own_turn = true};
+  return {
+      .name = "count",
+      .room = [&drawing](bool) { return drawing.stretched == "edges" ? 1 : std::ssize(lengths_of(drawing.settings)); },
+      .enlarge = [] {},
+      .halve = [&drawing, halve] { change_lengths(drawing, halve); },
+      .stretch = stretch,
+      .has_own_turn = true};
 }
 
 Knob Ragged::length_knob(Drawing& drawing) const {
@@ -140,10 +141,15 @@ Knob Ragged::edges_knob(Drawing& drawing) const {
         drawn.insert(drawn.end(), {{.length = edge + 1, .fresh = true}, {.length = edge + 2, .fresh = !is_fresh}});
     }
   };
-  return {.name = "edges", .room = [](bool) { return 1; }, .enlarge = [] {}, .halve = [] {}, .stretch = [this, &drawing, comb] {
-            if (holds(packed_, drawing.settings)) change_lengths(drawing, comb);
-            return holds(packed_, drawing.settings);
-          }};
+  return {.name = "edges",
+          .room = [](bool) { return 1; },
+          .enlarge = [] {},
+          .halve = [] {},
+          .stretch =
+              [this, &drawing, comb] {
+                if (holds(packed_, drawing.settings)) change_lengths(drawing, comb);
+                return holds(packed_, drawing.settings);
+              }};
 }
 
 std::vector<Knob> Ragged::draw(Drawing& drawing) const {

@@ -62,9 +62,9 @@ class SlotPool final : public Structure {
 
   std::vector<SettingSpec> settings() const override {
     std::vector<SettingSpec> specs{{.name = "spare_slots",
-             .doc = "Slots that no sequence uses",
-             .simplest = "0",
-             .meaning = "passes when the pool has no unused slots"}};
+                                    .doc = "Slots that no sequence uses",
+                                    .simplest = "0",
+                                    .meaning = "passes when the pool has no unused slots"}};
     if (!drafts) return specs;
     const auto canonical = [](const std::string& word) {
       if (word != "token" && word != "sequence")
@@ -277,7 +277,8 @@ Operand declare_slots(OpBuilder& op, const PackedBatch& batch, const SlotTable& 
          .doc =
              "a slot for each token of a sequence; where that is the null slot, the state after the token is not kept",
          .owner = &pools});
-    forms.insert(forms.begin(), {{{batch.sequences}, {"slot_per", {"sequence"}}}, {{batch.sequences, *pools.drafts}, *table.by_token}});
+    forms.insert(forms.begin(), {{{batch.sequences}, {"slot_per", {"sequence"}}},
+                                 {{batch.sequences, *pools.drafts}, *table.by_token}});
   }
   return op.operand(
       {.name = table.name,

@@ -70,8 +70,9 @@ Axis declare_speculation(OpBuilder& op, const PackedBatch& batch, const Conditio
   };
   batch.ragged->marks.push_back({'a', "aN one with N accepted, and a0 a discarded step", speculates, draw});
   op.operand({.name = "num_accepted",
-              .doc = "How many tokens of the previous step were accepted. The state is rolled back to the last of them. "
- "0 marks a discarded step, which is treated as a padded sequence",
+              .doc =
+                  "How many tokens of the previous step were accepted. The state is rolled back to the last of them. "
+                  "0 marks a discarded step, which is treated as a padded sequence",
               .forms = {{{batch.sequences}}},
               .format = "i32",
               .strides = Strides::dense,

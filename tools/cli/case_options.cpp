@@ -23,13 +23,15 @@ std::optional<double> parse_timeout(const std::string& text) {
 }
 
 void CaseOptions::declare(const Command& command) {
-  command.option("--cases", cases, "Cases per kernel (default 200; with --model, its shapes and batches)", 1, most_cases);
+  command.option("--cases", cases, "Cases per kernel (default 200; with --model, its shapes and batches)", 1,
+                 most_cases);
   command.option("--budget", budget, "Keep drawing cases for this long, such as 90s, 10m or 2h. The kernels share it");
   command.option("--seed", seed, "Selects another series of cases");
   command.option("--case", lines, "Run this case line instead. Repeat it to run several in order, in one process");
   command.option("--set", assignments,
                  "NAME=VALUE: keep generated cases to this value. Repeat a name to allow several");
-  command.option("--model", model, "Use the shapes and pitches of a config.json, a model folder, or " + join(model_names(), ", "));
+  command.option("--model", model,
+                 "Use the shapes and pitches of a config.json, a model folder, or " + join(model_names(), ", "));
   command.option("--tp", tensor_parallel, "The model's tensor-parallel size (default 1)", 1);
   command.option("--tokens", tokens, "The length of the model's prefill (default 3296)", 1);
   command.option("--shard", shard, "K/N: run every Nth case, from the Kth. `merge` joins the JSON reports");

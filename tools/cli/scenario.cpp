@@ -8,8 +8,8 @@
 #include "judge_flags.hpp"
 #include "kernel_options.hpp"
 #include "radiance/core/error.hpp"
-#include "radiance/reference/catalog.hpp"
 #include "radiance/golden/destination.hpp"
+#include "radiance/reference/catalog.hpp"
 #include "text_files.hpp"
 
 namespace radiance::cli {

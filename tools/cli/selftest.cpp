@@ -37,12 +37,15 @@ struct SelftestCommand {
       throw InputError(fmt::format("selftest runs on the back ends emulator and cuda, not on '{}'", backend));
     Subjects subjects = backend == "cuda" ? selftest::gpu_subjects() : selftest::emulator_subjects();
     for (const Subject& right : Subjects(subjects)) {
-      if (kind == "legal" || kind == "written" || right.kernel.name != right.kernel.op + "/plain" || !matches(op, right.kernel.op)) continue;
+      if (kind == "legal" || kind == "written" || right.kernel.name != right.kernel.op + "/plain" ||
+          !matches(op, right.kernel.op))
+        continue;
       std::ranges::move(selftest::generated_faults(right.kernel, seed.value_or(0)), std::back_inserter(subjects));
     }
     std::erase_if(subjects, [&](const Subject& subject) {
-      const bool is_of_kind = matches(kind, kind_of(subject)) ||
-                              (subject.is_fault() && (kind == "fault" || kind == (subject.is_generated ? "generated" : "written")));
+      const bool is_of_kind =
+          matches(kind, kind_of(subject)) ||
+          (subject.is_fault() && (kind == "fault" || kind == (subject.is_generated ? "generated" : "written")));
       return !matches(op, subject.kernel.op) || !matches(kernel, subject.kernel.name) || !is_of_kind;
     });
     if (subjects.empty()) throw InputError("no kernel matches; `radiance-diff selftest --list` lists them");
@@ -89,8 +92,7 @@ void add_selftest(const Command& root) {
   command.option("--backend", selftest->backend, "emulator (the default), or cuda for the faults that need a GPU");
   command.flag("--list", selftest->lists, "List the kernels, and run nothing");
   command.flag("--verbose", selftest->is_verbose, "Say what became of every kernel");
-  command.option("--cases", selftest->cases, "Cases per run (default 200)", 1,
-                 most_cases);
+  command.option("--cases", selftest->cases, "Cases per run (default 200)", 1, most_cases);
   command.option("--seed", selftest->seed, "Selects another series of cases");
   command.option("--rounds", selftest->rounds, "Run each kernel this often, every time with another seed", 1, 10'000);
   command.option("--case", selftest->line, "Run this one case line, and report as `run` does");

@@ -14,7 +14,8 @@ namespace radiance {
 namespace {
 
 bool has_setting(const Op& op, const std::string& name) {
-  return name == "layout" || name == constraints_name || std::ranges::count(setting_specs(op), name, &SettingSpec::name) > 0;
+  return name == "layout" || name == constraints_name ||
+         std::ranges::count(setting_specs(op), name, &SettingSpec::name) > 0;
 }
 
 Shard parse_shard(const std::string& text) {

@@ -42,7 +42,8 @@ void require_multiple(const Model& model, const char* size, const char* of) {
 
 Index rotary_size(const Json& config, Index head_size) {
   const Json nested = config.value("rope_parameters", Json());
-  const Json share = (nested.contains("partial_rotary_factor") ? nested : config).value("partial_rotary_factor", Json());
+  const Json share =
+      (nested.contains("partial_rotary_factor") ? nested : config).value("partial_rotary_factor", Json());
   if (share.is_null()) return head_size;
   if (!share.is_number() || share <= 0 || share > 1)
     throw InputError(fmt::format("partial_rotary_factor must be above 0 and at most 1, not {}", share.dump()));
@@ -84,7 +85,8 @@ Model model_of(const Json& whole) {
   const Json type = config.value("model_type", Json());
   const Json has_gates = config.value("attn_output_gate", Json());
   model["attention_gates"] = (has_gates.is_boolean() ? has_gates.get<bool>() : has_delta_net) ? 1 : 0;
-  model["norm_weight_offset"] = has_delta_net || (type.is_string() && type.get<std::string>().starts_with("gemma")) ? 1 : 0;
+  model["norm_weight_offset"] =
+      has_delta_net || (type.is_string() && type.get<std::string>().starts_with("gemma")) ? 1 : 0;
   return model;
 }
 
@@ -94,13 +96,15 @@ Model load_model(const std::string& name) {
   if (contains(model_names(), lower_case(name))) return whole_model(name);
   std::error_code ignored;
   if (!std::filesystem::exists(name, ignored)) {
-    throw InputError(fmt::format("there is no model '{}': it is no file or folder, and the built-in models are {}", name,
-                                 join(model_names(), ", ")));
+    throw InputError(fmt::format("there is no model '{}': it is no file or folder, and the built-in models are {}",
+                                 name, join(model_names(), ", ")));
   }
-  const std::filesystem::path path =
-      std::filesystem::is_directory(name, ignored) ? std::filesystem::path(name) / "config.json" : std::filesystem::path(name);
+  const std::filesystem::path path = std::filesystem::is_directory(name, ignored)
+                                         ? std::filesystem::path(name) / "config.json"
+                                         : std::filesystem::path(name);
   std::ifstream file(path);
-  if (!file || std::filesystem::is_directory(path, ignored)) throw InputError(fmt::format("cannot read {}", path.string()));
+  if (!file || std::filesystem::is_directory(path, ignored))
+    throw InputError(fmt::format("cannot read {}", path.string()));
   try {
     return model_of(Json::parse(file, nullptr, true, true));
   } catch (const Json::exception& error) {

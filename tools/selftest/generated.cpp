@@ -46,7 +46,8 @@ Subjects generated_faults(const Kernel& right, std::uint64_t seed) {
     std::vector<std::string> operands;
     for (const OperandSpec& spec : op.operands) {
       const auto has_rank = [&](const Form& form) { return form.axes.size() >= slip.least_rank; };
-      if (spec.owner == nullptr && !spec.opt_in && spec.strides >= slip.needs && std::ranges::all_of(spec.forms, has_rank))
+      if (spec.owner == nullptr && !spec.opt_in && spec.strides >= slip.needs &&
+          std::ranges::all_of(spec.forms, has_rank))
         operands.push_back(spec.name);
     }
     if (operands.empty()) continue;

@@ -80,7 +80,8 @@ Score score(const Subjects& subjects, Device& device, const ScoreOptions& option
   Score result{device.description()};
   std::uint64_t seed = options.seed;
   for (const Subject& subject : subjects) {
-    Outcome outcome{subject.kernel.name, subject.kernel.op, subject.kind, subject.incident, subject.is_generated, subject.is_blind_spot, expected_of(subject)};
+    Outcome outcome{subject.kernel.name,  subject.kernel.op,     subject.kind,        subject.incident,
+                    subject.is_generated, subject.is_blind_spot, expected_of(subject)};
     for (Index round = 0; round < options.rounds; ++round)
       record(outcome, run(subject, device, options, options.rounds > 1 ? seed++ : seed));
     if (options.with_tolerance)

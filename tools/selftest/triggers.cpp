@@ -21,7 +21,8 @@ Trigger on_operand(const std::string& operand, std::string name, std::string top
 
 void add_sizes(const OperandSpec& spec, std::size_t place, const std::string& axis, std::vector<Trigger>& triggers) {
   const auto add = [&](const char* words, bool (*test)(Index)) {
-    triggers.push_back(on_operand(spec.name, axis + words, axis, [=](const Tensor& t) { return test(t.shape[place]); }));
+    triggers.push_back(
+        on_operand(spec.name, axis + words, axis, [=](const Tensor& t) { return test(t.shape[place]); }));
   };
   add("-is-1", [](Index size) { return size == 1; });
   add("-is-odd", [](Index size) { return size > 1 && size % 2 == 1; });
@@ -39,7 +40,8 @@ void add_layouts(const OperandSpec& spec, std::vector<Trigger>& triggers) {
   add("-is-dense-and-aligned", [=](const Tensor& t) { return t.is_dense() && is_aligned(t); });
   add("-is-unaligned", std::not_fn(is_aligned));
   add("-has-a-pitch", [](const Tensor& t) { return t.rank() > 1 && !t.is_dense() && t.strides.back() == 1; });
-  add("-has-an-inner-stride", [](const Tensor& t) { return t.rank() > 0 && t.shape.back() > 1 && t.strides.back() > 1; });
+  add("-has-an-inner-stride",
+      [](const Tensor& t) { return t.rank() > 0 && t.shape.back() > 1 && t.strides.back() > 1; });
 }
 
 std::vector<Trigger> triggers_of(const Op& op) {

@@ -101,14 +101,14 @@ void launch_norm(const Launch& call) {
   const auto launch_as = [&]<class Chosen>() {
     const Tensor* gate = call.find("z");
     const Chosen norm{View(call["x"]),
-                       View(gate),
-                       View(call.find("weight")),
-                       View(call["out"]),
-                       extent(call, "x", 0),
-                       channels,
-                       gate != nullptr ? 1 / static_cast<float>(channels) : 1,
-                       static_cast<float>(call.real("eps")),
-                       gate != nullptr && call.word("activation") == "silu"};
+                      View(gate),
+                      View(call.find("weight")),
+                      View(call["out"]),
+                      extent(call, "x", 0),
+                      channels,
+                      gate != nullptr ? 1 / static_cast<float>(channels) : 1,
+                      static_cast<float>(call.real("eps")),
+                      gate != nullptr && call.word("activation") == "silu"};
     launch(call.stream, {blocks_for(norm.rows, Chosen::block_rows)}, norm);
   };
   if (channels <= Norm<Any>::width) return launch_as.template operator()<Norm<Any, 1>>();

@@ -11,8 +11,8 @@ Format input_format(const Frame& f, const Conv& conv) {
 }
 
 Op conv_op(OpBuilder& op, const StatefulBatch& batch) {
-  const Axis channels =
-      op.axis({.name = "channels", .item = "channel", .doc = "D", .max = 16500, .edges = {8, 64, 256, 512, 1024, 2048}});
+  const Axis channels = op.axis(
+      {.name = "channels", .item = "channel", .doc = "D", .max = 16500, .edges = {8, 64, 256, 512, 1024, 2048}});
   const Conv conv = Conv::declare(op, batch, batch.slot, channels);
   const Operand out = op.output("out", "The activated sums", {batch.tokens, channels}, "dtype");
   op[conv.x].strides = Strides::any;

@@ -11,7 +11,8 @@ Heads Heads::declare(OpBuilder& op, bool with_values) {
   Heads heads;
   heads.key_size = head_size("key_size", "key", "K");
   if (with_values) heads.value_size = head_size("value_size", "value", "V");
-  heads.key_heads = op.axis({.name = "key_heads", .item = "head", .doc = "H", .max = 64, .edges = {1, 2, 3, 4, 16}, .on_edge = 0.7});
+  heads.key_heads =
+      op.axis({.name = "key_heads", .item = "head", .doc = "H", .max = 64, .edges = {1, 2, 3, 4, 16}, .on_edge = 0.7});
   heads.ratio =
       op.axis({.name = "ratio", .doc = "value heads per key head", .max = 8, .edges = {1, 2, 3}, .on_edge = 0.8});
   heads.value_heads = op.derived("value_heads", "head", "key_heads * ratio",
@@ -38,8 +39,8 @@ Narrowing head_preset(const Op& op, const Model& model, const Settings& more) {
 }
 
 PackedBatch declare_chunked_batch(OpBuilder& op) {
-  return declare_ragged(op,
-                        {.longest = 330, .edges = {16, 64, 64, 128, 128, 192}, .chunk = chunk_tokens, .extreme = 33400});
+  return declare_ragged(
+      op, {.longest = 330, .edges = {16, 64, 64, 128, 128, 192}, .chunk = chunk_tokens, .extreme = 33400});
 }
 
 void declare_prefill_preset(OpBuilder& op) {
@@ -70,10 +71,11 @@ Gates Gates::declare(OpBuilder& op, Axis tokens, Axis value_heads) {
   gdn_fills::declare_decay(op);
   op.choice({"dt_bias_dtype", "The format of dt_bias", {"dtype", "f32"}});
   op.step({"narrow-beta", "beta is rounded to the format of b"});
-  const Gates gates{op.input("a", "Sets the decay", {tokens, value_heads}, "dtype", gdn_fills::decay_projection),
-          op.input("b", "Sets the write strength", {tokens, value_heads}, "dtype", gdn_fills::strength_projection),
-          op.input("A_log", "The log of each head's decay rate", {value_heads}, "f32", gdn_fills::log_rate),
-          op.input("dt_bias", "Added to a", {value_heads}, "dt_bias_dtype", gdn_fills::normal(1))};
+  const Gates gates{
+      op.input("a", "Sets the decay", {tokens, value_heads}, "dtype", gdn_fills::decay_projection),
+      op.input("b", "Sets the write strength", {tokens, value_heads}, "dtype", gdn_fills::strength_projection),
+      op.input("A_log", "The log of each head's decay rate", {value_heads}, "f32", gdn_fills::log_rate),
+      op.input("dt_bias", "Added to a", {value_heads}, "dt_bias_dtype", gdn_fills::normal(1))};
   // Some checkpoints interleave the two in one projection.
   op[gates.a].strides = op[gates.b].strides = Strides::any;
   return gates;

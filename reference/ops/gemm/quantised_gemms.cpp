@@ -40,7 +40,9 @@ struct Gemm {
              [bias = bias](const Call& call) { return call.input(bias) != nullptr; }});
     op->work = [*this](const Sizes& s) { return s[m] * s[n] * s[k] / 16; };
     op->preset = [](const Model& model, Index tokens) {
-      return pinned({{"m", std::min<Index>(tokens, 256)}, {"n", model.at("out_features")}, {"k", model.at("in_features")}}, {{"bias", "no"}});
+      return pinned(
+          {{"m", std::min<Index>(tokens, 256)}, {"n", model.at("out_features")}, {"k", model.at("in_features")}},
+          {{"bias", "no"}});
     };
   }
 

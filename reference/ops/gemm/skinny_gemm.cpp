@@ -27,8 +27,9 @@ Op skinny_gemm() {
   op->propagates_nan = true;
   op->work = [=](const Sizes& s) { return s[m] * s[n] * s[k] / 16; };
   op->preset = [](const Model& model, Index tokens) {
-    return pinned({{"m", std::min<Index>(tokens, 256)}, {"n", model.at("out_features")}, {"k", model.at("in_features")}},
-                  {{"bias", "no"}});
+    return pinned(
+        {{"m", std::min<Index>(tokens, 256)}, {"n", model.at("out_features")}, {"k", model.at("in_features")}},
+        {{"bias", "no"}});
   };
   return op.reference(equations([=](Equations& e, const Frame& f) {
     const Expression sums = product(e[x], transpose(e[weight]), summation(f), f.format(x));

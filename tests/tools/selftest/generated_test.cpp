@@ -22,7 +22,8 @@ TEST(GeneratedFaults, ADefaultRunMeets95PercentOfTriggerPairs) {
     for (Index index = 0; index < default_cases; ++index) launches.push_back(outline_of(series[index]));
     for (const std::array<Trigger, 2>& pair : trigger_pairs(*op, 200, 1)) {
       ++pairs;
-      met += std::ranges::any_of(launches, [&](const Launch& l) { return pair[0].holds(l) && pair[1].holds(l); }) ? 1 : 0;
+      met +=
+          std::ranges::any_of(launches, [&](const Launch& l) { return pair[0].holds(l) && pair[1].holds(l); }) ? 1 : 0;
     }
   }
   RecordProperty("met", std::to_string(met) + " of " + std::to_string(pairs));

@@ -43,7 +43,8 @@ TEST(Selftest, CatchesEveryWrittenFault) {
 
 // The soak runs whole series.
 TEST(Selftest, RaisesNoFalseAlarm) {
-  const Outcome outcome = radiance_diff({"selftest", "--kind", "legal", "--cases", "50", "--no-tolerance", "--json", "-"});
+  const Outcome outcome =
+      radiance_diff({"selftest", "--kind", "legal", "--cases", "50", "--no-tolerance", "--json", "-"});
   ASSERT_EQ(outcome.exit_code, 0) << outcome.errors;
   const Json score = Json::parse(outcome.output);
   EXPECT_GE(score["controls"], 30);

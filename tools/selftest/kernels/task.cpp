@@ -60,7 +60,8 @@ Sequence read_sequence(const Task& task, Index rows) {
   if (task.has("slot")) {
     const Array slots = task["slot"][n];
     sequence.slot = (slots.rank == 0 ? slots : slots[std::max<Index>(sequence.accepted, 1) - 1]).integer();
-    sequence.skipped = sequence.accepted == 0 || sequence.slot == task.launch.integer("null_slot") || sequence.tokens.count == 0;
+    sequence.skipped =
+        sequence.accepted == 0 || sequence.slot == task.launch.integer("null_slot") || sequence.tokens.count == 0;
   }
   return sequence;
 }

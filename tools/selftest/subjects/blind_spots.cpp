@@ -15,7 +15,9 @@ void lose_a_column_of_one_weight(Launch& launch) {
 
 void add_blind_spots(Subjects& subjects) {
   // It is smaller than the noise of a right 16-bit pipeline.
-  Table(subjects, "gdn_prefill").fault(Kind::precision, "mixing-through-16-bits", narrowing_pipeline({.mixing = to_dtype})).is_blind_spot = true;
+  Table(subjects, "gdn_prefill")
+      .fault(Kind::precision, "mixing-through-16-bits", narrowing_pipeline({.mixing = to_dtype}))
+      .is_blind_spot = true;
   Table(subjects, "skinny_gemm")
       .fault(Kind::dispatch, "one-large-shape-of-a-table", {.launcher = lose_a_column_of_one_weight})
       .is_blind_spot = true;

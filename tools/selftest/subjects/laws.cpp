@@ -27,7 +27,9 @@ void add_law_subjects(Subjects& subjects) {
 
   const Table decode(subjects, "gdn_decode");
   // An f32 pool is what makes the law 'split' true of a right kernel, so nothing else can fail this one.
-  Kernel& unlawful = decode.fault(Kind::precision, "one-token-rounds-differently", {.dispatch = own_path_for_one_token}, incident).kernel;
+  Kernel& unlawful =
+      decode.fault(Kind::precision, "one-token-rounds-differently", {.dispatch = own_path_for_one_token}, incident)
+          .kernel;
   unlawful.laws = law::all();
   unlawful.serves = {{"state_dtype", {"f32"}}};
   Kernel& lawful = decode.legal("keeps-its-laws", {}).kernel;
@@ -36,7 +38,8 @@ void add_law_subjects(Subjects& subjects) {
   lawful.serves = {{"state_dtype", {"f32"}}};
 
   const Table norm(subjects, "gated_rmsnorm");
-  norm.fault(Kind::stride, "strided-rows-round-differently", {.dispatch = own_path_when_strided}).kernel.laws = all_but_split;
+  norm.fault(Kind::stride, "strided-rows-round-differently", {.dispatch = own_path_when_strided}).kernel.laws =
+      all_but_split;
 
   Table(subjects, "causal_conv1d_prefill").legal("keeps-its-laws", {}).kernel.laws = law::all();
   Table(subjects, "gdn_prefill").legal("keeps-its-laws", {.chunk = 0}).kernel.laws = law::all();

@@ -10,13 +10,13 @@ double parse_seconds(const std::string& text);
 /// A user's choice of cases, from a command line or from Python. What is left empty takes its default.
 struct CaseChoice {
   std::optional<Index> cases, seed, tensor_parallel, tokens, failure_limit;
-  std::string model;  ///< A built-in name, or the path of a config.json or of its folder.
+  std::string model;                     ///< A built-in name, or the path of a config.json or of its folder.
   std::string shard;                     ///< K/N
   std::vector<std::string> lines;        ///< To be run in order, instead of generated cases.
   std::vector<std::string> assignments;  ///< NAME=VALUE. With several ops, each takes the settings that it has.
   bool skips_shrinking = false;
   bool skips_far_offsets = false;
-  std::string budget;  ///< A time such as 90s, 10m or 2h.
+  std::string budget;      ///< A time such as 90s, 10m or 2h.
   bool is_on_gpu = false;  ///< For a device whose back end does not say so.
 
   /// The assignments that concern this op.

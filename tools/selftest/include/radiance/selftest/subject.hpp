@@ -38,9 +38,9 @@ enum class Kind : std::uint8_t {
   select,
 };
 inline constexpr auto kind_names = std::to_array<std::string_view>(
-    {"PRECISION", "STRIDE",  "TAIL",   "RACE",   "RANGE",  "OFFSET32", "SLOT",   "PADROW", "SHORT",
-     "CONTRACT",  "NANMASK", "SCALE",  "UNINIT", "ABI",    "REPLAY",   "STREAM", "ALIGN",  "WAVE", "DISPATCH",
-     "ROUNDING",  "ZERO",    "FORMAT", "SPLIT",  "LAYOUT", "MASK",     "SELECT"});
+    {"PRECISION", "STRIDE",   "TAIL",  "RACE",   "RANGE", "OFFSET32", "SLOT",   "PADROW", "SHORT",
+     "CONTRACT",  "NANMASK",  "SCALE", "UNINIT", "ABI",   "REPLAY",   "STREAM", "ALIGN",  "WAVE",
+     "DISPATCH",  "ROUNDING", "ZERO",  "FORMAT", "SPLIT", "LAYOUT",   "MASK",   "SELECT"});
 
 /// Failures of a gfx1201 serving stack, each of which some fault re-enacts.
 enum class Incident : std::uint8_t {
