@@ -54,10 +54,10 @@ void bind_expression(nb::module_& module) {
       .def("tanh", [](X x) { return tanh(x); })
       .def(-nb::self)
       .def(nb::self + nb::self)
-      .def(nb::self - nb::self)
+      .def("__sub__", [](X x, X y) { return x - y; }, nb::is_operator())
       .def(nb::self * nb::self)
-      .def(nb::self / nb::self)
-      .def(nb::self < nb::self)
+      .def("__truediv__", [](X x, X y) { return x / y; }, nb::is_operator())
+      .def("__lt__", [](X x, X y) { return x < y; }, nb::is_operator())
       .def(nb::self + double())
       .def(nb::self * double());
   module.def("concatenate", concatenate, "parts"_a, "axis"_a);
@@ -99,7 +99,7 @@ void bind_graph(nb::module_& module) {
 std::string judge_traced(const std::string& name, const Graph& graph, Tensors inputs, Tensors outputs,
                          const std::string& recipe, const std::vector<std::string>& accept) {
   check_accepted(accept);
-  const Capture capture{
+  Capture capture{
       .op = name, .inputs = std::move(inputs), .outputs = std::move(outputs), .graph = std::make_shared<Graph>(graph)};
   return to_json(check_captures({name}, {[&](const auto&) { return capture; }}, {.recipe = recipe, .accept = accept}));
 }

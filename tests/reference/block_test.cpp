@@ -100,7 +100,7 @@ RC_GTEST_PROP(Blocks, HoldEachFunctionInF32, (std::uint64_t seed)) {
   for (const Function& function : functions) {
     std::vector<Drawn> x{{random, {length}, function.low, 8}};
     if (function.kind >= Kind::add) x.emplace_back(random, Shape{length}, function.low, 8);
-    const Block result = applied(node_of(x, [&](auto inputs) { return elementwise(function.kind, inputs); }), x);
+    const Block result = applied(node_of(x, [&](const auto& inputs) { return elementwise(function.kind, inputs); }), x);
     for (Index i = 0; i < length; ++i) {
       const float value = function.in_f32(x[0].values[i], x.back().values[i]);
       expect_within(result, i, value, 1 + std::abs(value) / 8);
