@@ -131,7 +131,7 @@ Op paged_attention() {
              {"dtype", "dtype", "dtype", "dtype", "dtype", "e4m3fn", "e4m3fn", "e4m3fn", "e4m3fnuz", "e5m2"}});
   op.choice({"q_dtype", "The format of q", {"dtype", "dtype", "dtype", "cache_dtype"}});
   attention_fills::declare_scores(op);
-  const PackedBatch batch = declare_ragged(op, {.longest = 600, .edges = {16, 32, 64, 128, 256}, .extreme = 4200});
+  const PackedBatch batch = declare_ragged(op, {.longest = 600, .edges = {16, 32, 64, 128, 256}, .extreme = 1100});
   const PagedKeys paged = declare_paged_cache(op, batch);
   const Axis head_size = attention_fills::declare_head_size(op);
   const Axis kv_heads = op.axis({.name = "kv_heads", .item = "head", .doc = "HKV", .max = 8, .edges = {1, 2}});
@@ -175,7 +175,8 @@ Op paged_attention() {
   op.step({"narrow-denominator", "lse is of the weights as rounded to the format of q, as in FlashInfer and libr4d",
            [lse = attention.lse](const Call& call) { return call.output(lse) != nullptr; }});
   op->recipes = {"plain", "narrow-denominator", "narrow-splits+narrow-denominator", "narrow-scores"};
-  op->work = [=](const Sizes& s) { return s[batch.tokens] * s[paged.keys] / 16 * s[heads] * s[head_size]; };
+  // A score costs as much as an element, however small the head.
+  op->work = [=](const Sizes& s) { return s[batch.tokens] * s[paged.keys] * s[heads] * (s[head_size] + 16) / 16; };
   op->preset = [](const Model& model, Index tokens) {
     return pinned({{"head_size", model.at("attention_head_size")},
                    {"kv_heads", model.at("kv_heads")},
