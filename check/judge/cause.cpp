@@ -16,7 +16,7 @@ namespace {
 // Bounds on 16-bit arithmetic take every loss at its largest, and over a long chain they can admit nearly anything.
 // Real errors do not grow so: eight truncations in a row, all one way, are more than any formula here has.
 constexpr double most_steps = 8;
-// In fewer elements one cancellation can be the whole error.
+// In fewer elements one cancellation can be the whole error, so it may be four times as large.
 constexpr Index least_averaged = 64;
 // A rounded factor is a gain in one row, and could match a parameter by chance. It is not the same in so many.
 constexpr Index least_rows = 8;
@@ -33,8 +33,8 @@ bool look_like_rounding(const Verdict& verdict) {
     const OutputSummary& output = *std::ranges::find(verdict.outputs, finding.operand, &OutputSummary::operand);
     // Tiny outputs have few bits, and a code or an index has no relative error to speak of.
     const bool is_near = finding.kind == "value" && (output.ulps <= most_steps || !is_float(finding.worst->format));
-    if (output.checked >= least_averaged && !is_near && !(output.relative_l2 <= most_steps * Leeway::of_16_bits))
-      return false;
+    const double most = most_steps * Leeway::of_16_bits * (output.checked >= least_averaged ? 1 : 4);
+    if (!is_near && !(output.relative_l2 <= most)) return false;
     if (finding.kind != "value" || !is_float(finding.worst->format)) continue;
     moved += finding.worst->format == Format::f32 ? finding.count : std::max(finding.count, output.misrounded);
     checked += output.checked;

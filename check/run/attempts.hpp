@@ -27,6 +27,7 @@ class Attempts {
 
   const KernelRun& run;
   Workers& workers;
+  bool has_met_coarse = false;  ///< Among the cases of the run itself.
 
  private:
   std::vector<std::string> earlier_requests() const;

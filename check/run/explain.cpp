@@ -19,7 +19,6 @@ constexpr std::chrono::seconds longest_costly_shrinking{20};
 constexpr const char* repeats_for_a_race = "50";
 
 std::string kind_of(const Verdict& verdict, const Finding& finding) {
-  if (verdict.status == Status::coarse) return "coarse";
   return is_hang(verdict) ? "hang" : finding.kind + " " + finding.operand;
 }
 
@@ -56,7 +55,10 @@ class Explanation {
   }
 
  private:
+  // In a smaller case a fault may hide within the coarse bounds. It is still that fault, unless the kernel is coarse
+  // too.
   bool fails(const Verdict& verdict) const {
+    if (keeps_status_ && verdict.is_broken() != failure_.verdict.is_broken()) return false;
     return std::ranges::any_of(verdict.findings,
                                [&](const Finding& finding) { return kind_of(verdict, finding) == kind_; });
   }
@@ -170,6 +172,7 @@ class Explanation {
   }
 
   Attempts& attempts_;
+  bool keeps_status_ = attempts_.has_met_coarse;
   Workers& workers_;
   const Attempt& failure_;
   const Case& failing_;

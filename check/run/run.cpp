@@ -124,8 +124,10 @@ class Campaign {
     if (result.verdict.is_wrong()) {
       // A coarse kernel may be wrong as well, so the run goes on, unless nobody reads why it fails.
       failures_ += result.verdict.is_broken() || !options_.judge.explain ? 1 : 0;
-      const bool gets_rerun = result.verdict.is_broken() ? failures_ <= most_reruns : !std::exchange(was_coarse_, true);
-      const bool shrinks = options_.shrink && kinds_shrunk_.insert(kind_of(result.verdict)).second;
+      const bool gets_rerun =
+          result.verdict.is_broken() ? failures_ <= most_reruns : !std::exchange(attempts_.has_met_coarse, true);
+      const bool shrinks = options_.shrink &&
+                           kinds_shrunk_.insert(result.verdict.is_broken() ? kind_of(result.verdict) : "coarse").second;
       if (shrinks || (!options_.rerun_command.empty() && gets_rerun)) {
         for (const std::string& advice : explain(attempts_, attempt, serves_, shrinks, result)) note(advice);
       }
@@ -201,7 +203,6 @@ class Campaign {
   std::string name_;
   Attempts attempts_;
   Index failures_ = 0;
-  bool was_coarse_ = false;
   Narrowing serves_;
   std::optional<Series> series_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();

@@ -54,10 +54,13 @@ void bind_expression(nb::module_& module) {
       .def("tanh", [](X x) { return tanh(x); })
       .def(-nb::self)
       .def(nb::self + nb::self)
-      .def("__sub__", [](X x, X y) { return x - y; }, nb::is_operator())
+      .def(
+          "__sub__", [](X x, X y) { return x - y; }, nb::is_operator())
       .def(nb::self * nb::self)
-      .def("__truediv__", [](X x, X y) { return x / y; }, nb::is_operator())
-      .def("__lt__", [](X x, X y) { return x < y; }, nb::is_operator())
+      .def(
+          "__truediv__", [](X x, X y) { return x / y; }, nb::is_operator())
+      .def(
+          "__lt__", [](X x, X y) { return x < y; }, nb::is_operator())
       .def(nb::self + double())
       .def(nb::self * double());
   module.def("concatenate", concatenate, "parts"_a, "axis"_a);
