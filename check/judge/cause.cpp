@@ -98,6 +98,10 @@ class Inquiry {
     fits_coarsely_ = is_small_ ? trials_.fitting(coarse_).has_value() : trials_.may_fit(coarse_);
     const bool may_be_coarse = fits_coarsely_ && is_small_;
     if (!may_be_coarse && !options_.explain) return;
+    // A lost term fits several elements exactly, which no rounding does, even in one row.
+    if (may_be_coarse && !spans_rows() && failed_.comparator->wrong() >= least_rows / 2 && !trials_.has_noise() &&
+        loses_end_terms())
+      return;
     const bool has_other_formula = fits_other_parameter() || (spans_rows() && has_other_factor_or_terms());
     if (has_other_formula && (spans_rows() || is_other_function_ || !may_be_coarse)) return;
     if (!hint_.empty()) note(hint_);
@@ -260,7 +264,7 @@ class Inquiry {
   }
 
   // A term of a long sum weighs less than a 16-bit rounding, so no bound can tell the two apart.
-  bool loses_terms(const Residuals& residuals) {
+  bool loses_end_terms() {
     for (const Index tile : Shape{1, LostTerms::first, LostTerms::only_in_count, 4, 8, 16, 32, 64, 128}) {
       const auto fits = [&](const Recipe& recipe) {
         return trials_.fitting(recipe, {.lost = LostTerms{tile}}).has_value();
@@ -270,6 +274,11 @@ class Inquiry {
       note("it passes if " + describe({tile}));
       return true;
     }
+    return false;
+  }
+
+  bool loses_terms(const Residuals& residuals) {
+    if (loses_end_terms()) return true;
     const std::optional<Focus> worst = failed_.comparator->worst_place();
     const bool is_sampled = worst && trials_.samples().size() > 1;
     if (!residuals.rows_err_alike() && !(is_sampled && Residuals(call_, failed_.recipe, worst).rows_err_alike()))
