@@ -106,7 +106,12 @@ Model load_model(const std::string& name) {
   if (!file || std::filesystem::is_directory(path, ignored))
     throw InputError(fmt::format("cannot read {}", path.string()));
   try {
-    return model_of(Json::parse(file, nullptr, true, true));
+    std::string text(std::istreambuf_iterator<char>(file), {});
+    // Python writes these, though JSON has no such words.
+    for (const std::string_view word : {"-Infinity", "Infinity", "NaN"}) {
+      for (std::size_t at = 0; (at = text.find(word, at)) != std::string::npos;) text.replace(at, word.size(), "null");
+    }
+    return model_of(Json::parse(text, nullptr, true, true));
   } catch (const Json::exception& error) {
     throw InputError(fmt::format("{} is not valid JSON: {}", path.string(), error.what()));
   } catch (const InputError& error) {

@@ -97,7 +97,8 @@ Op gdn_kkt() {
 Op gdn_solve_tril() {
   OpBuilder op("gdn_solve_tril", "Inverts a unit lower triangular matrix per chunk and head.", "out = inverse(I + A)");
   const PackedBatch batch = declare_chunked_batch(op);
-  const Axis heads = op.axis({.name = "value_heads", .item = "head", .doc = "HV", .max = 5});
+  const Axis heads =
+      op.axis({.name = "value_heads", .item = "head", .doc = "HV", .max = 64, .edges = {2, 4}, .on_edge = 0.6});
   const Axis places = declare_places(op);
   declare_dtype(op);
   gdn_fills::declare_decay(op);
