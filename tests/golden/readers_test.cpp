@@ -87,7 +87,7 @@ TEST_F(Files, BrokenFilesNameTheCause) {
       {safetensors(entry("[2]", "[0, 4]"), "abcd"), "takes 8 bytes"},
       {safetensors(entry("[1]", "[4, 8]"), "abcdefgh"), "gap"},
       {safetensors(entry("[1.5]", "[0, 4]"), "abcd"), "whole numbers"},
-      {safetensors(R"({"__metadata__": {"op": "l2norm", "format_version": "2"}})"), "format_version 2"},
+      {safetensors(R"({"__metadata__": {"op": "l2norm", "format_version": "3"}})"), "format_version 3"},
   };
   for (const auto& [contents, cause] : files) EXPECT_TRUE(mentions(refusal(contents), cause));
   ASSERT_EQ(mkfifo((folder / "pipe").c_str(), 0600), 0);

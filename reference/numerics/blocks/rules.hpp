@@ -137,8 +137,9 @@ inline Value reciprocal_root_of(Value x) {
   const Ball ball = rsqrt_of({x.mid, x.radius});
   const double relative = x.variance * square(square(ball.mid)) / 4;
   const bool is_known = (x.mid >= flushed) & (x.mid < infinity) & (196 * relative < 1);
+  // The midpoint stays, since a NaN there would demand one of the kernel.
   return either(is_known, {ball.mid, ball.radius, square(ball.mid) * (relative + square(4 * u + division_error))},
-                unknown);
+                {ball.mid, infinity, infinity});
 }
 
 /// __sinf and __cosf err by 2^-21.19 (7 u) up to pi. Past it they reduce the angle in f32, in turns, which rounds
