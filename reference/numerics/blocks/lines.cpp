@@ -126,16 +126,39 @@ void softmax_of(Run x, Index count, const Block& result, Index offset) {
   });
 }
 
+// Nothing checks the variance of a score, so twice its usual reach is allowed.
+std::pair<double, double> range_of(Value score, double deviations) {
+  const double reach = (score.radius == 0) | (score.mid == -infinity) ? 0 : score.reach(2 * deviations);
+  return {larger(score.mid - reach, -infinity), smaller(score.mid + reach, infinity)};
+}
+
+// They are distinct positions, and no ball that comes later lies wholly above one of theirs.
+bool is_legal_choice(Run x, Index count, std::span<const double> chosen, bool is_sorted, double deviations) {
+  if (!std::ranges::all_of(chosen, [&](double index) { return index >= 0 && index < static_cast<double>(count); }))
+    return false;
+  Shape ends(chosen.begin(), chosen.end());
+  std::ranges::sort(ends);
+  if (std::ranges::adjacent_find(ends) != ends.end()) return false;
+  ends.push_back(count);
+  double later = -infinity;
+  for (Index begin = 0; const Index end : ends) {
+#pragma omp simd reduction(max : later)
+    for (Index i = begin; i < end; ++i) later = larger(range_of(x[i], deviations).first, later);
+    begin = end + 1;
+  }
+  for (Index rank = std::ssize(chosen) - 1; rank >= 0; --rank) {
+    const auto [low, high] = range_of(x[static_cast<Index>(chosen[rank])], deviations);
+    if (high < later) return false;
+    if (is_sorted) later = std::max(later, low);
+  }
+  return true;
+}
+
 // The largest scores of one line, and what else a kernel might have chosen.
 class Ranking {
  public:
-  // Nothing checks the variance of a score, so twice its usual reach is allowed.
   Ranking(Run x, Index count, Index wanted, double deviations) : x_(x), order_(count), low_(count), high_(count) {
-    for (Index i = 0; i < count; ++i) {
-      const double reach = x.radius[i] == 0 || x.mid[i] == -infinity ? 0 : x[i].reach(2 * deviations);
-      low_[i] = larger(x.mid[i] - reach, -infinity);
-      high_[i] = smaller(x.mid[i] + reach, infinity);
-    }
+    for (Index i = 0; i < count; ++i) std::tie(low_[i], high_[i]) = range_of(x[i], deviations);
     std::iota(order_.begin(), order_.end(), 0);
     const auto is_before = [&](Index a, Index b) { return std::pair(-key(a), a) < std::pair(-key(b), b); };
     std::ranges::partial_sort(order_, order_.begin() + std::min(wanted + 1, count), is_before);
@@ -156,33 +179,6 @@ class Ranking {
       lowest = std::min(lowest, low_[own]);
     }
   }
-
-  /// They are distinct positions, and no ball that comes later lies wholly above one of theirs.
-  bool allows(const double* chosen, Index wanted, bool is_sorted) const {
-    std::vector<bool> is_taken(order_.size());
-    std::vector<Index> order;
-    for (const double index : std::span(chosen, wanted)) {
-      if (!(index >= 0 && index < static_cast<double>(order_.size())) || is_taken[static_cast<Index>(index)])
-        return false;
-      is_taken[order.emplace_back(static_cast<Index>(index))] = true;
-    }
-    for (Index i = 0; i < std::ssize(order_); ++i) {
-      if (!is_taken[i]) order.push_back(i);
-    }
-    const auto highest_low = [&](Index from) {
-      double highest = -infinity;
-      for (Index rank = from; rank < std::ssize(order); ++rank) highest = std::max(highest, low_[order[rank]]);
-      return highest;
-    };
-    double later = highest_low(wanted);
-    for (Index rank = wanted - 1; rank >= 0; --rank) {
-      if (high_[order[rank]] < later) return false;
-      if (is_sorted) later = std::max(later, low_[order[rank]]);
-    }
-    return true;
-  }
-
-  bool is_open(Index i) const { return low_[i] == -infinity && high_[i] == infinity; }
 
  private:
   // As in torch, NaN is the largest.
@@ -206,15 +202,18 @@ class Ranking {
 void choose(const Node& node, Run x, Index count, const double* chosen, double deviations, const Block& result,
             Index offset) {
   const Index wanted = node.integers[0];
+  if (node.kind == Kind::selection &&
+      is_legal_choice(x, count, {chosen, chosen + wanted}, node.integers[1] != 0, deviations)) {
+    for (Index rank = 0; rank < wanted; ++rank) {
+      const bool is_open = range_of(x[static_cast<Index>(chosen[rank])], deviations) == std::pair(-infinity, infinity);
+      put(result, offset + rank, {chosen[rank], is_open ? infinity : 0, is_open ? infinity : 0});
+    }
+    return;
+  }
   const Ranking ranking(x, count, wanted, deviations);
   if (node.kind == Kind::top_indices) return ranking.write_indices(wanted, result, offset);
   if (node.kind == Kind::selection) {
-    const bool is_legal = ranking.allows(chosen, wanted, node.integers[1] != 0);
-    for (Index rank = 0; rank < wanted; ++rank) {
-      const Index index = is_legal ? static_cast<Index>(chosen[rank]) : ranking[rank];
-      const double doubt = is_legal && ranking.is_open(index) ? infinity : 0;
-      put(result, offset + rank, {static_cast<double>(index), doubt, doubt});
-    }
+    for (Index rank = 0; rank < wanted; ++rank) put(result, offset + rank, {static_cast<double>(ranking[rank])});
     return;
   }
   // No value of any rank moves further than the furthest that any of them does. That spares a long sort its square.
