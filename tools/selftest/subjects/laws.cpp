@@ -31,6 +31,7 @@ void add_law_subjects(Subjects& subjects) {
       decode.fault(Kind::precision, "one-token-rounds-differently", {.dispatch = own_path_for_one_token}, incident)
           .kernel;
   unlawful.laws = law::all();
+  subjects.back().is_blind_spot = true;
   unlawful.serves = {{"state_dtype", {"f32"}}};
   Kernel& lawful = decode.legal("keeps-its-laws", {}).kernel;
   lawful.laws = law::all();

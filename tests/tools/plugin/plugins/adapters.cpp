@@ -12,12 +12,13 @@ void two_passes(const Call& call, int64_t x_pitch) {
   auto* const sums = call.scratch<float>();
   for (int64_t row = 0; row < x.size(0); ++row) {
     sums[row] = 0;
-    for (int64_t i = 0; i < x.size(1); ++i) sums[row] += std::pow(x.data<float>()[row * x_pitch + i], 2.0F);
+    for (int64_t i = 0; i < x.size(1); ++i)
+      sums[row] += std::pow(x.data<float>()[row * x_pitch + i * x.stride(1)], 2.0F);
   }
   for (int64_t row = 0; row < x.size(0); ++row) {
     const float root = std::sqrt(sums[row] + static_cast<float>(call.real("eps")));
     for (int64_t i = 0; i < x.size(1); ++i)
-      out.data<float>()[row * out.stride(0) + i] = x.data<float>()[row * x_pitch + i] / root;
+      out.data<float>()[row * out.stride(0) + i] = x.data<float>()[row * x_pitch + i * x.stride(1)] / root;
   }
 }
 
