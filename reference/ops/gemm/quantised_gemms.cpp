@@ -17,7 +17,7 @@ struct Gemm {
 
   explicit Gemm(OpBuilder& op) {
     declare_dtype(op, false);
-    m = op.axis({.name = "m", .item = "token", .doc = "tokens", .max = 4200, .edges = {2, 4, 8, 16, 32, 64, 128}});
+    m = op.axis({.name = "m", .item = "token", .doc = "tokens", .max = 4200, .edges = {2, 8, 16, 32, 64, 128, 1024}});
     n = op.axis({.name = "n",
                  .item = "feature",
                  .doc = "output features",
