@@ -87,7 +87,7 @@ def test_an_exception_fails_the_case_with_its_traceback():
         (lambda call: plain.l2norm(call)[None], "of shape [1, "),
         (lambda call: {"result": plain.l2norm(call)}, "returned 'result', but l2norm writes out"),
         (lambda call: {"out": 1.0}, "returned float for out"),
-        (lambda call: (plain.l2norm(call),), "returned a tuple"),
+        (lambda call: (plain.l2norm(call), None), "returned a tuple"),
         (lambda call: setattr(call, "out", plain.l2norm(call)), "use call.out.copy_()"),
         (lambda call: call.epsilon, "it has x, out, eps"),
     ],
