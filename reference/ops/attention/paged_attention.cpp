@@ -94,10 +94,20 @@ struct Attention {
     return log(sum(may_round(exp(s - shift), f.format(q)))) + shift;
   }
 
+  // In bands of queries, most of what a causal mask hides is never computed.
   void expect(Equations& e, Index sequence) const {
+    const Span tokens = e.frame.sequences()[sequence].tokens;
+    const auto length = static_cast<Index>(e.frame.input(paged.kv_lengths).value({sequence}));
+    const Index band = e.frame.word(paged.causal) == "1" ? std::max<Index>(tokens.count / 16, 128) : tokens.count;
+    for (Index i = 0; i * band < tokens.count; ++i) {
+      const Span part = piece(i, band, tokens.count);
+      expect(e, sequence, {tokens.begin + part.begin, part.count}, length - tokens.count + part.end());
+    }
+  }
+
+  // The tokens are the last of `length`.
+  void expect(Equations& e, Index sequence, Span tokens, Index length) const {
     const Frame& f = e.frame;
-    const Span tokens = f.sequences()[sequence].tokens;
-    const auto length = static_cast<Index>(f.input(paged.kv_lengths).value({sequence}));
     const auto window = static_cast<Index>(f.real(paged.window));
     const Index first = window > 0 ? std::max<Index>(length - tokens.count - window + 1, 0) : 0;
     const Expression keys = e.positions(length - first) + constant(e.graph, static_cast<double>(first), true);
