@@ -29,7 +29,9 @@ std::vector<std::string> why_inconclusive(const Call& call, const Comparator& co
     values_tell |= output.screen.telling > 0;
     copies_tell |= output.copies_tell;
     const double blind = blind_elements(output.screen);
-    if (blind <= output.screen.telling) continue;
+    // An index of 0 is as much an answer as any other.
+    const bool is_index = call.op()[operand].indexes.has_value();
+    if (blind <= (is_index ? static_cast<double>(output.computed) - blind : output.screen.telling)) continue;
     reasons.push_back(fmt::format("{} of the {} computed elements of {} have no bound, or one that zero would pass too",
                                   blind, output.computed, call.op()[operand].name));
   }

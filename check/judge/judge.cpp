@@ -76,6 +76,13 @@ Verdict judge(const Call& call, const JudgeOptions& options) {
   if (options.detail) add_detail(call, fit.recipe, verdict);
   for (const Finding& finding : fit.whole_tensor) verdict.add(finding);
   if (!values_fit) find_cause(trials, fit, verdict);
+  // Where few elements are wrong, the count of misrounded ones decides, and a first pass only estimates that.
+  const auto has_few_wrong = [&](const OutputSummary& output) { return 100 * comparator.wrong() < output.checked; };
+  if (verdict.status == Status::coarse && options.first_passes && std::ranges::any_of(verdict.outputs, has_few_wrong)) {
+    JudgeOptions exact = options;
+    exact.first_passes = false;
+    return judge(call, exact);
+  }
   if (verdict.status == Status::coarse && accepts_coarse(op, options.accept)) {
     verdict.status = Status::pass;
     verdict.recipe = fit.recipe.with(step::coarse).text();

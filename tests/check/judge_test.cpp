@@ -107,7 +107,7 @@ TEST(Judge, AcceptsEachRecipeButNoMixtureOfThem) {
   EXPECT_EQ(judge(call_of(recipe_probe(0x1p-14, 0x1p-14))).recipe, "plain");
   EXPECT_EQ(judge(call_of(recipe_probe(0, 0))).recipe, "round-products");
   EXPECT_FALSE(judge(call_of(recipe_probe(0, 0))).is_wrong());
-  EXPECT_EQ(judge(call_of(recipe_probe(0, 0x1p-14))).status, Status::coarse);
+  EXPECT_EQ(judge(call_of(recipe_probe(0, 0x1p-14))).status, Status::fail);
   EXPECT_TRUE(
       mentions(text_of(judge(call_of(recipe_probe(0, 0)), {.recipe = "plain"})), "fits the recipe round-products"));
 }

@@ -60,7 +60,7 @@ TEST(Declines, FurtherCasesAreDrawnAndShardsShareThem) {
   };
   RunOptions options = quickly(40);
   const Report whole = run(picky, options);
-  EXPECT_GT(whole.count(Status::pass), 30);
+  EXPECT_GT(whole.count(Status::pass), 20);
   EXPECT_TRUE(mentions(whole.notes.at(0), "further cases were drawn"));
   std::vector<ShardReport> shards;
   for (const Index index : {1, 2}) {

@@ -223,9 +223,7 @@ def conv_then_prep(call: Call) -> Outputs:
     _, key_heads, key_size = call.q.shape
     mixed = _convolve_prefill(call, "silu").contiguous()
     a, b = (gate if gate.stride(1) == 1 else gate.contiguous() for gate in (call.a, call.b))
-    q, k, v, g, beta = _post_conv(
-        mixed, a, b, call.A_log, call.dt_bias, key_heads, key_size, call.v.shape[-1]
-    )
+    q, k, v, g, beta = _post_conv(mixed, a, b, call.A_log, call.dt_bias, key_heads, key_size, call.v.shape[-1])
     return {"q": q, "k": k, "v": v, "g": _cumsum(g[None], chunk_size=64, cu_seqlens=call.cu_seqlens)[0], "beta": beta}
 
 

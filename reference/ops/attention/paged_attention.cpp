@@ -141,7 +141,7 @@ Op paged_attention() {
              {"dtype", "dtype", "dtype", "dtype", "dtype", "e4m3fn", "e4m3fn", "e4m3fn", "e4m3fnuz", "e5m2"}});
   op.choice({"q_dtype", "The format of q", {"dtype", "dtype", "dtype", "cache_dtype"}});
   attention_fills::declare_scores(op);
-  const PackedBatch batch = declare_ragged(op, {.longest = 600, .edges = {16, 32, 64, 128, 256}, .extreme = 1100});
+  const PackedBatch batch = declare_ragged(op, {.longest = 600, .edges = {16, 32, 64, 128, 256}, .extreme = 4200});
   const PagedKeys paged = declare_paged_cache(op, batch);
   const Axis head_size = attention_fills::declare_head_size(op);
   const Axis kv_heads = op.axis({.name = "kv_heads", .item = "head", .doc = "HKV", .max = 8, .edges = {1, 2}});
