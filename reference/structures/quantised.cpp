@@ -90,6 +90,8 @@ class Blocking final : public Structure {
   void plan(const Op& /*op*/, const Settings& settings, Sizes& sizes) const override {
     std::tie(sizes.values[matrix.block_rows.id], sizes.values[matrix.block_columns.id]) = block_of(settings);
     sizes.values[packing.id] = is_packed(format_named(settings, spec.format)) ? 2 : 1;
+    if (sizes[spec.axes.back()] % sizes[packing] != 0)
+      throw InputError(fmt::format("two codes of {} share a byte, so {} must be even", spec.name, last_axis));
   }
 
   std::vector<double> indices(const OperandSpec& /*operand*/, const Shape& /*shape*/, const Settings& /*settings*/,

@@ -29,6 +29,8 @@ def l2norm_rows(x, out, x_pitch, out_pitch, eps, FAULT: tl.constexpr):
 
 
 def l2norm(call, fault=""):
+    if call.x.stride(1) != 1:
+        raise ro.Decline("contiguous rows only")
     l2norm_rows[(len(call.x),)](call.x, call.out, call.x.stride(0), call.out.stride(0), call.eps, fault)
 
 
@@ -38,9 +40,9 @@ def run(function, **options):
 
 def test_a_right_triton_kernel_meets_everything():
     report = run(l2norm)
-    assert (report.counts["pass"], report.notes) == (100, [])
+    assert report.ok and report.counts["pass"] > 100 and not report.notes, report
     for feature in ("launch=graph", "fence=end", "offsets past 2^31"):
-        assert feature not in str(report)
+        assert feature not in report.not_covered["l2norm"]
 
 
 @pytest.mark.parametrize("start", ["", "torch.cuda.is_available()", "torch.ones(1, device='cuda')"])

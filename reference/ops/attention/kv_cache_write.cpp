@@ -61,7 +61,10 @@ struct Write {
     expect_graph(f, e.graph);
   }
 
-  bool is_copy(const Frame& f) const { return !f.has(scale) && f.format(rows) == f.format(cache); }
+  bool is_copy(const Frame& f) const {
+    const bool flushes = f.uses(step::flush_f16) && f.format(rows) == Format::f16;
+    return !f.has(scale) && f.format(rows) == f.format(cache) && !flushes;
+  }
 };
 
 }  // namespace

@@ -153,7 +153,8 @@ Op scaled_gemm() {
   op.step({"fold-scales", "MXFP4 weights become e4m3 multiples of their row's largest scale, as in libr4d",
            [=](const Call& call) {
              return call.input(a.codes)->format == Format::e4m3fn && call.input(b.codes)->format == Format::e2m1x2 &&
-                    call.input(b.scale)->format == Format::e8m0 && call.sizes()[b.block_rows] == 1;
+                    call.input(b.scale)->format == Format::e8m0 &&
+                    call.input(b.scale)->shape[0] == call.sizes()[gemm.n];
            }});
   op->recipes = {"plain", "narrow-before-bias", "fp8-accumulator+fold-scales",
                  "fp8-accumulator+fold-scales+narrow-before-bias"};
