@@ -41,7 +41,7 @@ def _split_call(call: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[str, str]
         if not isinstance(call.get(group), Mapping):
             raise ValueError(f"it names an op, but its {group} are not a dict")
         for name, value in call[group].items():
-            if group == "inputs" and is_parameter(call["op"], value):
+            if group == "inputs" and is_parameter(value):
                 if describe(params.setdefault(name, scalar(value))) != scalar(value):
                     raise ValueError(f"inputs and params disagree on {name}")
             elif isinstance(value, torch.Tensor):

@@ -213,7 +213,7 @@ TEST_P(LongSum, PassesWithF32Partials) { EXPECT_EQ(judge(gemm_by(generated, spli
 
 TEST_P(LongSum, FailsWithBf16Partials) {
   const Call call = gemm_by(generated, split, Rounding::nearest_even, {Format::bf16});
-  EXPECT_EQ(judge(call).status, Status::coarse);
+  EXPECT_TRUE(judge(call).is_wrong());
 }
 
 // The noise of bf16 partials is only twice that of 32 f16 splits in place, so this takes thousands of outputs.

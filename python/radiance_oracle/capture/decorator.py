@@ -44,7 +44,7 @@ def capture(
         scalars: dict[str, Any] = {}
         ignored: dict[str, Any] = {}
         for name, value in arguments.items():
-            if is_parameter(op, value):
+            if is_parameter(value):
                 scalars[name] = value
             elif isinstance(value, torch.Tensor):
                 inputs[name] = value

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 BUILT_IN_OPS = (
     *("causal_conv1d_prefill", "causal_conv1d_update", "skinny_gemm", "nvfp4_gemv", "l2norm", "gated_rmsnorm"),
     *("embedding", "rmsnorm", "act_and_mul", "rope", "qk_norm_rope", "rmsnorm_quant", "act_and_mul_quant"),
-    *("argmax", "top_k_top_p"),
+    *("argmax", "top_k_top_p", "scaled_gemm", "int4_gemm", "kv_cache_write", "merge_attention_states", "moe_experts"),
     *("gdn_gating", "gdn_decode", "gdn_prefill", "gdn_chunk_o", "gdn_cumsum", "gdn_kkt", "gdn_solve_tril", "gdn_wu"),
     *("gdn_chunk_h", "gdn_conv_prep", "gdn_fused_update", "quantize", "paged_attention", "moe_route"),
 )
@@ -52,11 +52,11 @@ def scalar(value: Any) -> bool | int | float | str | None:
     return float(value) if isinstance(value, numbers.Real) else None
 
 
-def is_parameter(op: str, value: Any) -> bool:
-    """An op that is not built in may have a 0-d operand, so there `check` tells which a 0-d tensor is."""
+def is_parameter(value: Any) -> bool:
+    """An op may have a 0-d operand, such as a scale, so `check` tells which a 0-d tensor is."""
     import torch
 
-    return scalar(value) is not None and (op in BUILT_IN_OPS or not torch.is_tensor(value))
+    return scalar(value) is not None and not torch.is_tensor(value)
 
 
 def describe(value: Any) -> Any:
