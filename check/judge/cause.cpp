@@ -102,7 +102,10 @@ class Inquiry {
     if (may_be_coarse && !spans_rows() && failed_.comparator->wrong() >= least_rows / 2 && !trials_.has_noise() &&
         loses_end_terms())
       return;
-    const bool has_other_formula = fits_other_parameter() || (spans_rows() && has_other_factor_or_terms());
+    const bool has_other_parameter = fits_other_parameter();
+    // No rounded factor matches one of a few values to the last bits of f32.
+    if (has_other_parameter && call_.capture().outputs.at(verdict_.findings[0].operand).format == Format::f32) return;
+    const bool has_other_formula = has_other_parameter || (spans_rows() && has_other_factor_or_terms());
     if (has_other_formula && (spans_rows() || is_other_function_ || !may_be_coarse)) return;
     if (!hint_.empty()) note(hint_);
     if (!may_be_coarse) return;
