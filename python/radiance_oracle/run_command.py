@@ -140,6 +140,12 @@ def _load(source: str) -> list[Kernel]:
 def _select(arguments: argparse.Namespace) -> list[tuple[int, str, str]]:
     """The kernels to run: the place of each in the source, its op and its name."""
     everything = _load(arguments.source)
+    absent: list[str] = []
+    if arguments.source in adapters.NAMES:
+        from .memory import TorchMemory, find_device
+
+        vendor = TorchMemory(find_device(arguments.device)).vendor
+        absent = [name for name, vendors in adapters.VENDORS.items() if vendor not in vendors]
     sources = [
         file
         for module in list(sys.modules.values())
@@ -154,6 +160,7 @@ def _select(arguments: argparse.Namespace) -> list[tuple[int, str, str]]:
         (place, kernel.op[:], kernel.name)
         for place, kernel in enumerate(everything)
         if fnmatch.fnmatchcase(kernel.op, op) and fnmatch.fnmatchcase(kernel.name, arguments.kernel)
+        if kernel.name not in absent
     ]
     if not selected:
         names = ", ".join(kernel.name for kernel in everything) or "no function declared with @radiance_oracle.kernel"

@@ -34,9 +34,9 @@ def _multiply(call: Call, *, fast: bool) -> torch.Tensor:
     try:
         return torch._scaled_mm(a, b.T, a_scale, b_scale, bias=bias, out_dtype=call.out.dtype, use_fast_accum=fast)
     except RuntimeError as error:
-        if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
+        if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error) and "only support" not in str(error):
             raise
-        raise Decline("cuBLASLt has no kernel for this call") from error
+        raise Decline("this device has no kernel for this call") from error
 
 
 @kernel("scaled_gemm", name="torch.scaled_mm")
