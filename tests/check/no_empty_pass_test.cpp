@@ -74,7 +74,8 @@ TEST(Inconclusive, SparesOutputsThatAreRightlyMostlyZero) {
   // All features but one cancel.
   Capture capture = right_capture("skinny_gemm m=2 n=8 k=64");
   for (Index k = 0; k < 64; ++k) {
-    for (Index m = 0; m < 2; ++m) capture.inputs.at("x").set({m, k}, std::exp(0.3 * static_cast<double>(k / 2 - 20)));
+    const Index pair = k / 2;
+    for (Index m = 0; m < 2; ++m) capture.inputs.at("x").set({m, k}, std::exp(0.3 * static_cast<double>(pair - 20)));
     for (Index n = 0; n < 8; ++n) capture.inputs.at("weight").set({n, k}, n > 0 && k % 2 == 1 ? -0.3 : 0.3);
   }
   recompute(capture);

@@ -108,7 +108,8 @@ def test_a_slot_offset_in_32_bits_is_caught():
             peek(pool.data_ptr() + ctypes.c_int32(slot * pool.stride(0)).value * pool.element_size())
         plain.conv_prefill(call)
 
-    assert "a slot's offset overflows 32 bits" in str(run(wraps, "causal_conv1d_prefill", cases=100))
+    report = run(wraps, "causal_conv1d_prefill", cases=100, conv_state_layout="dense")
+    assert "a slot's offset overflows 32 bits" in str(report)
 
 
 def test_copying_the_whole_pool_is_right():
