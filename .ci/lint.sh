@@ -8,7 +8,7 @@ git ls-files -z '*.cpp' '*.hpp' '*.c' '*.h' '*.cu' '*.hip' | xargs -0 clang-form
 "$RADIANCE_VENV/bin/mypy"
 
 # Some sources are built several ways and some only by other projects, so each is checked once, with one set of flags.
-includes=(-Itests)
+includes=(-Itests -Itools/selftest)
 for folder in $(git ls-files '*/include/*' | sed 's#/include/.*#/include#' | sort -u); do includes+=("-I$folder"); done
 python=("$RADIANCE_VENV/bin/python" -c)
 for folder in /usr/include/eigen3 /usr/include/hdf5/serial \
@@ -16,7 +16,7 @@ for folder in /usr/include/eigen3 /usr/include/hdf5/serial \
   "$("${python[@]}" 'import sysconfig; print(sysconfig.get_path("include"))')"; do
   includes+=(-isystem "$folder")
 done
-definitions=()
+definitions=(-DOP_FILES=)
 for name in RADIANCE_VERSION RADIANCE_ORACLE_VERSION RADIANCE_DIFF RADIANCE_SOURCE_DIR PLUGIN_DIR; do
   definitions+=("-D$name=\"text\"")
 done

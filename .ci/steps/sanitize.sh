@@ -2,6 +2,7 @@
 # Runs the emulator's tests, and every built-in kernel, under AddressSanitizer and UBSan.
 set -euo pipefail
 
+export RC_PARAMS=seed=1
 cmake --preset sanitize
 cmake --build --preset sanitize --parallel "$(nproc)" --target fixtures_tests device_tests check_tests reference_tests
 build-sanitize/bin/fixtures_tests --gtest_brief=1
