@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -54,7 +55,7 @@ def actions(program: Path, folder: Path, rows: int, channels: int) -> dict[str, 
         "`run`, one case": command(f"run --op {OP} {sizes}"),
         "`same-bits`, one case": command(f"same-bits {OP} {OP} {sizes}"),
         "`ro.check`": partial(ro.check, folder / "right.h5"),
-        "`ro.record`": partial(ro.record, OP, norm, case, folder / "recorded.h5"),
+        "`ro.record`": lambda: ro.record(OP, norm, case, folder / f"{uuid.uuid4()}.h5"),
         "`ro.replay`": partial(ro.replay, OP, norm, folder / "right.h5"),
         "`ro.run`, one case": partial(ro.assert_correct, OP, norm, case=case),
     }

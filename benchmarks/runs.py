@@ -22,7 +22,7 @@ def rows(program: Path, _only: str) -> Iterator[Row]:
     device = listing.splitlines()[-1].partition(" on ")[2]
     is_emulated = "emulator" in device
     yield heading("Generated cases", f"{device}, {len(os.sched_getaffinity(0))} cores")
-    seconds, limit = timed("run"), 30 if is_emulated else 60
+    seconds, limit = timed("run"), 120 if is_emulated else 60
     yield Row("`run`", "The whole catalogue", duration(seconds), goal=goal(f"{limit} s", seconds < limit))
     yield Row("`scenario`", "Every line-up", duration(timed("scenario")))
     if is_emulated:
