@@ -128,7 +128,7 @@ void scaled_gemm(OpFile& file) {
   op.step("narrow-before-bias", {.narrows_before_bias = true}, {.narrows_sums = true}).narrowing = {{"bias", {"yes"}}};
   op.step("fp8-accumulator", {.fp8_interval = 1 << 20}, {.fp8_interval = 1 << 20, .fp8_bits = 9}).narrowing = {
       {"a_dtype", {"e4m3fn"}}, {"b_dtype", {"e4m3fn"}}};
-  op.step("fold-scales", {.folds_scales = true}, {.folds_scales = true, .reuses_scale_in_tail = true}).narrowing = {
+  op.step("fold-scales", {.folds_scales = true}, {.folds_scales = true, .k_tile = 24}).narrowing = {
       {"a_dtype", {"e4m3fn"}}, {"b_dtype", {"e2m1x2"}}, {"values", {"hostile"}}, {"k", {"320"}}};
 }
 
