@@ -132,10 +132,7 @@ std::optional<Lead> lead_of(const Report& report) {
   const bool is_plain = first->other.empty() ? describe_order(first->meta).empty() : first->op.empty();
   if (is_alone && is_plain && first->bad_input.empty()) return std::nullopt;
   const std::string name = describe_order(first->meta).empty() ? first->subject : call_name(*first);
-  const bool is_coarse = first->verdict.status == Status::coarse && first->bad_input.empty();
-  const char* const title = is_coarse              ? "First coarse call: "
-                            : first->other.empty() ? "First bad call: "
-                                                   : "First divergence: ";
+  const char* const title = first->other.empty() ? "First bad call: " : "First divergence: ";
   Lead lead{first, title + name, where_of(*first), cause_of(*first)};
   const auto wrong = std::ranges::find_if(report.results, [](const Result& r) { return r.verdict.is_broken(); });
   if (wrong != report.results.end() && &*wrong != first) lead.first_wrong = &*wrong;

@@ -258,9 +258,9 @@ std::string coverage_text(const Report& report) {
   return features == 0 ? "" : fmt::format("coverage: passing cases had {} of {} features\n", features - gaps, features);
 }
 
-// The ANSI code for the words that a line starts with.
-std::string_view colour_of(std::string_view line, std::string_view word) {
-  if (word == "COARSE" || line.starts_with("First coarse call")) return "35";
+// The ANSI code for the word that a line starts with.
+std::string_view colour_of(std::string_view word) {
+  if (word == "COARSE") return "35";
   if (word == "pass" || word == "match") return "32";
   if (word == "FAIL" || word == "CRASHED" || word == "DIFFER" || word == "First") return "1;31";
   return contains({"NONE", "INCONCLUSIVE", "INCOMPLETE", "DECLINED", "UNREADABLE", "UNCHECKED"}, word) ? "33" : "";
@@ -315,7 +315,7 @@ std::string coloured(std::string_view text) {
   while (!text.empty()) {
     const std::string_view line = text.substr(0, text.find('\n'));
     const std::string_view word = line.substr(0, line.find(' '));
-    const std::string_view colour = colour_of(line, word);
+    const std::string_view colour = colour_of(word);
     const std::size_t length = word == "First" ? line.size() : word.size();
     if (!colour.empty()) result += fmt::format("\x1b[{}m{}\x1b[0m", colour, line.substr(0, length));
     result += text.substr(0, line.size() + 1).substr(colour.empty() ? 0 : length);
