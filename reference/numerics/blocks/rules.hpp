@@ -196,15 +196,20 @@ inline Value selected(Value test, Value yes, Value no) {
                 {chosen.mid, test.radius == 0 ? chosen.radius : both, chosen.variance});
 }
 
+/// Whether it is more than 7 deviations short of overflowing.
+inline auto stays_within(Values x, double largest) {
+  const Doubles room = safe_share * largest - magnitude(x.mid);
+  return (room > 0) & (square(room) > 49 * x.variance);
+}
+
 /// A rounding that a kernel may leave out, or make on a multiple of the value, as an online softmax does. At any scale
 /// it loses at most `share`, or half of the format's smallest value. The error is uniform, so its variance is a third
 /// of that squared: 1.85 times what it averages over a binade.
 inline Values maybe_rounded(Values x, double share, double smallest, double largest) {
   const Doubles endless = Doubles{} + infinity;
   const auto loss = [=](Doubles size) { return smaller(size, larger(share * size, Doubles{} + smallest / 2)); };
-  const Values result{
-      x.mid, x.bound() <= largest ? x.radius + loss(x.bound()) : endless,
-      magnitude(x.mid) < safe_share * largest ? x.variance + square(loss(magnitude(x.mid))) * (1.0 / 3) : endless};
+  const Values result{x.mid, x.bound() <= largest ? x.radius + loss(x.bound()) : endless,
+                      stays_within(x, largest) ? x.variance + square(loss(magnitude(x.mid))) * (1.0 / 3) : endless};
   return either(is_exactly_infinite(x), x, or_very_low(result, largest));
 }
 
@@ -214,7 +219,7 @@ inline Values maybe_rounded_in_place(Values x, const Rounder& round) {
   const Doubles reach = x.radius + 0x1p-50 * x.bound();
   const Doubles radius = larger(round(x.mid + reach) - x.mid, larger(x.mid - round(x.mid - reach), x.radius));
   const Doubles variance = x.variance + smaller(square(radius), square(round.ulp(x.mid)) * (1.0 / 12));
-  const auto fits = (radius == 0) | (magnitude(x.mid) < safe_share * round.largest());
+  const auto fits = (radius == 0) | stays_within(x, round.largest());
   return or_very_low({x.mid, radius, fits ? variance : Doubles{} + infinity}, round.largest());
 }
 
