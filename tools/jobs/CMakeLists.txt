@@ -2,6 +2,7 @@
 find_package(nlohmann_json REQUIRED)
 
 radiance_library(jobs *.cpp)
-target_link_libraries(radiance_jobs PUBLIC radiance::check radiance::golden PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(radiance_jobs PUBLIC radiance::check radiance::golden
+                      PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 set_source_files_properties(model_config.cpp PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(radiance-diff PRIVATE radiance::jobs)
