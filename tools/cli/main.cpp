@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "command.hpp"
+#include "commands_page.hpp"
 #include "destinations.hpp"
 #include "radiance/check/report.hpp"
 #include "radiance/core/error.hpp"
@@ -51,6 +52,9 @@ int run_program(int count, char** arguments) {
   prepare_reports({arguments + 1, arguments + count});
   CLI::App app("Judges LLM-serving GPU kernels against derived bounds.", "radiance-diff");
   app.set_version_flag("--version", RADIANCE_VERSION);
+  app.add_flag_callback(
+      "--help-all", [&app] { throw CLI::CallForVersion(commands_page(app), 0); },
+      "Describe every command, as Markdown");
   app.footer(
       "Exit codes: 0 passed; 1 a wrong result, crash or hang; 2 bad usage, unreadable input or a failed write; "
       "3 nothing failed, but not everything was checked.");
