@@ -29,7 +29,7 @@ void check_unmentioned(const Call& call, Operand operand, Comparator& comparator
     }
   }
   const auto rest = call.capture().pool_rests.find(spec.name);
-  if (call.op().table_of(spec) && rest != call.capture().pool_rests.end() &&
+  if (spec.direction == Direction::state && rest != call.capture().pool_rests.end() &&
       rest->second.checksum_before != rest->second.checksum_after) {
     verdict.add({usage.finding, spec.name,
                  "the checksum of the slots that were not captured changed, so one of them was written"});
