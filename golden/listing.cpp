@@ -67,6 +67,8 @@ class Walk {
   Walk(const fs::path& root, CaptureListing& listing, std::vector<std::string>& passed_over)
       : root_(fs::canonical(root)), listing_(listing), passed_over_(passed_over) {}
 
+  bool has_weights = false;
+
   // Below a hidden name, tensor files are only named.
   void visit(const fs::path& folder, bool hidden) {
     std::error_code error;
@@ -107,7 +109,9 @@ class Walk {
 
   void take_file(const fs::path& path, bool hidden) {
     std::error_code ignored;
-    if (hidden) {
+    if (is_weight_file(path)) {
+      has_weights = true;
+    } else if (hidden) {
       if (has_tensor_name(path) || (is_hidden(path.filename()) && holds_tensors(path))) pass_over(path, "it is hidden");
     } else if (contains({".h5", ".hdf5", ".hdf", ".safetensors"}, lower_case(path.extension().string()))) {
       listing_.files.push_back(path);
@@ -135,8 +139,10 @@ CaptureListing list_captures(const std::vector<std::string>& paths) {
     std::error_code ignored;
     if (fs::is_directory(path, ignored)) {
       const std::size_t before = listing.files.size();
-      Walk(path, listing, passed_over).visit(path, false);
-      if (listing.files.size() > before) continue;
+      Walk walk(path, listing, passed_over);
+      walk.visit(path, false);
+      // `check calls/*` names the folder of weights too.
+      if (listing.files.size() > before || (walk.has_weights && path.filename() == "weights")) continue;
       listing.notes.push_back(
           fmt::format("there are no captures (.h5, .hdf5, .hdf, .safetensors) in {}", path.string()));
       listing.is_cut_short = true;

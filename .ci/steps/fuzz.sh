@@ -14,7 +14,7 @@ read -ra libraries <<<"$(pkg-config --libs hdf5 zlib fmt)"
 flags=(-std=c++20 -O1 -gline-tables-only "-fsanitize=address,undefined,fuzzer-no-link" -fno-sanitize-recover=all)
 includes=(-I"$PWD/core/include" -I"$PWD/golden/include" "${hdf5_flags[@]}")
 compile() { (cd "$1" && xargs -n 1 -P "$(nproc)" clang++-19 "${flags[@]}" "${includes[@]}" -c); }
-realpath core/{format,graph,settings,tensor}.cpp golden/formats/{bytes,container,graph_text,hdf5,hdf5_read,numpy,safetensors,spellings}.cpp |
+realpath core/{format,graph,settings,tensor}.cpp golden/formats/{bytes,container,graph_text,hdf5,hdf5_read,numpy,safetensors,spellings,weights}.cpp |
   compile "$out/objects"
 realpath tests/fuzz/*.cpp | compile "$out/targets"
 

@@ -62,12 +62,6 @@ void check_version(const Container& container) {
     throw InputError(fmt::format("it has format_version {}, but this release reads only format_version 1 and 2", text));
 }
 
-// In version 1 that name was free.
-bool has_graph(const Container& container) {
-  return parse_real(attribute(container, "", "format_version").value_or("1"), "format_version") == 2 &&
-         attribute(container, "", "graph");
-}
-
 void read_pool_rest(const Container& container, const std::string& name, Capture& capture) {
   const auto slots = attribute(container, "inputs/" + name, "kept_slots");
   const auto before = attribute(container, "inputs/" + name, "rest_checksum");
@@ -92,7 +86,7 @@ void keep_the_rest(const Container& container, Settings& meta) {
     if (owner == "params" || owner == "meta") continue;
     for (const auto& [name, value] : attributes) {
       if (owner.empty()) {
-        if (!is_capture_field(name) && (name != "graph" || !has_graph(container))) meta.emplace("root." + name, value);
+        if (!is_capture_field(name) && !has_new_field(container, name)) meta.emplace("root." + name, value);
       } else if (!is_operand_key(owner) || !contains({"dtype", "strides", "kept_slots", "rest_checksum"}, name)) {
         meta.emplace(fmt::format("ignored.{}/{}", owner, name), value);
       }
@@ -116,7 +110,15 @@ Container read_container(const Bytes& file, const std::filesystem::path& path, c
   Container container = read_any(file, path, wanted);
   if (attribute(container, "", "op")) check_version(container);
   unpack_json_attributes(container);
+  for (const auto& [key, weight] : container.weights) {
+    if (wanted(key)) container.tensors[key] = read_weight(path, key, weight);
+  }
   return container;
+}
+
+bool has_new_field(const Container& container, std::string_view name) {
+  return contains({"graph", "weights"}, name) && attribute(container, "", name) &&
+         parse_real(attribute(container, "", "format_version").value_or("1"), "format_version") == 2;
 }
 
 std::uint64_t checked_bytes(const Shape& shape, Index element_bytes, std::string_view name) {
@@ -177,8 +179,9 @@ Capture to_capture(const Container& container) {
   }
   Capture capture{*op, attributes_of(container, "params"), attributes_of(container, "meta")};
   keep_the_rest(container, capture.meta);
-  const auto graph =
-      has_graph(container) ? std::make_shared<Graph>(parse_graph(*attribute(container, "", "graph"))) : nullptr;
+  const auto graph = has_new_field(container, "graph")
+                         ? std::make_shared<Graph>(parse_graph(*attribute(container, "", "graph")))
+                         : nullptr;
   capture.graph = graph;
   for (const auto& [key, stored] : container.tensors) {
     if (!is_operand_key(key)) continue;

@@ -37,10 +37,19 @@ struct StoredTensor {
 
 using Attributes = std::map<std::string, Settings, std::less<>>;
 
+/// What a capture says of an operand whose bytes lie in a file of their own.
+struct SharedWeight {
+  std::string sha256;
+  Index crc32 = 0;
+  std::string dtype;
+  Shape shape;
+};
+
 struct Container {
   std::vector<std::string> keys;                             ///< Of every tensor in the file.
   std::map<std::string, StoredTensor, std::less<>> tensors;  ///< Those that were wanted.
   Attributes attributes;                                     ///< By the key of their owner. The root's is "".
+  std::map<std::string, SharedWeight> weights;               ///< By key.
 };
 
 /// Says which keys to load. A tensor that is not wanted costs nothing, and may be of any type.
@@ -57,10 +66,17 @@ Container read_safetensors(const Bytes& file, const Wanted& wanted);
 Container read_npz(const Bytes& file, const Wanted& wanted);
 StoredTensor read_npy(const Bytes& file, const std::string& name);
 
+/// `capture` is the file that names the weight.
+StoredTensor read_weight(const std::filesystem::path& capture, const std::string& key, const SharedWeight& weight);
+bool is_weight_file(const std::filesystem::path& path);
+
 void write_hdf5(const Capture& capture, const std::filesystem::path& path, Purpose purpose);
 void write_safetensors(const Capture& capture, const std::filesystem::path& path);
 
-/// Moves the root's JSON texts (params, meta, strides, dtypes, pools) to where HDF5 keeps the same facts.
+/// Whether a file of version 2 has this attribute at its root. In version 1 the name was free.
+bool has_new_field(const Container& container, std::string_view name);
+/// Moves the root's JSON texts (params, meta, strides, dtypes, pools) to where HDF5 keeps the same facts, and lists the
+/// weights.
 void unpack_json_attributes(Container& container);
 
 /// Throws an InputError if the shape is negative or past a limit.

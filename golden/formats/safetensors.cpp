@@ -199,7 +199,9 @@ void unpack_json_attributes(Container& container) {
   // A misnamed field, such as "parameters", is opened too, so that what it holds is seen to be misplaced.
   for (const auto& field : root) {
     const std::string& owner = field.first;
-    if (is_capture_field(owner) || owner.empty() || owner == "graph" || !field.second.starts_with('{')) continue;
+    if (is_capture_field(owner) || owner.empty() || owner == "graph" || has_new_field(container, owner) ||
+        !field.second.starts_with('{'))
+      continue;
     try {
       for_each_entry(owner, [&](const std::string& name, const json& value) {
         attributes[owner].emplace(name, setting_text(value));
@@ -217,6 +219,16 @@ void unpack_json_attributes(Container& container) {
       // A bare name stands for both sides, unless one has an entry of its own.
       for (const char* group : {"inputs/", "outputs/"})
         attributes[group + key].emplace(names.second, setting_text(value));
+    });
+  }
+  if (has_new_field(container, "weights")) {
+    for_each_entry("weights", [&](const std::string& key, const json& entry) {
+      if (!key.starts_with("inputs/")) throw InputError(key + " in weights is no input");
+      if (contains(container.keys, key)) throw InputError(key + " is both in the file and in its weights");
+      container.keys.push_back(key);
+      container.weights[key] = {setting_text(field(entry, "sha256", key)),
+                                parse_integer(setting_text(field(entry, "crc32", key)), "the crc32 of " + key),
+                                setting_text(field(entry, "dtype", key)), integers(entry, "shape", key)};
     });
   }
   for_each_entry("pools", [&](const std::string& operand, const json& pool) {

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .capture.files import host_copy, write_atomically
 from .capture.plan import describe, is_parameter, scalar
-from .capture.snapshot import host_copy, write_atomically
 
 
 def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

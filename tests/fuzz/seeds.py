@@ -24,6 +24,8 @@ def main(folder: Path) -> None:
         "strides": {"inputs/x": [8, 1]},
         "dtypes": {"x": "bf16"},
         "pools": {"state": {"slots": [0, 7], "before": "a", "after": "b"}},
+        "format_version": 2,
+        "weights": {"inputs/weight": {"sha256": "0" * 64, "crc32": 7, "dtype": "bf16", "shape": [2, 3]}},
     }
     tensors = {
         "inputs/x": matrix.astype("f4"),

@@ -16,14 +16,18 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from .clock import Clock
+from .files import write_atomically
 from .plan import Plan
-from .snapshot import Snapshot, write_atomically
+from .snapshot import Snapshot
 from .status import Settings, say
+from .weights import Weights
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # What is left free on the disk, for the server's own logs and caches.
 SPARE_BYTES = 256 * 2**20
+# A process takes its share of --max-bytes this much at a time at most, to spare the shared status a visit.
+SHARE_BYTES = 2**22
 # vLLM runs its kernels on dummy data below these functions.
 WARM_UP_FUNCTIONS = ("_dummy_run", "profile_run", "compile_or_warm_up_model", "_warmup_prefill_kernels")
 
@@ -46,12 +50,29 @@ def _arguments(signature: inspect.Signature, positional: Sequence[Any], keywords
 
 
 def calling_frames() -> list[types.FrameType]:
-    frames, frame = [], inspect.currentframe()
+    frames, frame, here = [], inspect.currentframe(), os.path.dirname(__file__) + os.sep
     while frame is not None:
-        if os.path.dirname(frame.f_code.co_filename) != os.path.dirname(__file__):
+        if not frame.f_code.co_filename.startswith(here):
             frames.append(frame)
         frame = frame.f_back
     return frames
+
+
+@functools.cache
+def _gpu(index: int) -> dict[str, str]:
+    import torch
+
+    gpu = torch.cuda.get_device_properties(index)
+    architecture = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+    return {"device": gpu.name, "architecture": architecture}
+
+
+def _version(package: str) -> Any:
+    return getattr(sys.modules.get(package), "__version__", None)
+
+
+class Full(Exception):
+    """There is no room for more captures."""
 
 
 class Recorder:
@@ -60,6 +81,7 @@ class Recorder:
         self.clock = Clock()
         self.is_over = False
         self._calls = 0
+        self._weights = Weights(settings.folder, self._reserve)
         self._start_process()
         os.register_at_fork(after_in_child=self._start_process)
 
@@ -67,6 +89,7 @@ class Recorder:
         self._rank: int | None = None
         self._lock = threading.RLock()
         self._is_busy = False
+        self._share = 0
 
     def call(
         self, function: Any, name: str, plan: Callable[[dict[str, Any]], list[Plan]], positional: Any, keywords: Any
@@ -89,6 +112,7 @@ class Recorder:
         """A process that dies in here leaves its count behind."""
         with self._guard(name), self.settings.status() as status:
             status.open_calls += 1
+            self.is_over = self.is_over or bool(status.ended)
         try:
             yield
         except BaseException as error:
@@ -107,6 +131,8 @@ class Recorder:
             was_busy, self._is_busy = self._is_busy, True
             try:
                 yield not was_busy
+            except Full as error:
+                self._end(str(error))
             except OSError as error:
                 self._end(f"cannot write to {self.settings.folder}: {error.strerror or error}")
             except Exception as error:
@@ -132,7 +158,7 @@ class Recorder:
         for each in plans:
             if not self.settings.ops and not self.settings.wants(each.op):
                 self.skip(f"{each.op} is recorded only when --op asks for it")
-        return [Snapshot(each) for each in plans if self.settings.wants(each.op)]
+        return [Snapshot(each, self._weights) for each in plans if self.settings.wants(each.op)]
 
     def _claim_rank(self) -> int:
         """That of torch.distributed or torchrun; if another process has it, the next that is free."""
@@ -147,29 +173,31 @@ class Recorder:
             status.ranks.append(rank)
         return rank
 
-    def _write(self, snapshot: Snapshot, result: Any, meta: dict[str, Any]) -> None:
-        import torch
+    def _reserve(self, size: int) -> None:
+        if size > self._share:
+            disk = shutil.disk_usage(self.settings.folder)
+            if disk.free - size < min(SPARE_BYTES, disk.total // 20):
+                raise Full(f"the disk of {self.settings.folder} is nearly full")
+            with self.settings.status() as status:
+                wanted = max(size - self._share, min(SHARE_BYTES, self.settings.max_bytes // 1000))
+                taken = min(wanted, self.settings.max_bytes - status.bytes)
+                status.bytes += taken
+            self._share += taken
+        if size > self._share:
+            raise Full(f"the next call would pass --max-bytes {self.settings.max_bytes}")
+        self._share -= size
 
+    def _write(self, snapshot: Snapshot, result: Any, meta: dict[str, Any]) -> None:
         if self.is_over:
             return
         if self._rank is None:
             self._rank = self._claim_rank()
-        device = next((tensor.device for tensor in snapshot.live.values() if tensor.is_cuda), None)
-        meta |= {"rank": self._rank, "call": self._calls, "torch": torch.__version__}
-        meta["device"] = "cpu" if device is None else torch.cuda.get_device_name(device)
-        meta["version"] = getattr(sys.modules.get(meta["source"].partition(".")[0]), "__version__", None)
+        gpu = next((tensor.device.index for tensor in snapshot.live.values() if tensor.is_cuda), None)
+        meta |= {"rank": self._rank, "call": self._calls, "torch": _version("torch")}
+        meta |= {"device": "cpu"} if gpu is None else {**_gpu(gpu), "triton": _version("triton")}
+        meta["version"] = _version(meta["source"].partition(".")[0])
         content = snapshot.complete(result, {key: value for key, value in meta.items() if value is not None})
-        disk = shutil.disk_usage(self.settings.folder)
-        with self.settings.status() as status:
-            end = status.ended
-            if status.bytes + len(content) > self.settings.max_bytes:
-                end = f"the next call would pass --max-bytes {self.settings.max_bytes}"
-            elif disk.free - len(content) < min(SPARE_BYTES, disk.total // 20):
-                end = f"the disk of {self.settings.folder} is nearly full"
-            elif not end:
-                status.bytes += len(content)
-        if end:
-            return self._end(end)
+        self._reserve(len(content))
         layer = f"-layer{meta['layer']:02}" if meta["layer"] is not None else ""
         op = re.sub(r"\W", "_", snapshot.plan.op)
         name = f"step{meta['step']:05}-call{self._calls:06}{layer}-rank{self._rank}-{op}.safetensors"

@@ -1,92 +1,112 @@
-"""Copies one call's tensors, and writes them as a capture."""
+"""Copies what one call uses of its tensors, and lays that out as a capture."""
 
 from __future__ import annotations
 
-import errno
-import hashlib
 import json
-import os
-import tempfile
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from . import checksum
+from .files import host_copy
 from .plan import Plan, Unsupported, describe
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from .weights import Weights
 
-# The device memory that a checksum borrows is 16 bytes for each of these.
-CHECKSUM_ELEMENTS = 2**21
-
-
-def host_copy(tensor: Tensor) -> Tensor:
-    """Dense, and sharing nothing."""
-    import torch
-
-    if tensor.dtype == getattr(torch, "float4_e2m1fn_x2", None):
-        tensor = tensor.view(torch.uint8)
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+CACHES = ("k_cache", "v_cache")
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """The file appears whole or not at all, replaces nothing, and only its owner can read it."""
-    descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", suffix=".tmp", dir=path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-        if os.path.lexists(path):
-            raise FileExistsError(errno.EEXIST, f"{path.name} exists already")
-        os.rename(temporary, path)
-    except BaseException:
-        Path(temporary).unlink(missing_ok=True)
-        raise
+def _places(indices: Iterable[int], pool_size: int) -> dict[int, int]:
+    """The new number of each slot, in order of first use, so that runs which were given other slots compare equal.
+
+    An index that is out of range gets none, and stays as it is for `check` to report.
+    """
+    kept = [index for index in dict.fromkeys(indices) if 0 <= index < pool_size] or [0][:pool_size]
+    return {index: place for place, index in enumerate(kept)}
 
 
-def _checksum(pool: Tensor, kept: Sequence[int]) -> str:
-    """Of the bits of every other slot. A pool can take gigabytes, so it is summed where it lies, a piece at a time."""
-    import torch
-
-    bits = pool.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[pool.element_size()])
-    scattered = torch.arange(1, bits[0].numel() + 1, device=pool.device) * 0x2545F4914F6CDD1D
-    # An odd weight has an inverse modulo 2^64, so no change of a single element goes unseen.
-    weights = ((scattered ^ (scattered >> 29)) | 1).view(bits.shape[1:])
-    piece = max(1, CHECKSUM_ELEMENTS // weights.numel())
-    sums = torch.cat(
-        [(bits[first : first + piece] * weights).flatten(1).sum(1) for first in range(0, len(bits), piece)]
-    )
-    sums[list(kept)] = 0
-    return hashlib.blake2b(repr(sums.tolist()).encode(), digest_size=16).hexdigest()
+def _slots_of(pool: Tensor, kept: list[int]) -> Tensor:
+    return host_copy(checksum.as_integers(pool)[kept].view(pool.dtype))
 
 
 class Snapshot:
-    """Made before the kernel runs, and completed after."""
+    """Made before the kernel runs, and completed after. The caches of the attention ops need no entry in `pools`."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, weights: Weights | None = None) -> None:
         self.plan = plan
         self.params = {name: describe(value) for name, value in plan.params.items() if value is not None}
         self.live = {name: tensor for name, tensor in plan.inputs.items() if tensor is not None}
         self.strides = {f"inputs/{name}": tensor.stride() for name, tensor in self.live.items()}
-        self.tensors = {f"inputs/{name}": host_copy(x) for name, x in self.live.items() if name not in plan.pools}
+        self.tensors: dict[str, Tensor] = {}
         self.pools: dict[str, dict[str, Any]] = {}
-        for name, slots in plan.pools.items():
-            pool = self.live[name]
-            kept = self._renumber(slots, len(pool))
-            self.tensors[f"inputs/{name}"] = host_copy(pool[kept])
-            self.pools[name] = {"slots": kept, "before": _checksum(pool, kept)}
+        self.weights: dict[str, dict[str, Any]] = {}
+        is_paged = not plan.graph and all(name in self.live and self.live[name].ndim == 4 for name in CACHES)
+        if is_paged and plan.op == "paged_attention" and {"block_table", "kv_lengths"} <= self.live.keys():
+            self._keep_pages_read()
+        elif is_paged and plan.op == "kv_cache_write" and "slot" in self.live:
+            self._keep_pages_written()
+        else:
+            for name, table in plan.pools.items():
+                self._keep_slots(name, table)
+        for name, tensor in self.live.items():
+            key = f"inputs/{name}"
+            if key in self.tensors:
+                continue
+            if entry := weights and weights.entry(name, tensor):
+                self.weights[key] = entry
+            else:
+                self.tensors[key] = host_copy(tensor)
 
-    def _renumber(self, slots: str, pool_size: int) -> list[int]:
-        """In order of first use, so that runs which were given different slots still compare equal."""
-        table = self.live[slots]
-        indices, null_slot = table.flatten().tolist(), int(self.params.get("null_slot") or 0)
-        # An index that is out of range stays so, for `check` to report.
-        kept = [slot for slot in dict.fromkeys([null_slot, *indices]) if 0 <= slot < pool_size] or [0]
-        places = {slot: place for place, slot in enumerate(kept)}
-        recorded = self.tensors[f"inputs/{slots}"].view(-1)
-        recorded.copy_(recorded.new_tensor([places.get(slot, slot) for slot in indices]))
+    def _renumber(self, table: str, indices: list[int], shape: Sequence[int]) -> None:
+        import torch
+
+        self.tensors[f"inputs/{table}"] = torch.tensor(indices, dtype=self.live[table].dtype, device="cpu").view(shape)
+
+    def _keep_state(self, name: str, kept: list[int]) -> None:
+        self.tensors[f"inputs/{name}"] = _slots_of(self.live[name], kept)
+        self.pools[name] = {"slots": kept, "before": checksum.of_other_slots(self.live[name], kept)}
+
+    def _keep_slots(self, name: str, table: str) -> None:
+        slots, null_slot = self.live[table].flatten().tolist(), int(describe(self.plan.params.get("null_slot") or 0))
+        places = _places([null_slot, *slots], len(self.live[name]))
+        self._renumber(table, [places.get(slot, slot) for slot in slots], self.live[table].shape)
         self.params["null_slot"] = places.get(null_slot, null_slot)
-        return kept
+        self._keep_state(name, list(places))
+
+    def _keep_pages_written(self) -> None:
+        blocks, page_size = self.live["k_cache"].shape[:2]
+        rows = [divmod(slot, page_size) for slot in self.live["slot"].flatten().tolist()]
+        places = _places((block for block, _ in rows), blocks)
+        slots = [places.get(block, block) * page_size + row for block, row in rows]
+        self._renumber("slot", slots, self.live["slot"].shape)
+        for name in CACHES:
+            self._keep_state(name, list(places))
+
+    def _keep_pages_read(self) -> None:
+        blocks, page_size = self.live["k_cache"].shape[:2]
+        lengths, table = self.live["kv_lengths"].flatten().tolist(), self.live["block_table"]
+        starts = self.live["cu_seqlens"].flatten().tolist() if "cu_seqlens" in self.live else range(len(lengths) + 1)
+        window = int(self.params.get("window", 0))
+        pages = [
+            range(
+                max(length - (end - start) - window + 1, 0) // page_size if window > 0 else 0, -(-length // page_size)
+            )
+            for length, start, end in zip(lengths, starts[:-1], starts[1:], strict=True)
+        ]
+        table = table[:, : max([1, *(each.stop for each in pages)])]
+        entries = [
+            (block, page in seen)
+            for row, seen in zip(table.tolist(), pages, strict=True)
+            for page, block in enumerate(row)
+        ]
+        places = _places((block for block, is_seen in entries if is_seen), blocks)
+        self._renumber(
+            "block_table", [places.get(block, block) if is_seen else 0 for block, is_seen in entries], table.shape
+        )
+        for name in CACHES:
+            self.tensors[f"inputs/{name}"] = _slots_of(self.live[name], list(places))
 
     def complete(self, result: Any, meta: Mapping[str, Any]) -> bytes:
         from safetensors.torch import save
@@ -94,11 +114,12 @@ class Snapshot:
         for name, tensor in self.plan.outputs(result).items():
             if tensor is None:
                 raise Unsupported(f"it returns no {name}")
-            self.tensors[f"outputs/{name}"] = host_copy(tensor)
             self.strides[f"outputs/{name}"] = tensor.stride()
+            if name not in self.pools:
+                self.tensors[f"outputs/{name}"] = host_copy(tensor)
         for name, pool in self.pools.items():
-            self.tensors[f"outputs/{name}"] = host_copy(self.live[name][pool["slots"]])
-            pool["after"] = _checksum(self.live[name], pool["slots"])
+            self.tensors[f"outputs/{name}"] = _slots_of(self.live[name], pool["slots"])
+            pool["after"] = checksum.of_other_slots(self.live[name], pool["slots"])
         fields = {
             "params": self.params,
             "meta": {**meta, **self.plan.meta},
@@ -108,4 +129,6 @@ class Snapshot:
         metadata = {key: json.dumps(value, default=describe) for key, value in fields.items()}
         if self.plan.graph:
             metadata |= {"format_version": "2", "graph": self.plan.graph}
+        if self.weights:
+            metadata |= {"format_version": "2", "weights": json.dumps(self.weights)}
         return save(self.tensors, {"op": self.plan.op, **metadata})
