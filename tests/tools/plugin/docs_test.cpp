@@ -30,5 +30,10 @@ TEST(Docs, SnippetsComeFromTheTestedExamples) {
   }
 }
 
+TEST(Docs, CommandReferenceIsCurrent) {
+  EXPECT_EQ(radiance_diff({"--help-all"}).output, read_file(source_dir() / "docs/commands.md"))
+      << "run: radiance-diff --help-all > docs/commands.md";
+}
+
 }  // namespace
 }  // namespace radiance::test
