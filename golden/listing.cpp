@@ -62,6 +62,40 @@ void read_status(const fs::path& path, CaptureListing& listing) {
   listing.is_cut_short = true;
 }
 
+Index whole_number(const nlohmann::json& value, Index most) {
+  if (!value.is_number_unsigned() || value.get<std::uint64_t>() > static_cast<std::uint64_t>(most))
+    throw InputError("it is out of range");
+  return value.get<Index>();
+}
+
+void read_unseen(const fs::path& path, CaptureListing& listing) {
+  constexpr std::size_t longest_name = 200;
+  try {
+    const Bytes file = map_file(path);
+    const auto record = nlohmann::json::parse(file.text().substr(0, limit::header_bytes));
+    std::map<std::string, Index> counts = listing.not_seen.value_or(std::map<std::string, Index>());
+    for (const auto& [name, count] : record.at("not_seen").get_ref<const nlohmann::json::object_t&>()) {
+      Index& total = counts[name.substr(0, longest_name)];
+      total = whole_number(total + 0ULL + whole_number(count, Index{1} << 53), Index{1} << 53);
+    }
+    for (const auto& layer : record.at("layers").get_ref<const nlohmann::json::array_t&>())
+      listing.layers.insert(whole_number(layer, 1 << 20));
+    std::erase_if(counts, [](const auto& entry) { return entry.second == 0; });
+    listing.not_seen = std::move(counts);
+  } catch (const std::exception&) {
+    listing.notes.push_back(
+        fmt::format("{} cannot be read, so what its process did not see is unknown", path.string()));
+  }
+}
+
+// Reads the file if it is one in which a recording says what it lacks.
+bool read_record(const fs::path& path, CaptureListing& listing) {
+  const bool is_status = path.filename() == status_name;
+  if (!is_status && !(path.filename().string().starts_with("unseen-") && path.extension() == ".json")) return false;
+  (is_status ? read_status : read_unseen)(path, listing);
+  return true;
+}
+
 class Walk {
  public:
   Walk(const fs::path& root, CaptureListing& listing, std::vector<std::string>& passed_over)
@@ -115,8 +149,8 @@ class Walk {
       if (has_tensor_name(path) || (is_hidden(path.filename()) && holds_tensors(path))) pass_over(path, "it is hidden");
     } else if (contains({".h5", ".hdf5", ".hdf", ".safetensors"}, lower_case(path.extension().string()))) {
       listing_.files.push_back(path);
-    } else if (path.filename() == status_name) {
-      read_status(path, listing_);
+    } else if (read_record(path, listing_)) {
+      return;
     } else if (!fs::exists(path, ignored)) {
       pass_over(path, "it is a link to nothing");
     } else if (has_tensor_name(path) || holds_tensors(path)) {
@@ -146,9 +180,7 @@ CaptureListing list_captures(const std::vector<std::string>& paths) {
       listing.notes.push_back(
           fmt::format("there are no captures (.h5, .hdf5, .hdf, .safetensors) in {}", path.string()));
       listing.is_cut_short = true;
-    } else if (path.filename() == status_name) {
-      read_status(path, listing);  // As in `check calls/*`.
-    } else {
+    } else if (!read_record(path, listing)) {  // As in `check calls/*`.
       listing.files.push_back(path);
     }
   }

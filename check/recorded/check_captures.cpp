@@ -45,9 +45,8 @@ class Checker {
       Result result{.op = call.op().name,
                     .subject = files_[index].string(),
                     .recorded = true,
-                    .verdict = judge(call, options),
+                    .verdict = judge_recorded(capture, call, options),
                     .meta = call.capture().meta};
-      note_defaults(capture, call, result.verdict);
       // A NaN that leaves every output bounded sits in padding, where it may.
       if (std::ranges::any_of(result.verdict.outputs, &OutputSummary::unbounded))
         result.bad_input = non_finite_input(call);

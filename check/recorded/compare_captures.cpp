@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
+#include "loose_tensors.hpp"
 #include "radiance/check/recorded.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/reference/catalog.hpp"
@@ -105,13 +107,14 @@ class CapturePair {
     // An output's earlier contents are usually uninitialised memory.
     if (is_input && operand && calls_[0].op()[*operand].direction == Direction::output) return;
     Difference difference;
+    std::string note;
     if (left == nullptr || right == nullptr) {
       difference.mismatch = fmt::format("it is missing from {}", left == nullptr ? "A" : "B");
     } else if (operand && left->shape == right->shape) {
       difference = compare_tensors(*left, *right, options_, free_on_both_sides(*operand, is_input));
       name_axes(difference, *operand, *left);
     } else {
-      difference = compare_tensors(*left, *right, options_);
+      difference = compare_loose_tensors(*left, *right, options_, note);
     }
     difference.name = left_->op.empty() ? key : (is_input ? "inputs/" : "outputs/") + key;
     if (difference.mismatch.empty() && left->format != right->format) {
@@ -119,7 +122,13 @@ class CapturePair {
                                                   difference.name.empty() ? "the tensor" : difference.name,
                                                   name(left->format), name(right->format)));
     }
-    if (!difference.matches()) differ(difference.name, summary_of(difference, options_), difference.beyond_limit);
+    if (!note.empty()) result_.verdict.notes.push_back(difference.name.empty() ? note : difference.name + ": " + note);
+    CellMap map = std::exchange(difference.map, {});
+    if (!difference.matches()) {
+      differ(difference.name, summary_of(difference, options_), difference.beyond_limit);
+      // Inputs that differ are many, and say only that it began earlier.
+      if (!is_input) result_.verdict.findings.back().map = std::move(map);
+    }
     result_.differences.push_back(std::move(difference));
   }
 
@@ -137,12 +146,15 @@ class CapturePair {
     for (std::optional<ElementPair>* pair : {&difference.first, &difference.worst}) {
       if (*pair) (*pair)->place = describe_place(call, operand, (*pair)->index);
     }
-    if (difference.heat.cells.empty() || tensor.rank() == 0 || is_packed(tensor.format)) return;
+    if (tensor.rank() == 0 || is_packed(tensor.format)) return;
     std::vector<std::string> items;
     for (const Axis axis : call.form(operand).axes) items.push_back(call.op()[axis].item);
-    difference.heat.row_label = (left_->pool_rests.contains(call.op()[operand].name) ? "kept " : "") + items.front();
-    difference.heat.column_label = join({items.begin() + 1, items.end()}, " x ");
-    if (tensor.rank() > 2) difference.heat.column_group = difference.heat.column_extent / tensor.shape[1];
+    for (CellMap* map : {&difference.map, &difference.heat}) {
+      if (map->cells.empty()) continue;
+      map->row_label = (left_->pool_rests.contains(call.op()[operand].name) ? "kept " : "") + items.front();
+      map->column_label = join({items.begin() + 1, items.end()}, " x ");
+      if (tensor.rank() > 2) map->column_group = map->column_extent / tensor.shape[1];
+    }
   }
 
   void compare_pool_rests() {

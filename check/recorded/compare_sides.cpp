@@ -98,7 +98,8 @@ std::vector<std::string> nearness(const Capture& left, const Capture& right) {
   std::array<Verdict, 2> verdicts;
   std::array<double, 2> errors{};
   for (const int side : {0, 1}) {
-    verdicts[side] = judge(recorded_call(side == 0 ? left : right), {.explain = false});
+    const Capture& capture = side == 0 ? left : right;
+    verdicts[side] = judge_recorded(capture, recorded_call(capture), {.explain = false});
     for (const OutputSummary& output : verdicts[side].outputs)
       errors[side] += std::isnan(output.relative_l2) ? HUGE_VAL : output.relative_l2;
   }
@@ -147,10 +148,25 @@ class Comparer {
     for_each_file(
         std::ssize(first), [&](Index i) { return first_file(first[i]); },
         [&](Index i) { *list.find(first[i]) = compare(first[i], options_, true); });
+    if (!first.empty()) name_last_match(list, first.front());
     return std::move(list).close();
   }
 
  private:
+  // If the runs part in a call that was not recorded, it lies between this one and the last that matched.
+  void name_last_match(ResultList& list, Index differing) const {
+    std::string& inputs = list.find(differing)->bad_input;
+    if (inputs.empty() || list.moment(differing).step < 0) return;
+    Index last = absent;
+    for (const Index index : list.order()) {
+      if (index == differing) break;
+      const bool matched = list.find(index) == nullptr || list.find(index)->verdict.status == Status::pass;
+      if (matched && list.moment(index).rank == list.moment(differing).rank) last = index;
+    }
+    if (last != absent)
+      inputs += ". The last call that matched is " + call_name(compare(last, {options_.max_ulp}, false));
+  }
+
   fs::path first_file(Index index) const {
     return pairs_[index].left != absent ? left_.files[pairs_[index].left] : right_.files[pairs_[index].right];
   }

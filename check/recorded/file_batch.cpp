@@ -52,12 +52,18 @@ void ResultList::enter(Index index, Result result) {
     for (Finding& finding : verdict.findings) finding.map = {};
   }
   if (is_long() && !lists_passes_) {
-    if (verdict.status == Status::pass && result.bad_input.empty()) {
+    // One result stays to show that the report is of a comparison.
+    if (verdict.status == Status::pass && result.bad_input.empty() && (index > 0 || result.other.empty())) {
 #pragma omp critical(radiance_results)
-      unlisted_[result.op].add(verdict);
+      {
+        unlisted_[result.op].add(verdict);
+        unlisted_[result.op].layers.insert(moments_[index].layer);
+      }
       return;
     }
-    std::erase_if(result.meta, [](const auto& entry) { return !contains({"step", "layer", "rank"}, entry.first); });
+    std::erase_if(result.meta, [](const auto& entry) {
+      return !contains({"step", "layer", "rank", "source", "module", "architecture", "triton"}, entry.first);
+    });
   }
   results_[index] = std::make_unique<Result>(std::move(result));
 }

@@ -72,6 +72,7 @@ struct Share {
     found.relative = std::max(found.relative, later.found.relative);
     std::vector<double>& cells = found.heat.cells;
     for (std::size_t i = 0; i < cells.size(); ++i) cells[i] = std::max(cells[i], later.found.heat.cells[i]);
+    for (std::size_t i = 0; i < found.map.cells.size(); ++i) found.map.cells[i] += later.found.map.cells[i];
     for (std::size_t i = 0; i < histogram.size(); ++i) histogram[i] += later.histogram[i];
     if (first < 0) first = later.first;
     if (later.worst >= 0) consider(later.worst, later.worst_distance);
@@ -114,7 +115,10 @@ class Comparison {
       return {.format = format_, .compared = compared, .ulp_histogram = {compared}};
 
     const Index count = std::min(std::ssize(blocks), most_shares);
-    std::vector<Share> shares(count, Share{.found = {.format = format_, .compared = compared, .heat = empty_heat()}});
+    std::vector<Share> shares(count, Share{.found = {.format = format_,
+                                                     .compared = compared,
+                                                     .heat = detail_ ? empty_map() : CellMap(),
+                                                     .map = empty_map()}});
 #pragma omp parallel for schedule(dynamic) if (count > 1)
     for (Index share = 0; share < count; ++share) {
       for (Index i = std::ssize(blocks) * share / count; i < std::ssize(blocks) * (share + 1) / count; ++i)
@@ -146,16 +150,15 @@ class Comparison {
                                          right_.tensor().data + bytes(block.begin), bytes(block.count)) == 0;
   }
 
-  CellMap empty_heat() const {
-    if (!detail_) return {};
-    CellMap heat{"first axis",
-                 "other axes",
-                 rows_,
-                 row_,
-                 std::min(rows_, CellMap::largest_side),
-                 std::min(row_, CellMap::largest_side)};
-    heat.cells.resize(heat.rows * heat.columns);
-    return heat;
+  CellMap empty_map() const {
+    CellMap map{"first axis",
+                "other axes",
+                rows_,
+                row_,
+                std::min(rows_, CellMap::largest_side),
+                std::min(row_, CellMap::largest_side)};
+    map.cells.resize(map.rows * map.columns);
+    return map;
   }
 
   // Neither value is NaN.
@@ -203,11 +206,16 @@ class Comparison {
       // Infinity is one step from the largest number, but it is no near miss.
       if (limit_ && ulps <= static_cast<std::uint64_t>(*limit_) && std::isinf(left) == std::isinf(right)) continue;
       if (found.beyond_limit++ == 0) share.first = i;
+      ++cell_of(found.map, i);
     }
   }
 
+  double& cell_of(CellMap& map, Index i) const {
+    return map.cells[i / row_ * map.rows / rows_ * map.columns + i % row_ * map.columns / row_];
+  }
+
   void warm(CellMap& heat, Index i, std::uint64_t ulps) const {
-    double& cell = heat.cells[i / row_ * heat.rows / rows_ * heat.columns + i % row_ * heat.columns / row_];
+    double& cell = cell_of(heat, i);
     cell = std::max(cell, ulps == no_distance ? HUGE_VAL : static_cast<double>(ulps));
   }
 

@@ -19,6 +19,7 @@ constexpr std::string_view wrong_colour = "#d62839";
 constexpr std::string_view coarse_colour = "#8a4fbf";
 constexpr std::string_view bad_input_colour = "#f5a623";
 constexpr std::string_view open_colour = "#aab2bf";
+constexpr std::string_view unseen_colour = "#ece6da";
 // Three fit side by side.
 constexpr double chart_width = 256;
 constexpr double chart_height = 128;
@@ -172,7 +173,7 @@ std::string ulp_histogram_chart(const std::vector<Index>& histogram) {
 
 std::string timeline_chart(const Report& report) {
   std::set<Index> step_values;
-  std::set<Index> layer_values;
+  std::set<Index> layer_values = report.layers;
   for (const Result& result : report.results) {
     const CallOrder moment(result.meta);
     if (moment.step < 0) continue;
@@ -194,12 +195,24 @@ std::string timeline_chart(const Report& report) {
   const double down = std::clamp(320.0 / static_cast<double>(layers.count()), 7.0, 15.0);
   Plot plot(across * static_cast<double>(steps.count()), down * static_cast<double>(layers.count()));
   const bool comparison = is_comparison(report);
+  const auto draw = [&](Index step, Index layer, std::string_view colour, const std::string& tip) {
+    plot.add(
+        box(static_cast<double>(step) * across, static_cast<double>(layer) * down, across - 1, down - 1, colour, tip));
+  };
+  bool has_gaps = false;
+  for (Index step = 0; step < steps.count(); ++step) {
+    for (Index layer = *layer_values.begin() < 0 ? 1 : 0; layer < layers.count(); ++layer) {
+      if (worst.contains({step, layer})) continue;
+      has_gaps = true;
+      draw(step, layer, unseen_colour,
+           fmt::format("step {}, layer {}: no captures", steps.name(step), layers.name(layer)));
+    }
+  }
   for (const auto& [cell, result] : worst) {
     const bool has_margin = result->verdict.status == Status::pass && !comparison;
-    plot.add(box(static_cast<double>(cell.first) * across, static_cast<double>(cell.second) * down, across - 1,
-                 down - 1, colour_of(severity(*result)),
-                 fmt::format("{}: {}{}", call_name(*result), status_word(*result),
-                             has_margin ? fmt::format(", margin {:.0f}%", 100 * result->verdict.margin) : "")));
+    draw(cell.first, cell.second, colour_of(severity(*result)),
+         fmt::format("{}: {}{}", call_name(*result), status_word(*result),
+                     has_margin ? fmt::format(", margin {:.0f}%", 100 * result->verdict.margin) : ""));
   }
   plot.axis(true, "layer", layers.count(), 16, [&](Index bin) { return layers.name(bin); });
   plot.axis(false, "step", steps.count(), 24, [&](Index bin) { return steps.name(bin); });
@@ -210,6 +223,7 @@ std::string timeline_chart(const Report& report) {
   plot.legend(bad_input_colour, comparison ? "inputs differ" : "bad input");
   if (report.count(Status::coarse) > 0) plot.legend(coarse_colour, "coarse");
   plot.legend(open_colour, "nothing shown");
+  if (has_gaps) plot.legend(unseen_colour, "no captures");
   return plot.svg(comparison ? "Divergence by layer and step" : "Least margin by layer and step");
 }
 

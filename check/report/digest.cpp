@@ -49,6 +49,16 @@ std::string cause_of(const Result& result) {
       result.verdict.is_broken() ? "The kernel is wrong on that input too" : "Look at what ran before this call");
 }
 
+// One layer has several calls of one op, and these tell them apart.
+std::string source_of(const Result& result) {
+  std::string text;
+  for (const auto& [key, before] :
+       {std::pair{"source", ""}, {"module", " in "}, {"architecture", " on "}, {"triton", " with Triton "}}) {
+    if (result.meta.contains(key)) text += before + result.meta.at(key);
+  }
+  return result.meta.contains("source") ? text : "";
+}
+
 }  // namespace
 
 Status Group::status() const {
@@ -131,9 +141,10 @@ std::optional<Lead> lead_of(const Report& report) {
   const bool is_alone = report.results.size() == 1 && report.unlisted.empty();
   const bool is_plain = first->other.empty() ? describe_order(first->meta).empty() : first->op.empty();
   if (is_alone && is_plain && first->bad_input.empty()) return std::nullopt;
-  const std::string name = describe_order(first->meta).empty() ? first->subject : call_name(*first);
+  const std::string op = first->other.empty() || first->op.empty() ? "" : ", " + first->op;
+  const std::string name = describe_order(first->meta).empty() ? first->subject + op : call_name(*first);
   const char* const title = first->other.empty() ? "First bad call: " : "First divergence: ";
-  Lead lead{first, title + name, where_of(*first), cause_of(*first)};
+  Lead lead{first, title + name, where_of(*first), cause_of(*first), source_of(*first)};
   const auto wrong = std::ranges::find_if(report.results, [](const Result& r) { return r.verdict.is_broken(); });
   if (wrong != report.results.end() && &*wrong != first) lead.first_wrong = &*wrong;
   return lead;

@@ -50,6 +50,7 @@ struct Lead {
   std::string title;
   std::string where;  ///< Request, token and head.
   std::string cause;
+  std::string source;                   ///< What computed it, and on what.
   const Result* first_wrong = nullptr;  ///< If bad input came before any failure.
 };
 /// None if nothing is bad, or if a lone call has nothing to add to its own verdict.

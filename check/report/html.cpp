@@ -4,6 +4,7 @@
 
 #include "charts.hpp"
 #include "digest.hpp"
+#include "unseen.hpp"
 
 namespace radiance {
 namespace {
@@ -133,12 +134,12 @@ std::string header(const Report& report) {
       is_only_coarse ? badge(Status::coarse, "coarse") : badge(statuses[report.exit_code()], words[report.exit_code()]),
       totals(counts_of(report), is_comparison(report)), markup(report.device));
   if (const std::optional<Lead> lead = lead_of(report)) {
-    html +=
-        fmt::format("<section class=\"lead{}\"><h2>{}</h2><dl>{}{}{}</dl></section>\n", is_only_coarse ? " mild" : "",
-                    markup(lead->title), entry("where", markup(lead->where)), entry("cause", markup(lead->cause)),
-                    entry("first wrong kernel", lead->first_wrong ? markup(call_name(*lead->first_wrong)) : ""));
+    html += fmt::format("<section class=\"lead{}\"><h2>{}</h2><dl>{}{}{}{}</dl></section>\n",
+                        is_only_coarse ? " mild" : "", markup(lead->title), entry("where", markup(lead->where)),
+                        entry("cause", markup(lead->cause)), entry("source", markup(lead->source)),
+                        entry("first wrong kernel", lead->first_wrong ? markup(call_name(*lead->first_wrong)) : ""));
   }
-  std::string remarks;
+  std::string remarks = entry("scope", markup(describe_unseen(report)));
   if (report.exit_code() == 3) remarks += entry("incomplete", markup(join(report.shortfalls(), "; ")));
   for (const std::string& line : unchecked_lines(report)) remarks += entry("unchecked", markup(line));
   if (const std::string coarse = describe_coarse(report); !coarse.empty())

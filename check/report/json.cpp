@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "radiance/core/error.hpp"
+#include "unseen.hpp"
 
 namespace radiance {
 namespace {
@@ -160,6 +161,9 @@ void fields(auto& io, Is<Report> auto& report) {
   io.derived("accept", report.to_accept());
   io.optional("notes", report.notes, true);
   io.optional("cut_short", report.is_cut_short, report.is_cut_short);
+  if (report.not_seen) io.derived("scope", describe_unseen(report));
+  io.optional("not_seen", report.not_seen, report.not_seen.has_value());
+  io.optional("layers", report.layers, !report.layers.empty());
 }
 
 template <class T>
@@ -170,7 +174,7 @@ template <class T>
 concept List = std::same_as<T, std::vector<typename T::value_type>>;
 template <class T>
 concept Native =
-    std::integral<T> || std::same_as<T, std::string> || std::same_as<T, Json> || requires { typename T::mapped_type; };
+    std::integral<T> || std::same_as<T, std::string> || std::same_as<T, Json> || requires { typename T::key_type; };
 
 struct Writer {
   Json json = Json::object();

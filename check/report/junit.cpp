@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "digest.hpp"
+#include "unseen.hpp"
 
 namespace radiance {
 namespace {
@@ -61,6 +62,7 @@ std::string to_junit(const Report& report) {
   ElementCounts overall;
   // The root takes no text, so the notes on the whole go with the first suite.
   std::vector<std::string> notes = report.notes;
+  if (report.not_seen) notes.push_back(describe_unseen(report));
   for (const Group& group : groups_of(report)) {
     std::string cases;
     ElementCounts counts;
@@ -74,7 +76,9 @@ std::string to_junit(const Report& report) {
     suites += suite(group.name, counts, cases + output(std::exchange(notes, {})));
   }
   // A CI server shows what was skipped, and hides the output of a pass.
-  if (const std::vector<std::string> lines = unchecked_lines(report); !lines.empty()) {
+  std::vector<std::string> lines = unchecked_lines(report);
+  if (report.not_seen && !report.not_seen->empty()) lines.push_back(describe_unseen(report));
+  if (!lines.empty()) {
     std::string cases;
     for (const std::string& line : lines)
       cases += test_case("unchecked",

@@ -4,6 +4,7 @@
 
 #include "digest.hpp"
 #include "radiance/check/call_order.hpp"
+#include "unseen.hpp"
 
 namespace radiance {
 namespace {
@@ -11,6 +12,7 @@ namespace {
 // How much a terminal gets. The other reports list every result.
 constexpr Index most_files_listed = 64;
 constexpr Index most_gaps_listed = 8;
+constexpr Index most_unseen_listed = 12;
 constexpr Index most_notes_of_passes_listed = 5;
 constexpr Index most_inconclusive_cases_listed = 5;
 
@@ -25,8 +27,8 @@ std::string map_text(const CellMap& map) {
   const auto first = [](Index cell, Index cells, Index extent) {
     return ceil_div(std::min(cell, cells) * extent, cells);
   };
-  std::string text = fmt::format("    bad cells, by {} (down) and {} (0 to {} across):\n", map.row_label,
-                                 map.column_label, map.column_extent - 1);
+  std::string text = fmt::format("    bad cells, by {} (down) and {} (0 to {} across):\n", printable(map.row_label),
+                                 printable(map.column_label), map.column_extent - 1);
   for (Index top = 0; top < map.rows; top += per_line) {
     const Index height = first(top + per_line, map.rows, map.row_extent) - first(top, map.rows, map.row_extent);
     text += fmt::format("    {:>6} ", first(top, map.rows, map.row_extent));
@@ -108,6 +110,7 @@ std::string lead_text(const Lead& lead) {
   std::string text = printable(lead.title) + "\n";
   if (!lead.where.empty()) text += "  where: " + printable(lead.where) + "\n";
   text += "  cause: " + printable(lead.cause) + "\n";
+  if (!lead.source.empty()) text += "  source: " + printable(lead.source) + "\n";
   if (!lead.result->verdict.is_wrong()) text += "  file: " + printable(lead.result->subject) + "\n";
   if (lead.first_wrong != nullptr)
     text += "  the first wrong kernel comes later: " + printable(call_name(*lead.first_wrong)) + "\n";
@@ -299,6 +302,7 @@ std::string to_text(const Report& report) {
   }
   text += coverage_text(report);
   text += labelled_lines("note: ", report.notes, most_files_listed);
+  if (report.not_seen) text += printable(describe_unseen(report, most_unseen_listed)) + "\n";
   text += labelled_lines("UNCHECKED ", unchecked_lines(report), most_files_listed);
   if (const std::string coarse = describe_coarse(report); !coarse.empty())
     text += fmt::format("COARSE in all: {}. To let that pass, add {}\n", coarse,

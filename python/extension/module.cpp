@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -11,6 +12,7 @@
 
 #include "python_device.hpp"
 #include "radiance/check/json.hpp"
+#include "radiance/check/recorded.hpp"
 #include "radiance/check/run.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/golden/destination.hpp"
@@ -88,6 +90,7 @@ std::string join_reports(const std::vector<std::string>& texts, const std::vecto
     if (joined.shard.run.empty()) joined.shard = part.shard;
     joined.coverage.merge(part.coverage);
     joined.is_cut_short |= part.is_cut_short;
+    if (part.not_seen) std::tie(joined.not_seen, joined.layers) = std::tie(part.not_seen, part.layers);
     for (const std::string& note : part.notes) {
       if (!contains(joined.notes, note)) joined.notes.push_back(note);
     }
@@ -107,12 +110,18 @@ std::string single_result(const std::string& op, const std::string& kernel, cons
   return to_json(Report{.results = {result}});
 }
 
+std::string compare(const Tensors& a, const Tensors& b, std::optional<Index> max_ulp) {
+  const auto read = [&](const std::filesystem::path& side) { return Capture{.outputs = side == "A" ? a : b}; };
+  return to_json(compare_sides({.files = {"A"}}, {.files = {"B"}}, {read}, {max_ulp, true}));
+}
+
 void bind_reports(nb::module_& module) {
   module.def("to_text", [](std::string_view json) { return to_text(report_from_json(json)); }, "json"_a);
   module.def("to_junit", [](std::string_view json) { return to_junit(report_from_json(json)); }, "json"_a);
   module.def("to_html", [](std::string_view json) { return to_html(report_from_json(json)); }, "json"_a);
   module.def("join", join_reports, "reports"_a, "notes"_a);
   module.def("single_result", single_result, "op"_a, "kernel"_a, "case"_a, "message"_a, "crashed"_a);
+  module.def("compare", compare, "a"_a, "b"_a, "max_ulp"_a.none(), nb::call_guard<nb::gil_scoped_release>());
   module.def("printable", printable, "text"_a);
 }
 

@@ -4,6 +4,7 @@ from ._native import Decline, InputError, NoDevice, Op, find_op, ops
 from ._native import version as __version__
 from .call import Call
 from .capture import capture, mark
+from .comparison import compare
 from .declare import Kernel, kernel
 from .plugins import load_ops
 from .program import check
@@ -29,6 +30,7 @@ __all__ = [
     "assert_same_bits",
     "capture",
     "check",
+    "compare",
     "find_op",
     "kernel",
     "load_ops",

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from . import _native, plugins
@@ -24,9 +25,13 @@ def main() -> None:
 def check(*paths: str | os.PathLike[str], recipe: str = "", max_ulp: int | None = None, accept: Accept = ()) -> Report:
     """Judges captures, or folders of them, as `radiance-diff check` does. Needs neither torch nor a GPU."""
     options = [*([f"--recipe={recipe}"] if recipe else []), *([] if max_ulp is None else [f"--max-ulp={max_ulp}"])]
-    options += [f"--plugin={path}" for path in plugins.loaded]
     options += [f"--accept={entry}" for entry in entries_of(accept)]
-    command = [PATH, "check", "--json", "-", *options, "--", *paths]
+    return report_of("check", options, paths)
+
+
+def report_of(name: str, options: Sequence[str], paths: Sequence[str | os.PathLike[str]]) -> Report:
+    """Runs one command of the program."""
+    command = [PATH, name, "--json", "-", *options, *(f"--plugin={path}" for path in plugins.loaded), "--", *paths]
     finished = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
     if not finished.stdout:
         raise _native.InputError(finished.stderr.strip())

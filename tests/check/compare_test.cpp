@@ -91,6 +91,34 @@ TEST(CompareCaptures, LeavesOutOnlyWhatTheOpLeavesFree) {
   EXPECT_TRUE(differs("bias=yes", [](Capture& call) { call.inputs.erase("bias"); }));
 }
 
+Result compare_loose(const Tensor& left, const Tensor& right, std::optional<Index> max_ulp = {}) {
+  return compare_captures({.outputs = {{"", left}}}, {.outputs = {{"", right}}}, {max_ulp});
+}
+
+TEST(CompareLooseTensors, MapsThemPastALeadingAxisOfOne) {
+  const std::vector<double> ones(12, 1);
+  const Tensor left = Tensor::from_values(Format::f32, {1, 3, 4}, ones);
+  const Tensor right = Tensor::from_values(Format::f32, {3, 4}, ones);
+  EXPECT_FALSE(compare_loose(left, right).verdict.is_wrong());
+  EXPECT_TRUE(compare_loose(left, Tensor::from_values(Format::f32, {3, 1, 4}, ones)).verdict.is_wrong());
+  right.set({1, 2}, 5);
+  const Result result = compare_loose(left, right);
+  EXPECT_TRUE(mentions(to_text(result), "     0 ....\n         1 ..#.\n         2 ....\n")) << to_text(result);
+  EXPECT_EQ(result.differences[0].first->index, (Shape{0, 1, 2}));
+  EXPECT_EQ(compare_loose(right, left).differences[0].first->index, (Shape{1, 2}));
+}
+
+TEST(CompareLooseTensors, CountsUlpsOfBf16OnlyIfBothWereWidenedFromIt) {
+  const auto f32 = [](double step, double last) {
+    return vector_of(Format::f32, {129 * step, 131 * step, 133 * step, 135 * step, last * step});
+  };
+  EXPECT_FALSE(compare_loose(f32(0x1p-7, 200), f32(0x1p-7, 201), 1).verdict.is_wrong());
+  EXPECT_TRUE(compare_loose(f32(0x1p-7, 200), f32(0x1p-7, 202), 1).verdict.is_wrong());
+  EXPECT_TRUE(compare_loose(f32(0x1p-7, 200), f32(0x1p-7, 201)).verdict.is_wrong());
+  EXPECT_TRUE(compare_loose(f32(0x1p-7, 200), f32(0x1p-7, 200.01), 1).verdict.is_wrong());
+  EXPECT_TRUE(compare_loose(f32(1, 200), f32(1, 201), 1).verdict.is_wrong());
+}
+
 // Two runs of three steps of three layers, whose file names have nothing in common.
 Shelf two_runs() {
   Shelf shelf;
@@ -107,7 +135,9 @@ TEST(CompareFolders, NamesTheFirstDivergenceAndTheNearerSide) {
   Shelf shelf = two_runs();
   EXPECT_EQ(compare_runs(shelf).exit_code(), 0);
   shelf.captures.at("b/13").inputs.at("x").set({0, 0}, 7);
-  EXPECT_TRUE(mentions(to_text(compare_runs(shelf)), "the inputs already differed, so it began earlier: inputs/x"));
+  EXPECT_TRUE(mentions(to_text(compare_runs(shelf)),
+                       "the inputs already differed, so it began earlier: inputs/x. "
+                       "The last call that matched is step 2, layer 0, rank 0, causal_conv1d_update"));
   spoil(shelf.captures.at("a/5"));
   const std::string text = to_text(compare_runs(shelf));
   EXPECT_TRUE(

@@ -23,14 +23,13 @@ struct CompareCommand {
   std::optional<Index> max_ulp;
   ReportOptions reports;
 
-  Side side(const std::string& path, Report& gaps) const {
+  Side side(const std::string& path, std::vector<CaptureListing>& listings) const {
     if (!fs::is_directory(path)) {
       const std::string extents = join(split(shape, ", x[]()"), "x");
       return {.files = {path + (dtype.empty() ? "" : ":" + dtype) + (shape.empty() ? "" : ":" + extents)}};
     }
     if (!dtype.empty() || !shape.empty()) throw InputError("--dtype and --shape go with tensors, not with folders");
-    const CaptureListing listing = list_captures({path});
-    listing.tell(gaps);
+    const CaptureListing& listing = listings.emplace_back(list_captures({path}));
     return {path, listing.files, listing.is_cut_short};
   }
 
@@ -40,14 +39,15 @@ struct CompareCommand {
       const bool is_left = fs::is_directory(left);
       throw InputError(fmt::format("{} is a folder, but {} is not", is_left ? left : right, is_left ? right : left));
     }
-    Report gaps;
-    const Side first = side(left, gaps);
-    const Side second = side(right, gaps);
-    if (first.files.empty() || second.files.empty()) return reports.deliver(gaps);
-    Report report = compare_sides(first, second, {read_anything, show_progress, reports.wants_every_result()},
-                                  {max_ulp, reports.wants_detail()});
-    report.notes = gaps.notes;
-    report.is_cut_short = gaps.is_cut_short;
+    std::vector<CaptureListing> listings;
+    const Side first = side(left, listings);
+    const Side second = side(right, listings);
+    Report report;
+    if (!first.files.empty() && !second.files.empty()) {
+      report = compare_sides(first, second, {read_anything, show_progress, reports.wants_every_result()},
+                             {max_ulp, reports.wants_detail()});
+    }
+    for (const CaptureListing& listing : listings) listing.tell(report);
     return reports.deliver(report);
   }
 };

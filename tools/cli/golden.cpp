@@ -121,8 +121,7 @@ struct AddCommand {
     const Call call = naming(capture, [&] { return recorded_call(recorded); });
     JudgeOptions options = flags.options(true);
     options.detail = reports.wants_detail();
-    Verdict verdict = judge(call, options);
-    note_defaults(recorded, call, verdict);
+    const Verdict verdict = judge_recorded(recorded, call, options);
     const Report report{.results = {{.op = call.op().name, .subject = capture, .recorded = true, .verdict = verdict}}};
     const bool is_expected = known_bad ? verdict.is_wrong() : verdict.status == Status::pass;
     if (!is_expected)
@@ -194,6 +193,7 @@ Verdict verify(const Call& call, std::vector<std::string> accept, bool detail) {
   const Settings& meta = call.capture().meta;
   const std::string fault = value_or(meta, "fixture.known_bad");
   JudgeOptions options{.recipe = value_or(meta, "fixture.recipe"), .explain = fault.empty(), .detail = detail};
+  options.profile = recorded_profile(meta);
   options.accept = split(value_or(meta, "fixture.accept"), "\n");
   if (fault.empty()) std::ranges::move(accept, std::back_inserter(options.accept));
   if (meta.contains("fixture.max_ulp")) options.max_ulp = parse_integer(meta.at("fixture.max_ulp"), "fixture.max_ulp");

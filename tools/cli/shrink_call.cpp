@@ -9,6 +9,7 @@
 #include <cmath>
 #include <set>
 
+#include "radiance/check/recorded.hpp"
 #include "radiance/core/cut.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/core/usage.hpp"
@@ -236,6 +237,7 @@ const Finding* find_signature(const Verdict& verdict, std::string_view wanted) {
 
 ShrunkCall shrink_call(const Call& call, const Verdict& verdict, JudgeOptions options) {
   options.explain = false;
+  options.profile = recorded_profile(call.capture().meta);
   return Shrinker(call, verdict, std::move(options)).run();
 }
 

@@ -17,6 +17,12 @@ bool gives_param(const Capture& capture, const std::string& name);
 /// If the verdict on `call` is a failure, adds a note of the parameters that `capture` left to their defaults.
 void note_defaults(const Capture& capture, const Call& call, Verdict& verdict);
 
+/// Judges `call`, which is of `capture`, as on the hardware that it was recorded on. A failure names the parameters
+/// that were left to their defaults, and says whether that platform is known to give the recipe that it matches.
+Verdict judge_recorded(const Capture& capture, const Call& call, JudgeOptions options);
+/// The JudgeOptions::profile of the hardware that a capture's meta names.
+std::string recorded_profile(const Settings& meta);
+
 /// How recorded calls are reached. Both functions may be called from any thread, `progress` by one at a time.
 struct Recordings {
   /// Such as read_capture. What it throws makes the file unreadable.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "radiance/check/tensor_diff.hpp"
 #include "radiance/check/verdict.hpp"
 #include "radiance/core/settings.hpp"
@@ -34,6 +36,7 @@ struct Passes {
   Basis basis = Basis::exact;          ///< The weakest.
   std::map<std::string, Index> notes;  ///< How many had each note. Past a limit, further ones are counted as one.
   std::map<std::string, Index> unchecked;
+  std::set<Index> layers;
 
   /// `times` is -1 to take a pass back.
   void add(const Verdict& verdict, Index times = 1);
@@ -55,6 +58,9 @@ struct Report {
   std::map<std::string, Passes> unlisted;  ///< By op.
   std::vector<std::string> notes;          ///< About the whole run or folder.
   bool is_cut_short = false;               ///< Some of the work is missing, so no failure is not yet a pass.
+  /// Of a recording that kept count: how many of the program's calls no binding covered, by name.
+  std::optional<std::map<std::string, Index>> not_seen;
+  std::set<Index> layers;  ///< Those that ran in the recorded program, with or without captures.
 
   Index count(Status status) const;
   /// Why the report is not green even if nothing failed, such as "KERNEL passed no case".

@@ -32,6 +32,7 @@ struct Difference {
   std::optional<ElementPair> worst;
   std::vector<Index> ulp_histogram;  ///< As in OutputSummary.
   CellMap heat;
+  CellMap map;  ///< Elements beyond the limit per cell.
 
   bool matches() const { return mismatch.empty() && beyond_limit == 0; }
 };

@@ -4,12 +4,14 @@
 
 #include <filesystem>
 #include <functional>
+#include <set>
 
 #include "radiance/core/capture.hpp"
 
 namespace radiance {
 
-/// Version 2 adds a graph. A capture without one is written as version 1, which every release reads.
+/// Version 2 adds a graph and shared weights. Weights are written into the capture, so one without a graph is written
+/// as version 1, which every release reads.
 inline Index format_version_of(const Capture& capture) { return capture.graph ? 2 : 1; }
 
 /// Reads HDF5 or safetensors, whatever the file is named.
@@ -36,11 +38,18 @@ struct CaptureListing {
   /// What a recording says that it lacks, folders without captures, and each tensor file that was passed over.
   std::vector<std::string> notes;
   bool is_cut_short = false;
+  /// As in a Report.
+  std::optional<std::map<std::string, Index>> not_seen;
+  std::set<Index> layers;
 
-  /// Adds the notes, and whether anything was cut short, to a Report.
+  /// Adds all but the files to a Report. Of two recordings that are compared, the larger count stays.
   void tell(auto& report) const {
     report.notes.insert(report.notes.end(), notes.begin(), notes.end());
     report.is_cut_short = report.is_cut_short || is_cut_short;
+    report.layers.insert(layers.begin(), layers.end());
+    if (!not_seen) return;
+    auto& counts = report.not_seen ? *report.not_seen : report.not_seen.emplace();
+    for (const auto& [name, count] : *not_seen) counts[name] = std::max(counts[name], count);
   }
 };
 
