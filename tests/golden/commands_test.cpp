@@ -1,5 +1,7 @@
 #include "radiance/check/execute.hpp"
+#include "radiance/core/graph.hpp"
 #include "radiance/device/backend.hpp"
+#include "radiance/golden/graph_text.hpp"
 #include "radiance/reference/catalog.hpp"
 #include "radiance/reference/structures.hpp"
 #include "samples.hpp"
@@ -109,6 +111,37 @@ TEST_F(Golden, ShrinksPrefillToALateChunk) {
   EXPECT_TRUE(mentions(kept, "inputs/initial_state"));
   shrunk(with_scaled(call, "final_state", {1, 1}, 2, 1.1));
   shrunk(call, false);
+}
+
+TEST_F(Golden, ShrinksALongPrefillHeadFirst) {
+  const Capture call = right_capture("gdn_prefill key_size=32 value_size=32 key_heads=3 ratio=2 lengths=5,1300");
+  const std::string kept = shrunk(with_scaled(call, "out", {5 + 1200, 3}, 4, 1.2));
+  EXPECT_TRUE(mentions(kept, "key_heads 2; ratio 0; value_heads 4"));
+  EXPECT_EQ(read_capture(small()).inputs.at("v").shape.back(), 32);
+}
+
+// Each row of out is that of x times the row's own sum.
+TEST_F(Golden, ShrinksACaptureThatCarriesItsGraphButNotThroughItsSum) {
+  const auto call_of_shape = [](Index rows, Index columns) {
+    const std::string shape = std::to_string(rows) + "," + std::to_string(columns);
+    const std::string nodes = R"({"kind": "input", "name": "x", "integers": [)" + shape +
+                              R"(]}, {"kind": "sum", "of": [0]}, {"kind": "multiply", "of": [0, 1]})";
+    std::vector<double> x(rows * columns), out(x.size());
+    for (Index i = 0; i < std::ssize(x); ++i) {
+      x[i] = i % 2 == 0 ? 1 : static_cast<double>(i / columns);
+      out[i] = x[i] * static_cast<double>((1 + i / columns) * columns / 2);
+    }
+    return Capture{
+        .op = "scaled",
+        .inputs = {{"x", Tensor::from_values(Format::f32, {rows, columns}, x)}},
+        .outputs = {{"out", Tensor::from_values(Format::f32, {rows, columns}, out)}},
+        .graph = std::make_shared<Graph>(parse_graph(R"({"outputs": {"out": 2}, "nodes": [)" + nodes + "]}"))};
+  };
+  EXPECT_TRUE(mentions(shrunk(with_error(call_of_shape(300, 200), "out", {150, 7}, 1e4)), "axis 0 of out 128-159"));
+  shrunk(call_of_shape(300, 200), false);
+  const std::string wide = record(with_error(call_of_shape(1, 30000), "out", {0, 2}, 1e4));
+  EXPECT_TRUE(mentions(golden({"add", wide, "--name", "wide", "--known-bad", "--shrink"}).output, "added"));
+  EXPECT_EQ(read_capture(folder / "data/wide.h5").inputs.at("x").shape, (Shape{1, 30000}));
 }
 
 // Without decay, a real kernel's rounding in the dropped tokens is still in the state when the kept ones begin.

@@ -9,6 +9,7 @@
 #include <cmath>
 #include <set>
 
+#include "cut_graph.hpp"
 #include "radiance/check/recorded.hpp"
 #include "radiance/core/cut.hpp"
 #include "radiance/core/error.hpp"
@@ -21,6 +22,9 @@ namespace {
 constexpr Index small_enough = 100'000;
 // Over two chunks, so that something is still carried from one to the next.
 constexpr Index few_tokens = 160;
+// From here on, the reference of the whole call would take most of the time.
+constexpr Index many_tokens = 1024;
+constexpr Index few_channels = 128;
 
 Index bytes_of(const Capture& capture) {
   Index bytes = 0;
@@ -36,7 +40,9 @@ std::array<Span, 2> halves(Index size) {
   return {{{0, middle}, {middle, size - middle}}};
 }
 
-// The slack is for a starting state that was rounded to f32.
+// For a starting state that was rounded to f32.
+constexpr double slack = 1e-5;
+
 bool same_values(const Tensor& left, const Tensor& right) {
   if (same_bits(left, right)) return true;
   const std::vector<double> first = left.values();
@@ -44,8 +50,13 @@ bool same_values(const Tensor& left, const Tensor& right) {
   for (const double value : first)
     typical += std::isfinite(value) ? std::abs(value) / static_cast<double>(first.size()) : 0;
   return std::ranges::equal(first, right.values(), [&](double a, double b) {
-    return a == b || (std::isnan(a) && std::isnan(b)) || std::abs(a - b) <= 1e-5 * (std::abs(a) + typical);
+    return a == b || (std::isnan(a) && std::isnan(b)) || std::abs(a - b) <= slack * (std::abs(a) + typical);
   });
+}
+
+bool is_part_of(const Tensors& part, const Tensors& tensors) {
+  return std::ranges::all_of(part,
+                             [&](const auto& entry) { return same_values(entry.second, tensors.at(entry.first)); });
 }
 
 // Rounds the reference's values into a dense tensor, where the call writes the operand and the op specifies them.
@@ -58,6 +69,14 @@ void take_reference(const Call& call, Operand operand, const Tensor& reference, 
   }
 }
 
+bool unless_refused(const std::function<bool()>& attempt) try { return attempt(); } catch (const InputError&) {
+  // The op does not take these sizes.
+  return false;
+} catch (const Decline&) {
+  // The sequence cannot go on from this cut.
+  return false;
+}
+
 class Shrinker {
  public:
   Shrinker(const Call& call, Verdict verdict, JudgeOptions options)
@@ -66,12 +85,14 @@ class Shrinker {
         recipe_(parse_recipe(op_, verdict.recipe)),
         goal_(verdict.is_wrong() ? signature(verdict.findings.front()) : ""),
         call_(call),
-        verdict_(std::move(verdict)),
-        reference_(evaluate(call, recipe_).mid) {
+        verdict_(std::move(verdict)) {
     for (const Finding& finding : verdict_.findings) known_.insert(signature(finding));
   }
 
   ShrunkCall run() {
+    if (call_.capture().graph) return run_on_graph();
+    while (is_large() && unless_refused([&] { return cut_across_long_sequence(); })) {
+    }
     // Innocent sequences go even from a small call, since they only distract.
     while ((!goal_.empty() || is_large()) && cut_sequences()) {
     }
@@ -91,6 +112,82 @@ class Shrinker {
     return Place{op_.find_operand(finding->operand).value(), finding->worst->index};
   }
 
+  const Tensors& reference() {
+    if (reference_.empty()) reference_ = evaluate(call_, recipe_).mid;
+    return reference_;
+  }
+
+  bool keeps(const Cut& cut, const Place& place) const {
+    const std::vector<Axis>& axes = call_.form(place.operand).axes;
+    for (std::size_t i = 0; i < axes.size(); ++i) {
+      if (cut.kept.contains(axes[i].id) && !std::ranges::binary_search(cut.kept.at(axes[i].id), place.index[i]))
+        return false;
+    }
+    return true;
+  }
+
+  // Short ones first: a whole head says more than a sliver of every head.
+  std::vector<Axis> free_axes() const {
+    std::vector<Axis> axes;
+    for (int id = 0; id < std::ssize(op_.axes); ++id) {
+      const AxisSpec& axis = op_.axes[id];
+      if (axis.is_free() && call_.sizes()[{id}] > std::max<Index>(axis.min, 1)) axes.push_back({id});
+    }
+    std::ranges::stable_sort(axes, {}, [&](Axis axis) { return call_.sizes()[axis]; });
+    return axes;
+  }
+
+  // One head, or a few channels, around the worst element.
+  Span window_of(Axis axis) const {
+    const std::optional<Place> place = worst();
+    Span window{0, call_.sizes()[axis]};
+    const bool is_channels =
+        window.count >= few_channels || std::ranges::any_of(call_.capture().outputs, [&](const auto& output) {
+          return call_.form(op_.find_operand(output.first).value()).find(axis) == output.second.rank() - 1;
+        });
+    while (window.count > (is_channels ? few_channels : 1)) {
+      const auto [early, late] = halves(window.count);
+      const bool is_early = !place || keeps(cut_axis(call_, axis, {window.begin, early.count}), *place);
+      window = is_early ? Span{window.begin, early.count} : Span{window.begin + late.begin, late.count};
+    }
+    return window;
+  }
+
+  // Goes straight to the head that matters, with no reference of the whole. The first tokens show whether the op keeps
+  // that axis apart, and a failure must keep its worst element, with the value that is expected of it.
+  bool cut_across_long_sequence() {
+    const std::vector<Sequence>& sequences = call_.batch().sequences;
+    const auto longest =
+        std::ranges::max_element(sequences, {}, [](const Sequence& s) { return s.live() ? s.tokens.count : 0; });
+    if (longest == sequences.end() || !longest->live() || longest->tokens.count < many_tokens) return false;
+    const Finding* const fault = find_signature(verdict_, goal_);
+    if (fault != nullptr && !fault->worst) return false;
+    const Call probe(op_, apply(call_, cut_batch(call_, {{longest - sequences.begin(), 1}, {0, few_tokens}, true})));
+    const Tensors probed = evaluate(probe, recipe_).mid;
+    const auto cuts = [&](Axis axis) {
+      const Span window = window_of(axis);
+      if (window.count == call_.sizes()[axis]) return false;
+      const Cut trial = cut_axis(probe, axis, window);
+      if (!is_part_of(apply(probe, trial, probed), evaluate(Call(op_, apply(probe, trial)), recipe_).mid)) return false;
+      const Cut cut = cut_axis(call_, axis, window);
+      const Call smaller(op_, apply(call_, cut));
+      Verdict verdict = judge(smaller, options_);
+      if (!meets_goal(verdict)) return false;
+      if (fault != nullptr) {
+        const std::optional<Element>& now = find_signature(verdict, goal_)->worst;
+        const Element& before = *fault->worst;
+        if (!now || now->bits != before.bits ||
+            !(std::abs(now->expected - before.expected) <= slack * std::abs(before.expected)))
+          return false;
+      }
+      note_origins(cut);
+      call_ = smaller;
+      verdict_ = std::move(verdict);
+      return true;
+    };
+    return std::ranges::any_of(free_axes(), [&](Axis axis) { return unless_refused([&] { return cuts(axis); }); });
+  }
+
   // Keeps the worst element if that lies where the kernel was not to write.
   Cut part(Span sequences, Span tokens = all) const {
     std::optional<Place> stray = worst();
@@ -103,18 +200,48 @@ class Shrinker {
            std::ranges::any_of(halves(sequence_count()), [&](Span half) { return attempt(part(half)); });
   }
 
-  // Short axes first: a whole head says more than a sliver of every head.
   bool cut_an_axis() {
-    std::vector<Axis> axes;
-    for (int id = 0; id < std::ssize(op_.axes); ++id) {
-      const AxisSpec& axis = op_.axes[id];
-      if (axis.is_free() && call_.sizes()[{id}] > std::max<Index>(axis.min, 1)) axes.push_back({id});
-    }
-    std::ranges::stable_sort(axes, {}, [&](Axis axis) { return call_.sizes()[axis]; });
-    return std::ranges::any_of(axes, [&](Axis axis) {
+    return std::ranges::any_of(free_axes(), [&](Axis axis) {
       return std::ranges::any_of(halves(call_.sizes()[axis]),
                                  [&](Span half) { return attempt(cut_axis(call_, axis, half)); });
     });
+  }
+
+  ShrunkCall run_on_graph() {
+    // By the size that some axes have now: the name of one of them, and where they began in the recording.
+    std::map<Index, std::pair<std::string, Index>> origins;
+    const auto cuts = [&](const std::string& axis, Index size, Span half) {
+      // Axes that came to have one size would be cut as one from then on.
+      if (origins.contains(half.count)) return false;
+      const Call smaller = recorded_call(cut_extent(call_.capture(), size, half));
+      Tensors values = evaluate(smaller, recipe_).mid;
+      if (!is_part_of(cut_extent(reference(), size, half), values)) return false;
+      Verdict verdict = judge(smaller, options_);
+      if (!meets_goal(verdict)) return false;
+      const auto [name, begin] = origins.emplace(size, std::pair(axis, 0)).first->second;
+      origins.erase(size);
+      origins[half.count] = {name, begin + half.begin};
+      std::tie(call_, verdict_, reference_) = std::tuple(smaller, std::move(verdict), std::move(values));
+      return true;
+    };
+    const auto cuts_some_axis = [&] {
+      for (const auto& [name, output] : Tensors(call_.capture().outputs)) {
+        for (Index axis = 0; axis < output.rank(); ++axis) {
+          const Index size = output.shape[axis];
+          const std::string title = fmt::format("axis {} of {}", axis, name);
+          const auto cuts_to = [&](Span half) { return unless_refused([&] { return cuts(title, size, half); }); };
+          if (size > 1 && std::ranges::any_of(halves(size), cuts_to)) return true;
+        }
+      }
+      return false;
+    };
+    while (is_large() && cuts_some_axis()) {
+    }
+    std::vector<std::string> parts;
+    parts.reserve(origins.size());
+    for (const auto& [size, origin] : origins)
+      parts.push_back(fmt::format("{} {}-{}", origin.first, origin.second, origin.second + size - 1));
+    return {call_, verdict_, join(parts, "; ")};
   }
 
   bool cut_tokens(Index fewest) {
@@ -151,36 +278,33 @@ class Shrinker {
   }
 
   // `replaced` are the outputs that take the reference's values, since the recording has none for this cut.
-  bool attempt(const Cut& cut, const std::vector<Carry>& replaced = {}, const Cut* head = nullptr) try {
+  bool attempt(const Cut& cut, const std::vector<Carry>& replaced = {}, const Cut* head = nullptr) {
+    return unless_refused([&] { return take_if_sound(cut, replaced, head); });
+  }
+
+  bool take_if_sound(const Cut& cut, const std::vector<Carry>& replaced, const Cut* head) {
     Capture capture = apply(call_, cut);
     std::set<std::string> computed = computed_;
     if (head != nullptr) resume_after(*head, capture, computed);
     const Call smaller(op_, std::move(capture));
     if (head == nullptr && bytes_of(smaller.capture()) >= bytes_of(call_.capture())) return false;
-    Tensors reference = evaluate(smaller, recipe_).mid;
-    Tensors whole = apply(call_, cut, reference_);
+    Tensors values = evaluate(smaller, recipe_).mid;
+    Tensors whole = apply(call_, cut, reference());
     for (const Carry& carry : replaced) {
       const std::string& name = op_[carry.after].name;
-      take_reference(smaller, carry.after, reference.at(name), *smaller.output(carry.after));
+      take_reference(smaller, carry.after, values.at(name), *smaller.output(carry.after));
       computed.insert("outputs/" + name);
       whole.erase(name);
     }
-    const auto is_unchanged = [&](const auto& entry) { return same_values(entry.second, reference.at(entry.first)); };
-    if (!std::ranges::all_of(whole, is_unchanged)) return false;
+    if (!is_part_of(whole, values)) return false;
     Verdict verdict = judge(smaller, options_);
     if (!meets_goal(verdict)) return false;
     note_origins(cut);
     call_ = smaller;
     verdict_ = std::move(verdict);
-    reference_ = std::move(reference);
+    reference_ = std::move(values);
     computed_ = std::move(computed);
     return true;
-  } catch (const InputError&) {
-    // The op does not take these sizes.
-    return false;
-  } catch (const Decline&) {
-    // The sequence cannot go on from this cut.
-    return false;
   }
 
   bool meets_goal(const Verdict& verdict) const {
@@ -221,8 +345,8 @@ class Shrinker {
   std::set<std::string> known_;
   Call call_;
   Verdict verdict_;
-  Tensors reference_;
-  Kept origins_;  ///< Where each position lay in the recording.
+  Tensors reference_;  ///< Empty until it is needed.
+  Kept origins_;       ///< Where each position lay in the recording.
   std::set<std::string> computed_;
 };
 
