@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+UNFINISHED_GLOB = ".unfinished-*.tmp"
 
 
 def _storable(tensor: Tensor) -> Tensor:
@@ -32,15 +34,38 @@ def host_view(tensor: Tensor) -> Tensor:
     return _storable(tensor) if tensor.is_cpu and tensor.is_contiguous() else host_copy(tensor)
 
 
-def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    """The file appears whole or not at all, replaces nothing, and only its owner can read it."""
-    descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", suffix=".tmp", dir=path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
+class Unfinished:
+    """A file that appears whole or not at all, replaces nothing, and that only its owner can read."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self._folder = folder
+        self._path = os.path.join(folder, UNFINISHED_GLOB.replace("*", os.urandom(8).hex()))
+        self._file = open(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")  # noqa: SIM115
+
+    def finish(self, name: str, content: bytes | memoryview) -> None:
+        with self._file:
+            self._file.write(content)
+        path = os.path.join(self._folder, name)
         if os.path.lexists(path):
-            raise FileExistsError(errno.EEXIST, f"{path.name} exists already")
-        os.rename(temporary, path)
-    except BaseException:
-        Path(temporary).unlink(missing_ok=True)
-        raise
+            raise FileExistsError(errno.EEXIST, f"{name} exists already")
+        os.rename(self._path, path)
+        self._path = ""
+
+    def close(self) -> None:
+        if self._path:
+            with contextlib.suppress(OSError):
+                os.unlink(self._path)
+            self._file.close()
+
+
+def remove_unfinished(folder: Path) -> int:
+    """Returns how many there were."""
+    paths = list(folder.rglob(UNFINISHED_GLOB))
+    for path in paths:
+        path.unlink(missing_ok=True)
+    return len(paths)
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    with contextlib.closing(Unfinished(path.parent)) as file:
+        file.finish(path.name, content)

@@ -20,8 +20,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from .files import remove_unfinished
 from .plan import BUILT_IN_OPS
 from .status import SETTINGS_VARIABLE, Settings, say
+from .weights import stored_bytes
 
 DEFAULT_MAX_BYTES = 20 * 10**9
 # The usual ways to stop a server. Any other death is an accident.
@@ -151,18 +153,17 @@ class Relay:
 
 def _finish(settings: Settings, exit_code: int, received: Sequence[int]) -> None:
     folder = Path(settings.folder)
-    for part in folder.glob(".step*.safetensors.*.tmp"):
-        part.unlink(missing_ok=True)
+    open_calls = remove_unfinished(folder)
     sizes = [file.stat().st_size for file in folder.glob("*.safetensors")]
-    say(f"recorded {len(sizes)} calls ({sum(sizes) / 1e6:.1f} MB) in {folder}")
+    say(f"recorded {len(sizes)} calls ({(sum(sizes) + stored_bytes(folder)) / 1e6:.1f} MB) in {folder}")
     death = exit_code - 128
     with settings.status() as status:
         status.finished = True
         if death in signal.valid_signals() - STOP_SIGNALS:
             status.ended = status.ended or f"the command was killed by signal {death}"
-        elif status.open_calls and STOP_SIGNALS & {death, *received}:
-            status.skip("in progress when the command was stopped", status.open_calls)
-        elif status.open_calls:
+        elif open_calls and STOP_SIGNALS & {death, *received}:
+            status.skip("in progress when the command was stopped", open_calls)
+        elif open_calls:
             status.ended = status.ended or "a process died during a call"
     for reason, count in status.skipped.items():
         say(f"skipped {count} calls: {reason}")

@@ -12,11 +12,10 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from .clock import Clock
-from .files import write_atomically
+from .files import Unfinished
 from .plan import Plan
 from .snapshot import Snapshot
 from .status import Settings, say
@@ -94,33 +93,27 @@ class Recorder:
     def call(
         self, function: Any, name: str, plan: Callable[[dict[str, Any]], list[Plan]], positional: Any, keywords: Any
     ) -> Any:
-        snapshots: list[Snapshot] = []
+        # Each file is begun before the kernel runs, so a process that dies in a call leaves that behind.
+        begun: list[tuple[Snapshot, Unfinished]] = []
         moment: dict[str, Any] = {}
-        with self._guard(name) as is_outermost:
-            if is_outermost:
-                snapshots = self._before(name, _arguments(signature_of(function), positional, keywords), plan)
-            moment = {"step": self.clock.step, "layer": self.clock.layer}
-        with self._open_call(name) if snapshots else contextlib.nullcontext():
-            result = function(*positional, **keywords)
-            for snapshot in snapshots:
-                with self._guard(name):
-                    self._write(snapshot, result, {"source": f"{function.__module__}.{name}", **moment})
-        return result
-
-    @contextlib.contextmanager
-    def _open_call(self, name: str) -> Iterator[None]:
-        """A process that dies in here leaves its count behind."""
-        with self._guard(name), self.settings.status() as status:
-            status.open_calls += 1
-            self.is_over = self.is_over or bool(status.ended)
         try:
-            yield
+            with self._guard(name) as is_outermost:
+                if is_outermost:
+                    for snapshot in self._before(name, _arguments(signature_of(function), positional, keywords), plan):
+                        begun.append((snapshot, Unfinished(self.settings.folder)))
+                moment = {"step": self.clock.step, "layer": self.clock.layer}
+            result = function(*positional, **keywords)
+            for snapshot, file in begun:
+                with self._guard(name):
+                    self._write(snapshot, file, result, {"source": f"{function.__module__}.{name}", **moment})
+            return result
         except BaseException as error:
-            self.skip(f"{name}: it raised {type(error).__name__}")
+            if begun:
+                self.skip(f"{name}: it raised {type(error).__name__}")
             raise
         finally:
-            with self._guard(name), self.settings.status() as status:
-                status.open_calls -= 1
+            for _, file in begun:
+                file.close()
 
     @contextlib.contextmanager
     def _guard(self, name: str) -> Iterator[bool]:
@@ -182,12 +175,14 @@ class Recorder:
                 wanted = max(size - self._share, min(SHARE_BYTES, self.settings.max_bytes // 1000))
                 taken = min(wanted, self.settings.max_bytes - status.bytes)
                 status.bytes += taken
+            if status.ended:
+                raise Full(status.ended)
             self._share += taken
         if size > self._share:
             raise Full(f"the next call would pass --max-bytes {self.settings.max_bytes}")
         self._share -= size
 
-    def _write(self, snapshot: Snapshot, result: Any, meta: dict[str, Any]) -> None:
+    def _write(self, snapshot: Snapshot, file: Unfinished, result: Any, meta: dict[str, Any]) -> None:
         if self.is_over:
             return
         if self._rank is None:
@@ -201,7 +196,7 @@ class Recorder:
         layer = f"-layer{meta['layer']:02}" if meta["layer"] is not None else ""
         op = re.sub(r"\W", "_", snapshot.plan.op)
         name = f"step{meta['step']:05}-call{self._calls:06}{layer}-rank{self._rank}-{op}.safetensors"
-        write_atomically(Path(self.settings.folder, name), content)
+        file.finish(name, content)
         self._calls += 1
 
     def skip(self, reason: str) -> None:

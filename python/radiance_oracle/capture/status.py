@@ -31,7 +31,6 @@ class Status:
     finished: bool = False  # The launcher saw the command end.
     ended: str = ""  # Why the recording was cut short.
     skipped: dict[str, int] = dataclasses.field(default_factory=dict)
-    open_calls: int = 0  # Begun, and not yet written.
     bytes: int = 0
     ranks: list[int] = dataclasses.field(default_factory=list)
 

@@ -26,6 +26,10 @@ REPEATS = 6
 MOST_REMEMBERED = 2**16
 
 
+def stored_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in (folder / WEIGHTS_FOLDER).glob("*.weight"))
+
+
 @dataclasses.dataclass
 class Sighting:
     checksum: str
