@@ -95,6 +95,24 @@ std::uint64_t magnitude_code(const FormatInfo& f, double magnitude, Rounding rou
   return below + ((significand & (2 * half - 1)) + tie_goes_up > half ? 1 : 0);
 }
 
+// Internal, since an exported function of a position-independent library is never inlined.
+std::uint64_t code_of(Format format, double value, Rounding rounding) {
+  const FormatInfo& f = formats[static_cast<std::size_t>(format)];
+  if (format == Format::i32) return static_cast<std::uint32_t>(std::llround(value));
+  if (format == Format::i8) return static_cast<std::uint8_t>(std::llround(value));
+  if (f.specials == Specials::integer) return static_cast<std::uint64_t>(std::llround(value));
+  if (format == Format::f64) return std::bit_cast<std::uint64_t>(value);
+  if (std::isnan(value) || (!f.is_signed && value < 0)) return nan_code(f);
+  std::uint64_t code = magnitude_code(f, std::abs(value), rounding);
+  if (code > largest_code(f)) {
+    const bool saturates = f.specials == Specials::none || (rounding == Rounding::toward_zero && std::isfinite(value));
+    if (!saturates && f.specials != Specials::ieee) return nan_code(f);
+    code = largest_code(f) + (saturates ? 0 : 1);
+  }
+  const bool has_sign = f.is_signed && (code != 0 || f.specials != Specials::nan_negative_zero);
+  return code | (has_sign ? sign_bit(f) * static_cast<std::uint64_t>(std::signbit(value)) : 0);
+}
+
 std::int64_t ordinal(const FormatInfo& f, std::uint64_t bits) {
   if (f.format == Format::i32) return static_cast<std::int32_t>(bits);
   if (f.format == Format::i8) return static_cast<std::int64_t>((bits & 0xFF) ^ 0x80) - 0x80;
@@ -148,28 +166,13 @@ double decode(Format format, std::uint64_t bits) {
          std::bit_cast<double>(static_cast<std::uint64_t>(exponent + 1023) << 52);
 }
 
-std::uint64_t encode(Format format, double value, Rounding rounding) {
-  const FormatInfo& f = formats[static_cast<std::size_t>(format)];
-  if (format == Format::i32) return static_cast<std::uint32_t>(std::llround(value));
-  if (format == Format::i8) return static_cast<std::uint8_t>(std::llround(value));
-  if (f.specials == Specials::integer) return static_cast<std::uint64_t>(std::llround(value));
-  if (format == Format::f64) return std::bit_cast<std::uint64_t>(value);
-  if (std::isnan(value) || (!f.is_signed && value < 0)) return nan_code(f);
-  std::uint64_t code = magnitude_code(f, std::abs(value), rounding);
-  if (code > largest_code(f)) {
-    const bool saturates = f.specials == Specials::none || (rounding == Rounding::toward_zero && std::isfinite(value));
-    if (!saturates && f.specials != Specials::ieee) return nan_code(f);
-    code = largest_code(f) + (saturates ? 0 : 1);
-  }
-  const bool has_sign = f.is_signed && (code != 0 || f.specials != Specials::nan_negative_zero);
-  return code | (has_sign ? sign_bit(f) * static_cast<std::uint64_t>(std::signbit(value)) : 0);
-}
+std::uint64_t encode(Format format, double value, Rounding rounding) { return code_of(format, value, rounding); }
 
 void encode_all(Format format, std::span<const double> values, std::byte* destination) {
-  // With the format known at compile time, the table lookups in encode fold away.
+  // With the format known at compile time, the table lookups fold away.
   const auto store_as = [&](auto known, auto word) __attribute__((flatten)) {
     for (const double value : values) {
-      word = static_cast<decltype(word)>(encode(known, value));
+      word = static_cast<decltype(word)>(code_of(known, value, Rounding::nearest_even));
       std::memcpy(destination, &word, sizeof word);
       destination += sizeof word;
     }

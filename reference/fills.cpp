@@ -78,7 +78,8 @@ void make_hostile(Draw& draw, std::span<double> row, bool is_weight, Index reach
 // Sums of products pass 65504, where f16 ends, and so do single values in a format that holds them.
 void make_large(const Draw& draw, std::span<double> row, Index exponent) {
   const double largest = largest_finite(draw.format);
-  for (double& value : row) value = std::clamp(value * power_of_two(exponent), -largest, largest);
+  const double factor = power_of_two(exponent);
+  for (double& value : row) value = std::clamp(value * factor, -largest, largest);
 }
 
 Fill numbers(double scale, bool is_weight, bool is_moderate) {
