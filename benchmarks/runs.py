@@ -1,17 +1,76 @@
-"""Generated runs, from the start of the process to its end."""
+"""Generated runs, from the start of the process to its end; and `ro.run` beside a loop that a user would write."""
 
 import os
+import resource
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
+import torch
 from table import Row, duration, goal, heading, seconds_of
+
+import radiance_oracle as ro
 
 SMALL_CASES = 10_000
 SMALL = {
     "skinny_gemm": ["k=256", "n=48"],
     "causal_conv1d_prefill": ["channels=256", "lengths=5,20,3"],
 }
+# Cases, rows and channels; the goal on the CPU, as a multiple of the loop's time; that on a GPU, in seconds a case.
+PYTHON_RUNS = [(300, 48, 128, 4, 1 / 600), (10, 20_000, 256, 1, 0.03)]
+
+
+def gated_norm(x: torch.Tensor, z: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    x, z = x.float(), z.float()
+    return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight.float() * z * z.sigmoid()).bfloat16()
+
+
+def by_hand(device: str, cases: int, count: int, channels: int) -> None:
+    for _ in range(cases):
+        x, z = torch.randn(2, count, channels, dtype=torch.bfloat16, device=device)
+        weight = torch.randn(channels, dtype=torch.bfloat16, device=device)
+        expected = torch.rms_norm(x.float(), [channels], weight.float(), 1e-6) * torch.nn.functional.silu(z.float())
+        torch.testing.assert_close(gated_norm(x, z, weight, 1e-6), expected.bfloat16())
+
+
+def by_oracle(device: str, cases: int, count: int, channels: int) -> None:
+    ro.assert_correct(
+        "gated_rmsnorm",
+        lambda call: gated_norm(call.x, call.z, call.weight, call.eps),
+        device=device,
+        cases=cases,
+        progress=False,
+        rows=count,
+        channels=channels,
+        dtype="bf16",
+        activation="silu",
+    )
+
+
+def times_of(action: Callable[[], object]) -> tuple[float, float]:
+    """Seconds on the clock, and on the processors. Those of the workers count."""
+
+    def used() -> float:
+        return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+    before = used()
+    return seconds_of(action), used() - before
+
+
+def python_rows(device: str) -> Iterator[Row]:
+    for cases, count, channels, most_ratio, most_seconds in PYTHON_RUNS:
+        shape = f"{cases} cases of {count} x {channels}"
+        ours, our_cpu = times_of(partial(by_oracle, device, cases, count, channels))
+        if device == "cuda":
+            wanted = goal(f"{duration(most_seconds)} a case", ours / cases <= most_seconds)
+            yield Row("`ro.run`, GPU", shape, duration(ours), result=f"{duration(ours / cases)} a case", goal=wanted)
+            continue
+        by_hand(device, 1, count, channels)
+        theirs, their_cpu = times_of(partial(by_hand, device, cases, count, channels))
+        result = f"{ours / theirs:.1f}x its time, {our_cpu / their_cpu:.1f}x its CPU time"
+        wanted = goal(f"{most_ratio}x", ours <= most_ratio * theirs)
+        yield Row("`ro.run`, CPU", shape, duration(ours), "Draw, run, `assert_close`", duration(theirs), result, wanted)
 
 
 def rows(program: Path, _only: str) -> Iterator[Row]:
@@ -24,9 +83,12 @@ def rows(program: Path, _only: str) -> Iterator[Row]:
     yield heading("Generated cases", f"{device}, {len(os.sched_getaffinity(0))} cores")
     seconds, limit = timed("run"), 120 if is_emulated else 60
     yield Row("`run`", "The whole catalogue", duration(seconds), goal=goal(f"{limit} s", seconds < limit))
-    yield Row("`scenario`", "Every line-up", duration(timed("scenario")))
+    seconds = timed("scenario")
+    yield Row("`scenario`", "Every line-up", duration(seconds), goal="" if is_emulated else goal("5 s", seconds < 5))
+    yield from python_rows("cpu")
     if is_emulated:
         return
+    yield from python_rows("cuda")
     for kernel, settings in SMALL.items():
         seconds = timed("run", f"--kernel={kernel}", f"--cases={SMALL_CASES}", *(f"--set={text}" for text in settings))
         rate = SMALL_CASES / seconds

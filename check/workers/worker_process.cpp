@@ -73,7 +73,8 @@ void serve_requests(int socket, Board& board, Device& device, const Workers::Ser
   // Buffers are then reused from case to case, rather than mapped and faulted in anew.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
-  mallopt(M_TOP_PAD, 16 << 20);
+  // A thread's heaps are 64 MiB each, and glibc unmaps one that falls empty unless this is larger.
+  mallopt(M_TOP_PAD, 128 << 20);
   // OpenMP's threads do not survive a fork, but its pool belongs to the thread that forked. A new thread gets a new
   // one.
   std::thread([&] {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import faulthandler
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -95,6 +96,8 @@ def _become_worker(stdout: Any) -> None:
     global _is_worker
     _is_worker = True
     faulthandler.disable()
+    # Collecting the caller's objects would copy all their pages.
+    gc.freeze()
     # The caller's streams may be buffers in its memory. They are kept, or else they would be flushed a second time.
     _for_life.callback(id, (sys.stdin, sys.stdout, sys.stderr))
     sys.stdin, sys.stdout, sys.stderr = open(os.devnull), stdout, open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
