@@ -4,6 +4,7 @@
 
 #include "ledger.hpp"
 #include "radiance/check/scenario.hpp"
+#include "radiance/fixtures/constraint.hpp"
 #include "radiance/reference/catalog.hpp"
 #include "radiance/reference/structures.hpp"
 #include "states.hpp"
@@ -21,18 +22,22 @@ std::vector<Member> draw_members(const KernelGroup& kernel_group, Index index, c
     if (options.narrowing_by_op.contains(op.name)) generate.narrowing = options.narrowing_by_op.at(op.name);
     generate.narrowing = intersect(op, restricted_to(op, generate.narrowing),
                                    members.empty() ? jointly_served(kernel_group) : kernel->serves);
-    // The budget is that of a small batch with one token each.
-    generate.narrowing["lengths"] = {"1,1,1,1"};
-    generate.narrowing["extra_rows"] = {"0"};
+    // A partner's sizes are the first kernel's, which meet the constraints of both.
+    if (!members.empty()) generate.narrowing.erase(constraints_name);
+    // The budget is that of a small batch.
+    const Narrowing batch{
+        {"lengths", {is_paged(op) ? "8c24,1c24" : "1,1,1,1"}}, {"extra_rows", {"0"}}, {"tokens", {"8"}}};
+    for (const auto& [name, values] : restricted_to(op, batch)) generate.narrowing[name] = values;
     generate.narrowing["law"] = {"none"};
     std::vector<std::string> launches{"eager"};
-    if (decodes(op)) launches.emplace_back("graph");
+    if (decodes(op) || is_paged(op)) launches.emplace_back("graph");
     std::erase(generate.narrowing.emplace("launch", launches).first->second, "alternate");
     generate.reaches_far = false;
     generate.repeats = {1};
     for (const auto& [name, value] : members.empty() ? Settings() : shared_settings(members.front().settings, op))
       generate.narrowing[name] = {value};
-    members.push_back({kernel->name, generate_case(op, options.run.seed, index, generate).with("lengths", "1")});
+    const Case drawn = generate_case(op, options.run.seed, index, generate);
+    members.push_back({kernel->name, drawn.with(ragged_spec(op) != nullptr ? "lengths" : "tokens", "1")});
   }
   return members;
 }
@@ -42,12 +47,16 @@ class Scheduler {
  public:
   Scheduler(const KernelGroup& kernel_group, const Member& first, Random random) : random_(random) {
     const Narrowing& serves = kernel_group.front()->serves;
-    decodes_ = decodes(*first.settings.op);
+    const bool has_pages = is_paged(*first.settings.op);
+    decodes_ = has_pages || decodes(*first.settings.op);
     has_graphs_ = first.settings.settings.at("launch") == "graph";
-    pads_empty_ = case_for(first.settings, serves, {{.length = 0}}, false).has_value();
-    if (decodes_ && case_for(first.settings, serves, {{.length = 2}}, true))
+    pads_empty_ = has_pages || case_for(first.settings, serves, {{.length = 0}}, false).has_value();
+    if (has_pages || (decodes_ && case_for(first.settings, serves, {{.length = 2}}, true)))
       window_ = random_.pick<Index>({1, 2, 3, 4, 4, 8});
-    edges_ = ragged_spec(find_op(kernel_group.back()->op))->edges;
+    const Index page_size = has_pages ? first.settings.integer("page_size") : 0;
+    // Prompts that end just short of a page leave its edge to the drafts.
+    edges_ = has_pages ? std::vector<Index>{page_size - 2, page_size, 2 * page_size, 16}
+                       : ragged_spec(find_op(kernel_group.back()->op))->edges;
     std::erase_if(edges_, [](Index edge) { return edge > 128; });
     edges_.push_back(1);
     most_requests_ = random_.pick<Index>({1, 2, 3, 3, 4, 6});

@@ -27,6 +27,7 @@ Graphs::Graph::Graph(const LaidOut& laid_out, const Kernel& kernel, Device& devi
 }
 
 Trial Graphs::replay(Graph& graph, const Fixture& fixture, JudgeOptions options) {
+  device_.configure(fixture.settings);
   const LaidOut laid_out(fixture, device_);
   graph.buffers.load(laid_out);
   Execution execution = std::move(perform(device_, {&graph.buffers}, graph.scratch, graph.replay).front());
@@ -44,9 +45,11 @@ Trial Graphs::run(Fixture fixture, const JudgeOptions& options) {
   for (const auto& [name, tensor] : fixture.call.capture().inputs) shapes[name] = tensor.shape;
   try {
     const auto graph = captured_.find(shapes);
-    if (graph != captured_.end() && graph->second.replay) return replay(graph->second, fixture, options);
+    if (uses_graphs && graph != captured_.end() && graph->second.replay) return replay(graph->second, fixture, options);
     Trial trial = run_trial(fixture, kernel_, device_, options);
-    if (uses_graphs && trial.call && !trial.verdict.is_wrong() && captured_.size() < most_graphs)
+    // A replay would not say which of its results are narrower than their buffers.
+    const bool captures = uses_graphs && graph == captured_.end() && device_.returned_formats().empty();
+    if (captures && trial.call && !trial.verdict.is_wrong() && captured_.size() < most_graphs)
       captured_.try_emplace(shapes, LaidOut(fixture, device_), kernel_, device_);
     return trial;
   } catch (const Decline& decline) {

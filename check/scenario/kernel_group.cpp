@@ -19,17 +19,22 @@ using namespace scenario;
 
 const Op& op_of(const Kernel* kernel) { return find_op(kernel->op); }
 
-// Whether the prefill kernel can fill states of the line-up that nothing fills yet, at any sizes of the first kernel.
+// What a line-up's kernels must agree on to share them.
+std::vector<std::string> pools_of(const Op& op) {
+  std::vector<std::string> pools;
+  for (const StateUse& use : state_uses(op)) pools.push_back(use.pool);
+  for (const Operand cache : paged_caches(op)) pools.push_back(op[cache].name + to_string(op, op[cache].forms.front()));
+  return pools;
+}
+
+// Whether the partner can fill states of the line-up that nothing fills yet, at any sizes of the first kernel.
 bool can_join(KernelGroup kernel_group, const Kernel* partner) {
   const Op& first = op_of(kernel_group.front());
   const Op& op = op_of(partner);
-  const auto serves_pool = [](const Kernel* kernel, const StateUse& use) {
-    return std::ranges::count(state_uses(op_of(kernel)), use.pool, &StateUse::pool) > 0;
-  };
-  for (const StateUse& use : state_uses(op)) {
-    if (!serves_pool(kernel_group.front(), use) ||
-        std::any_of(kernel_group.begin() + 1, kernel_group.end(),
-                    [&](const Kernel* other) { return serves_pool(other, use); }))
+  if (is_paged(first) && pools_of(first) != pools_of(op)) return false;
+  for (const std::string& pool : pools_of(op)) {
+    const auto serves_it = [&](const Kernel* kernel) { return contains(pools_of(op_of(kernel)), pool); };
+    if (!serves_it(kernel_group.front()) || std::any_of(kernel_group.begin() + 1, kernel_group.end(), serves_it))
       return false;
   }
   for (const AxisSpec& axis : op.axes) {
@@ -65,32 +70,55 @@ void check_agreement(const Member& first, const StateUse& first_use, const Membe
   }
 }
 
+std::string pages_of(const Member& member) {
+  const Op& op = *member.settings.op;
+  std::vector<std::string> pages;
+  for (const OperandPlan& operand : plan_case(member.settings).operands) {
+    if (std::ranges::count(paged_caches(op), operand.operand.id, &Operand::id) == 0) continue;
+    pages.push_back(fmt::format("{} {} of {}", op[operand.operand].name,
+                                to_string(Shape(operand.shape.begin() + 1, operand.shape.end())),
+                                name(operand.format)));
+  }
+  return join(pages, " and ");
+}
+
+void check_pages(const std::vector<Member>& members) {
+  const auto has_pages = [](const Member& member) { return is_paged(*member.settings.op); };
+  if (members.size() < 2 || std::ranges::none_of(members, has_pages)) return;
+  if (members.size() > 2 || !std::ranges::all_of(members, has_pages) ||
+      reads_pages(*members[0].settings.op) == reads_pages(*members[1].settings.op))
+    throw InputError("a schedule over a paged cache has one kernel that reads it, one that writes it, and no other");
+  if (pages_of(members[0]) != pages_of(members[1])) {
+    throw InputError(fmt::format("the kernels disagree on their pages: they are {} for {}, but {} for {}",
+                                 pages_of(members[0]), members[0].kernel, pages_of(members[1]), members[1].kernel));
+  }
+}
+
 }  // namespace
 
 std::vector<KernelGroup> kernel_groups(const std::vector<Kernel>& kernels) {
   std::vector<KernelGroup> formed;
-  KernelGroup decoders;
-  KernelGroup prefillers;
+  KernelGroup leaders;
+  KernelGroup partners;
   for (const Kernel& kernel : kernels) {
-    if (!state_uses(op_of(&kernel)).empty()) (decodes(op_of(&kernel)) ? decoders : prefillers).push_back(&kernel);
+    if (carries_state(op_of(&kernel))) (leads(op_of(&kernel)) ? leaders : partners).push_back(&kernel);
   }
   std::set<const Kernel*> placed;
   const auto form = [&](KernelGroup kernel_group) {
     for (const bool is_placed : {false, true}) {
-      for (const Kernel* partner : prefillers) {
+      for (const Kernel* partner : partners) {
         if (placed.contains(partner) == is_placed && can_join(kernel_group, partner)) kernel_group.push_back(partner);
       }
     }
     placed.insert(kernel_group.begin(), kernel_group.end());
     formed.push_back(kernel_group);
   };
-  for (const Kernel* decoder : decoders) form({decoder});
-  for (const Kernel* partner : prefillers) {
+  for (const Kernel* leader : leaders) form({leader});
+  for (const Kernel* partner : partners) {
     if (placed.contains(partner)) continue;
-    const auto decoder =
-        std::ranges::find_if(decoders, [&](const Kernel* first) { return can_join({first}, partner); });
-    if (decoder != decoders.end()) {
-      form({*decoder, partner});
+    const auto leader = std::ranges::find_if(leaders, [&](const Kernel* first) { return can_join({first}, partner); });
+    if (leader != leaders.end()) {
+      form({*leader, partner});
     } else {
       formed.push_back({partner});
     }
@@ -115,6 +143,7 @@ KernelGroup scenario::checked_group(const Schedule& schedule, const std::vector<
       users.insert({use.pool, {&member, use}});
     }
   }
+  check_pages(schedule.members);
   Ledger ledger;
   for (const Step& step : schedule.steps) ledger.advance(step);
   return kernel_group;

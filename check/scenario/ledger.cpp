@@ -25,8 +25,10 @@ Placed Ledger::place(Action action, const Entry& entry) {
         "request {} accepted {} tokens in its last step, and a prefill cannot roll back to them; decode it first",
         entry.request, request.accepted));
   }
-  const Placed placed{{.length = entry.tokens, .fresh = is_new, .accepted = request.accepted}, request.seat};
+  const Placed placed{
+      {.length = entry.tokens, .fresh = is_new, .accepted = request.accepted}, request.seat, request.tokens};
   request.accepted = entry.accepted;
+  request.tokens += action == Action::prefill ? entry.tokens : entry.accepted;
   if (action == Action::free) {
     vacated_.push_back(request.seat);
     requests_.erase(entry.request);

@@ -7,7 +7,8 @@ namespace radiance::scenario {
 /// One sequence of a step, as its kernels see it.
 struct Placed {
   SequencePlan plan;
-  Index seat = 0;  ///< A seat is a request's share of every pool.
+  Index seat = 0;    ///< A seat is a request's share of every pool.
+  Index cached = 0;  ///< The tokens that its request has kept from earlier steps.
 };
 
 /// The scheduler's books: which requests are live, where they sit, and what their last step accepted.
@@ -16,14 +17,13 @@ class Ledger {
   struct Request {
     Index seat = 0;
     Index accepted = 1;
+    Index tokens = 0;
   };
 
   /// Enters a step, and returns its batch. Throws an InputError for a step that no server could take.
   std::vector<Placed> advance(const Step& step);
 
   const std::map<std::string, Request>& requests() const { return requests_; }
-  /// The most that were taken at once.
-  Index seats() const { return seats_; }
 
  private:
   Placed place(Action action, const Entry& entry);

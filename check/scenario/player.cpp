@@ -2,17 +2,11 @@
 
 #include <fmt/core.h>
 
+#include <utility>
+
 #include "kernel_group.hpp"
 
 namespace radiance::scenario {
-namespace {
-
-Isolation single_use(Isolation isolation) {
-  isolation.is_single_use = true;
-  return isolation;
-}
-
-}  // namespace
 
 // A request is "PLACE=SCHEDULE". It gives kernels by their number, since not every name is a word.
 Player::Player(const std::vector<Kernel>& kernels, Device& device, const JudgeOptions& judging, Isolation isolation)
@@ -27,7 +21,7 @@ Player::Player(const std::vector<Kernel>& kernels, Device& device, const JudgeOp
             return play(schedule, checked_group(schedule, kernels_), device, judging,
                         (*progress_)[parse_integer(place, "the place")]);
           },
-          single_use(std::move(isolation))) {}
+          std::move(isolation)) {}
 
 bool Player::has_room() const { return std::ssize(started_) < std::min(2 * workers_.width(), places); }
 
@@ -38,11 +32,13 @@ void Player::start(const Schedule& schedule) {
     numbered.members[i].kernel = std::to_string(kernel_group[i] - kernels_.data());
   const Index place = next_place_++ % places;
   (*progress_)[place] = {};
-  started_.push_back({schedule, place, workers_.submit(fmt::format("{}={}", place, numbered.text()))});
+  const std::string request = fmt::format("{}={}", place, numbered.text());
+  started_.push_back({schedule, place, request, workers_.submit(request)});
 }
 
 std::pair<Schedule, Outcome> Player::finish() {
-  const auto [schedule, place, ticket] = std::move(started_.front());
+  const auto [schedule, place, request, ticket] = std::move(started_.front());
+  latest_request_ = request;
   started_.pop_front();
   Verdict verdict = workers_.wait(ticket);
   if (!verdict.is_wrong()) return {schedule, {std::move(verdict)}};
@@ -51,6 +47,18 @@ std::pair<Schedule, Outcome> Player::finish() {
   verdict.notes.insert(verdict.notes.begin(), fmt::format("{} went wrong in step {} of {}: {}", kernel, step + 1,
                                                           schedule.steps.size(), schedule.steps.at(step).text()));
   return {schedule, {std::move(verdict), kernel, step}};
+}
+
+void Player::cancel() {
+  for (const Started& started : std::exchange(started_, {})) workers_.cancel(started.ticket);
+}
+
+bool Player::fails_again() {
+  std::vector<std::string> requests = workers_.earlier_requests();
+  requests.push_back(latest_request_);
+  // The earlier places may be in use again.
+  for (std::string& request : requests) request = fmt::format("{}={}", places, parse_assignment(request).second);
+  return workers_.run_afresh(requests).value_or(Verdict()).is_wrong();
 }
 
 }  // namespace radiance::scenario

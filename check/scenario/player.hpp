@@ -22,7 +22,7 @@ struct Outcome {
   }
 };
 
-/// Plays schedules side by side, each in a fresh worker.
+/// Plays schedules side by side, in workers.
 class Player {
  public:
   Player(const std::vector<Kernel>& kernels, Device& device, const JudgeOptions& judging, Isolation isolation);
@@ -32,14 +32,22 @@ class Player {
   void start(const Schedule& schedule);
   /// The earliest of those that were started.
   std::pair<Schedule, Outcome> finish();
+  /// Forgets those that were started.
+  void cancel();
+
+  /// Whether the process of the latest one had played others before it.
+  bool had_history() const { return !workers_.earlier_requests().empty(); }
+  /// Whether the latest one fails in a new process that plays the same others first.
+  bool fails_again();
 
  private:
   static constexpr Index places = 256;
-  using Places = std::array<Progress, places>;
+  using Places = std::array<Progress, places + 1>;  ///< The last is for schedules that are played again.
 
   struct Started {
     Schedule schedule;
     Index place;  ///< In `progress_`.
+    std::string request;
     Workers::Ticket ticket;
   };
 
@@ -47,6 +55,7 @@ class Player {
   std::shared_ptr<Places> progress_ = shared_with_children<Places>();
   Index next_place_ = 0;
   std::deque<Started> started_;
+  std::string latest_request_;
   Workers workers_;
 };
 

@@ -10,21 +10,6 @@
 #include "radiance/reference/structures.hpp"
 
 namespace radiance::scenario {
-namespace {
-
-// The same conversion as a server's `destination.copy_(source)`.
-void convert(const Tensor& source, const Tensor& destination) {
-  copy_elements(source.format == destination.format
-                    ? source
-                    : Tensor::from_values(destination.format, source.shape, source.values()),
-                destination);
-}
-
-}  // namespace
-
-Case reseeded(const Case& settings, std::string_view purpose, Index key) {
-  return settings.with("seed", std::to_string(Random(settings.integer("seed")).fork(purpose).fork(key).bits() >> 1));
-}
 
 Pool::Pool(const Case& widest, const StateUse& use, Index seats) : widest_(widest), use_(use) {
   const Op& op = *widest.op;
@@ -64,22 +49,17 @@ Tensor Pool::slot_table(const Tensor& drawn, const std::vector<Placed>& batch) c
 
 void Pool::supply(const Fixture& drawn, const StateUse& use, const std::vector<Placed>& batch, Capture& capture) const {
   const Op& op = drawn.call.op();
-  const auto replace = [&](Operand operand, const Tensor& tensor) {
-    const std::string& name = op[operand].name;
-    capture.inputs[name] = tensor;
-    capture.strides[name] = parse_layout(drawn.settings.at(name + ".layout")).strides(tensor.shape);
-  };
   if (use.in_place()) {
-    replace(use.read, capture.outputs[op[use.read].name] = contents_);
+    replace(drawn, op[use.read].name, contents_, capture);
     const Operand table = op.table_of(op[use.read]).value();
-    replace(table, slot_table(*drawn.call.input(table), batch));
+    replace(drawn, op[table].name, slot_table(*drawn.call.input(table), batch), capture);
   } else if (const Tensor* initial = drawn.call.input(use.read)) {
     const Tensor gathered = Tensor::allocate(initial->format, initial->shape);
     fill_with_bits(gathered, 0);
     for (Index n = 0; n < std::ssize(batch); ++n) {
       if (!batch[n].plan.fresh) convert(contents_.select(0, slot(batch[n].seat)), gathered.select(0, n));
     }
-    replace(use.read, gathered);
+    replace(drawn, op[use.read].name, gathered, capture);
   }
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "ledger.hpp"
-#include "radiance/fixtures/fixture.hpp"
+#include "serving.hpp"
 #include "states.hpp"
 
 namespace radiance::scenario {
@@ -34,8 +33,5 @@ class Pool {
   std::vector<Index> slots_;
   Index drawn_ = 0;
 };
-
-/// The settings with another seed, which `key` picks.
-Case reseeded(const Case& settings, std::string_view purpose, Index key);
 
 }  // namespace radiance::scenario

@@ -21,12 +21,25 @@ class Runner {
   Runner(const std::vector<Kernel>& kernels, Device& device, const RunOptions& options)
       : kernels_(kernels), device_(device), options_(options) {}
 
-  Player player(const JudgeOptions& judging) const { return {kernels_, device_, judging, options_.isolation}; }
+  /// Each schedule gets a fresh process.
+  Player player(const JudgeOptions& judging) const {
+    Isolation isolation = options_.isolation;
+    isolation.is_single_use = true;
+    return {kernels_, device_, judging, isolation};
+  }
 
   Outcome attempt(const Schedule& schedule, const JudgeOptions& judging) const {
     Player alone = player(judging);
     alone.start(schedule);
     return alone.finish().second;
+  }
+
+  // Each schedule is another model's server, so what a kernel kept from an earlier one is not held against it.
+  Outcome confirm(const Schedule& schedule, Outcome failure, Player& player) const {
+    Outcome alone = attempt(schedule, options_.judge);
+    if (alone.verdict.is_wrong() || player.fails_again()) return alone;
+    failure.verdict.notes.emplace_back("it does not fail every time, so the rerun may pass. That points to a race");
+    return failure;
   }
 
   Result result_of(const Schedule& schedule, const Outcome& outcome, bool shrinks) const {
@@ -98,13 +111,23 @@ Report run_scenarios(const std::vector<Kernel>& kernels, Device& device, const S
   const Runner runner(kernels, device, run);
   Report report{.device = device.description(), .shard = run.shard};
   report.shard.run = identity_of(kernels, device, options);
+  // A GPU context takes longer to open than a schedule to play, so processes are kept until a line-up fails in one.
+  Player kept(kernels, device, run.judge, run.isolation);
   for (const KernelGroup& kernel_group : kernel_groups(kernels)) {
-    Player player = runner.player(run.judge);
-    for (Index next = run.shard.index - 1, failures = 0; failures < run.failure_limit;) {
-      for (; next < run.cases && player.has_room(); next += run.shard.count)
-        player.start(generate_schedule(kernel_group, next, options));
-      if (player.is_idle()) break;
-      const auto [schedule, outcome] = player.finish();
+    Player fresh = runner.player(run.judge);
+    Player* player = &kept;
+    Index next = run.shard.index - 1;
+    for (Index index = next, failures = 0; index < run.cases && failures < run.failure_limit;
+         index += run.shard.count) {
+      for (; next < run.cases && player->has_room(); next += run.shard.count)
+        player->start(generate_schedule(kernel_group, next, options));
+      auto [schedule, outcome] = player->finish();
+      if (outcome.verdict.is_wrong() && player == &kept) {
+        kept.cancel();
+        if (kept.had_history()) outcome = runner.confirm(schedule, std::move(outcome), kept);
+        player = &fresh;
+        next = index + run.shard.count;
+      }
       report.results.push_back(runner.result_of(schedule, outcome, run.shrink && failures == 0));
       if (outcome.verdict.is_wrong()) ++failures;
     }

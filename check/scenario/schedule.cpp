@@ -73,10 +73,12 @@ Step parse_step(const std::vector<std::string>& words) {
 Member parse_member(const std::vector<std::string>& words) {
   if (words.size() < 3) throw InputError("a kernel's line is: kernel NAME OP SETTING=VALUE ...");
   const Op& op = find_op(words[2]);
-  if (scenario::state_uses(op).empty()) throw InputError(fmt::format("{} carries no state", op.name));
+  if (!scenario::carries_state(op)) throw InputError(fmt::format("{} carries no state", op.name));
   Member member{words[1], parse_case(op, join({words.begin() + 2, words.end()}, " "))};
-  if (member.settings.settings.at("lengths") != "1" || member.settings.integer("extra_rows") != 0)
-    throw InputError("lengths and extra_rows come from the steps, not from the kernel's line");
+  for (const auto& [name, value] : Settings{{"lengths", "1"}, {"extra_rows", "0"}, {"tokens", "1"}}) {
+    if (member.settings.settings.contains(name) && member.settings.settings.at(name) != value)
+      throw InputError("lengths, tokens and extra_rows come from the steps, not from the kernel's line");
+  }
   if (member.settings.settings.at("launch") == "alternate" || member.settings.settings.at("law") != "none")
     throw InputError("a schedule has no launch=alternate and no law; they are for single cases");
   return member;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "radiance/check/run.hpp"
+#include "radiance/fixtures/constraint.hpp"
 #include "radiance/fixtures/plan.hpp"
 #include "radiance/reference/catalog.hpp"
 #include "radiance/reference/structures.hpp"
@@ -28,6 +29,16 @@ bool carry(Case& settings, const Narrowing& serves, std::optional<Operand> opera
   return value != present.values.end();
 }
 
+// The steps choose the batch, and a kernel declines those that break a constraint on it.
+bool binds_model_sizes(const Op& op, const std::string& constraint) {
+  try {
+    return std::ranges::none_of(Constraint(op, constraint).axes(),
+                                [&](Axis axis) { return op[axis].owner != nullptr || op[axis].name == "tokens"; });
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 std::vector<StateUse> state_uses(const Op& op) {
@@ -47,6 +58,33 @@ std::vector<StateUse> state_uses(const Op& op) {
 
 bool decodes(const Op& op) { return op.find_operand("slot") && !op.find_operand("has_initial_state"); }
 
+std::vector<Operand> paged_caches(const Op& op) {
+  std::vector<Operand> caches;
+  for (int id = 0; id < std::ssize(op.operands); ++id) {
+    const std::vector<Axis>& axes = op.operands[id].forms.front().axes;
+    if (axes.size() > 2 && op[axes[0]].name == "blocks" && op[axes[0]].owner != nullptr &&
+        op[axes[1]].name == "page_size" && !op.operands[id].optional)
+      caches.push_back({id});
+  }
+  return caches;
+}
+
+bool reads_pages(const Op& op) { return ragged_spec(op) != nullptr && op.find_operand("block_table"); }
+
+bool is_paged(const Op& op) {
+  const std::vector<Operand> caches = paged_caches(op);
+  const auto is_served = [&](Operand cache) {
+    if (reads_pages(op)) return op[cache].direction == Direction::input;
+    return op[cache].direction == Direction::state && op.find_operand("slot") && op.find_axis("tokens") &&
+           rows_of(op, op[cache].name);
+  };
+  return !caches.empty() && std::ranges::all_of(caches, is_served);
+}
+
+std::optional<Operand> rows_of(const Op& op, const std::string& cache) {
+  return cache.ends_with("_cache") ? op.find_operand(cache.substr(0, cache.rfind('_'))) : std::nullopt;
+}
+
 std::optional<Case> case_for(Case settings, const Narrowing& serves, std::vector<SequencePlan> sequences,
                              bool speculates) {
   const Op& op = *settings.op;
@@ -65,7 +103,7 @@ std::optional<Case> case_for(Case settings, const Narrowing& serves, std::vector
 }
 
 bool is_shared(const Op& partner, const std::string& setting) {
-  if (partner.find_axis(setting) || setting == "seed") return true;
+  if (partner.find_axis(setting) || setting == "seed" || setting == constraints_name) return true;
   // A state that is copied in and out is converted on the way. One that is used in place has one format and layout.
   if (!partner.find_operand("slot") || contains({"pad_rows", "lengths", "launch"}, setting)) return false;
   if (!setting.ends_with(".layout")) return true;
@@ -90,8 +128,11 @@ Settings shared_settings(const Case& first, const Op& partner) {
 Narrowing restricted_to(const Op& op, Narrowing narrowing) {
   const std::vector<SettingSpec> specs = setting_specs(op);
   std::erase_if(narrowing, [&](const auto& setting) {
-    return setting.first != "layout" && std::ranges::count(specs, setting.first, &SettingSpec::name) == 0;
+    return setting.first != "layout" && setting.first != constraints_name &&
+           std::ranges::count(specs, setting.first, &SettingSpec::name) == 0;
   });
+  if (const auto constraints = narrowing.find(constraints_name); constraints != narrowing.end())
+    std::erase_if(constraints->second, [&](const std::string& text) { return !binds_model_sizes(op, text); });
   return narrowing;
 }
 
@@ -101,8 +142,10 @@ Narrowing jointly_served(const std::vector<const Kernel*>& kernel_group) {
   for (const Kernel* kernel : kernel_group) {
     const Op& op = find_op(kernel->op);
     Narrowing served = kernel->serves;
-    for (const StateUse& use : state_uses(op)) {
-      if (served.contains("layout")) served.insert({op[use.read].name + ".layout", served.at("layout")});
+    std::vector<Operand> states = paged_caches(op);
+    for (const StateUse& use : state_uses(op)) states.push_back(use.read);
+    for (const Operand state : states) {
+      if (served.contains("layout")) served.insert({op[state].name + ".layout", served.at("layout")});
     }
     if (kernel != kernel_group.front())
       std::erase_if(served,

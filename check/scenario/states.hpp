@@ -16,10 +16,23 @@ struct StateUse {
   bool in_place() const { return read.id == written.id; }
 };
 
-/// Empty if the op carries no state.
+/// Empty unless the op keeps its state in slots.
 std::vector<StateUse> state_uses(const Op& op);
 /// Whether the op continues live requests, as opposed to taking prompts.
 bool decodes(const Op& op);
+
+/// The operands that are pools of pages.
+std::vector<Operand> paged_caches(const Op& op);
+/// Whether the op finds its sequences' pages through a table.
+bool reads_pages(const Op& op);
+/// Whether it reads pages, or puts new tokens into them.
+bool is_paged(const Op& op);
+/// The new tokens' rows that the op puts into a cache: k for k_cache.
+std::optional<Operand> rows_of(const Op& op, const std::string& cache);
+
+inline bool carries_state(const Op& op) { return is_paged(op) || !state_uses(op).empty(); }
+/// Whether the op comes first in a line-up, and so sets its sizes.
+inline bool leads(const Op& op) { return is_paged(op) ? reads_pages(op) : decodes(op); }
 
 /// The settings for one batch: `settings` with those lengths, in a mode that has the operands which they need. Nothing
 /// if the kernel serves no such mode.

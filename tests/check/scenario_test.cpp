@@ -5,6 +5,7 @@
 #include <set>
 
 #include "radiance/core/error.hpp"
+#include "radiance/core/shared_memory.hpp"
 #include "radiance/device/backend.hpp"
 #include "support.hpp"
 
@@ -54,7 +55,7 @@ TEST_F(Scenario, RightKernelsPass) {
     for (const Member& member : parse_schedule(result.subject).members) passed.insert(member.settings.op->name);
   }
   for (const char* op : {"causal_conv1d_prefill", "causal_conv1d_update", "gdn_decode", "gdn_prefill", "gdn_conv_prep",
-                         "gdn_fused_update"})
+                         "gdn_fused_update", "kv_cache_write", "paged_attention"})
     EXPECT_TRUE(passed.contains(op)) << op;
 }
 
@@ -140,6 +141,91 @@ TEST_F(Scenario, KernelThatAlwaysDeclinesShowsNothing) {
   EXPECT_EQ(report.exit_code(), 3) << to_text(report);
 }
 
+TEST_F(Scenario, KeepsToConstraintsOnTheModelButNotOnTheBatch) {
+  std::vector<Kernel> kernels{built_in("gdn_decode"), built_in("gdn_prefill")};
+  kernels[0].serves["where"] = {"tokens>100"};
+  kernels[1].serves["where"] = {"key_size==value_size"};
+  for (Index index = 0; index < 10; ++index) {
+    for (const Member& member : generate_schedule(kernel_groups(kernels).front(), index, options).members)
+      EXPECT_EQ(member.settings.integer("key_size"), member.settings.integer("value_size"));
+  }
+}
+
+// It serves one model in a process, as a server does.
+TEST_F(Scenario, WhatAKernelKeepsFromAnotherScheduleIsNoFailure) {
+  const Kernel kernel = tampered("causal_conv1d_prefill", [](Launch& call) {
+    static const Shape first = call["weight"].shape;
+    if (call["weight"].shape != first) throw DeviceError("another model");
+  });
+  options.run.cases = 6;
+  options.run.isolation.workers = 1;
+  const Report report = run_scenarios({kernel}, *backend.device, options);
+  EXPECT_EQ(report.count(Status::pass), 6) << to_text(report);
+}
+
+TEST_F(Scenario, FailureThatDoesNotComeAgainStands) {
+  const auto calls = shared_with_children<Index>();
+  const Kernel kernel = tampered("causal_conv1d_prefill", [calls](Launch&) {
+    if (++*calls == 25) throw DeviceError("a race");
+  });
+  options.run.isolation.workers = 1;
+  options.run.shrink = false;
+  const Report report = run_scenarios({kernel}, *backend.device, options);
+  EXPECT_EQ(report.exit_code(), 1);
+  EXPECT_TRUE(mentions(to_text(report), "points to a race"));
+}
+
+const std::string page_lines =
+    "kernel paged_attention paged_attention page_size=2 head_size=8\n"
+    "kernel tampered kv_cache_write page_size=2 head_size=8 skips=yes\n";
+
+TEST_F(Scenario, RejectedDraftsAndFreedRequestsGiveTheirRowsBack) {
+  std::vector<std::vector<double>> slots;
+  const Kernel writer = tampered("kv_cache_write", [&](Launch& call) { slots.push_back(call["slot"].values()); });
+  options.run.isolation.workers = 0;
+  const Schedule schedule = parse_schedule(page_lines + "prefill a=2; verify a=3/1; decode a pad; free a; prefill b=4");
+  const Result result = run_schedule(schedule, {built_in("paged_attention"), writer}, *backend.device, options);
+  EXPECT_EQ(result.verdict.status, Status::pass) << to_text(result);
+  ASSERT_EQ(slots.size(), 4);
+  EXPECT_EQ(slots[2], (std::vector<double>{slots[1][1], -1}));
+  EXPECT_EQ(slots[3], (std::vector<double>{slots[0][0], slots[0][1], slots[1][0], slots[1][1]}));
+}
+
+TEST_F(Scenario, AttentionReadsWhatTheWriterLeft) {
+  Tensor written;
+  Kernel writer = built_in("kv_cache_write");
+  writer.name = "tampered";
+  writer.launch = [&, launch = writer.launch](const Launch& call) {
+    written = call["v"].select(0, 0).clone();
+    launch(call);
+  };
+  Index reads = 0;
+  Kernel reader = tampered("paged_attention", [&](Launch& call) {
+    const auto last = static_cast<Index>(call["kv_lengths"].value({0})) - 1;
+    const auto block = static_cast<Index>(call["block_table"].value({0, last / 2}));
+    EXPECT_EQ(last, reads++);
+    EXPECT_TRUE(same_bits(call["v_cache"].select(0, block).select(0, last % 2), written));
+  });
+  reader.name = "paged_attention";
+  options.run.isolation.workers = 0;
+  run_schedule(parse_schedule(page_lines + "prefill a=1; decode a; decode a"), {reader, writer}, *backend.device,
+               options);
+  EXPECT_EQ(reads, 3);
+}
+
+TEST_F(Scenario, BlockTableBakedIntoAGraphShowsOnItsReplay) {
+  const Kernel kernel = tampered("paged_attention", [](Launch& call) {
+    static std::vector<Tensor> copies;
+    call.operands["block_table"] = copies.emplace_back(call["block_table"].clone());
+  });
+  const Schedule schedule = parse_schedule(
+      "kernel tampered paged_attention page_size=2 head_size=8 launch=graph; prefill a=1; decode a; decode a");
+  options.run.shrink = false;
+  const std::string text = to_text(run_schedule(schedule, {kernel}, *backend.device, options));
+  EXPECT_TRUE(mentions(text, "replay of an earlier step's graph"));
+  EXPECT_TRUE(mentions(text, "2 cached tokens of a"));
+}
+
 const std::string conv_line = "kernel causal_conv1d_update causal_conv1d_update channels=3\n";
 
 Outcome run_file(const std::string& text) {
@@ -170,6 +256,8 @@ TEST(ScheduleFile, MistakeIsNamed) {
       {std::string("p\0r\0", 4), "UTF-8"},
       {"kernel absent gdn_decode\nprefill a=1", "no kernel 'absent'"},
       {"kernel l2norm l2norm", "carries no state"},
+      {"kernel kv_cache_write kv_cache_write tokens=2", "come from the steps"},
+      {"kernel paged_attention paged_attention\nprefill a=1", "one kernel that reads it"},
       {conv_line + "prefill a=1", "would both write"},
       {"kernel causal_conv1d_prefill causal_conv1d_prefill channels=4\nprefill a=1", "disagree on their state"}};
   for (const auto& [steps, cause] : causes) {
@@ -180,9 +268,18 @@ TEST(ScheduleFile, MistakeIsNamed) {
   }
 }
 
-TEST(ScheduleFile, ExampleRuns) {
-  const Outcome outcome = run_file(read_file(source_dir() / "examples/schedules/two_turns.txt"));
-  EXPECT_EQ(outcome.exit_code, 0) << outcome.text();
+TEST(ScheduleFile, KernelsMustAgreeOnTheirPages) {
+  const Outcome outcome =
+      run_file("kernel paged_attention paged_attention page_size=4\nkernel kv_cache_write kv_cache_write\nprefill a=1");
+  EXPECT_EQ(outcome.exit_code, 2);
+  EXPECT_TRUE(mentions(outcome.text(), "disagree on their pages"));
+}
+
+TEST(ScheduleFile, ExamplesRun) {
+  for (const auto& entry : std::filesystem::directory_iterator(source_dir() / "examples/schedules")) {
+    const Outcome outcome = run_file(read_file(entry));
+    EXPECT_EQ(outcome.exit_code, 0) << outcome.text();
+  }
 }
 
 TEST(ScheduleFile, SavedFailureReruns) {

@@ -1,5 +1,8 @@
-// Kernels that are tried over many steps, in which slots are freed and reused.
-#include "table.hpp"
+// Kernels that are tried over many steps, in which slots and blocks are freed and reused.
+#include <algorithm>
+#include <set>
+
+#include "op_file.hpp"
 
 namespace radiance::selftest {
 namespace {
@@ -26,6 +29,44 @@ void write_and_keep_state(Array state, const Matrix& values) {
 // Right for as long as every new request gets a slot that was never used.
 void assume_clean_slots(Sequence& sequence, const Task& /*task*/) { sequence.has_history = true; }
 
+// The attention kernel keeps its own copy of the pages that a sequence's cached tokens fill, as one that converts a
+// prefix once might. It never hears that a block has gone to another request.
+void read_kept_pages(Host& host) {
+  static std::map<Index, Tensor> kept;
+  const Tensor cache = host.operands["v_cache"] = host.operands.at("v_cache").clone();
+  for (Index n = 0; n < host["kv_lengths"].size(0); ++n) {
+    const Index tokens = host["cu_seqlens"].integer(n + 1) - host["cu_seqlens"].integer(n);
+    for (Index page = 0; page < (host["kv_lengths"].integer(n) - tokens) / cache.shape[1]; ++page) {
+      const Index block = host["block_table"].integer(n, page);
+      const Tensor rows = cache.select(0, block);
+      const Tensor& copy = kept.try_emplace(block, rows.clone()).first->second;
+      if (copy.shape == rows.shape && copy.format == rows.format) copy_elements(copy, rows);
+    }
+  }
+}
+
+// The writer takes a page to grow only, until it is begun anew. So it skips the rows that rejected drafts have had.
+void skip_rows_written_before(Host& host) {
+  static std::set<Index> written;
+  const Index page_size = host["k_cache"].size(1);
+  const Tensor slots = host.operands["slot"] = host.operands.at("slot").clone();
+  for (Index token = 0; token < slots.size(); ++token) {
+    const Index slot = host["slot"].integer(token);
+    if (slot % page_size == 0) written.erase(written.lower_bound(slot), written.lower_bound(slot + page_size));
+    if (slot >= 0 && !written.insert(slot).second) slots.set({token}, -1);
+  }
+}
+
+// The op's plain kernel, after `slip` has changed its arguments on the device.
+Kernel after(void (*slip)(Host&), const char* op, const char* name) {
+  const std::vector<OpFile> files = op_files();
+  const auto body = [slip, plain = std::ranges::find(files, op, &OpFile::op)->plain](Host host) {
+    slip(host);
+    plain(host);
+  };
+  return host_kernel(op, name, body, {});
+}
+
 }  // namespace
 
 void add_schedule_subjects(Subjects& subjects) {
@@ -43,6 +84,11 @@ void add_schedule_subjects(Subjects& subjects) {
 
   Table(subjects, "gdn_fused_update")
       .legal("vllm-over-many-steps", {.conv_dot = with_rounded_products, .activated = to_dtype});
+
+  subjects.push_back({after(read_kept_pages, "paged_attention", "kept-page-outlives-its-request"), Kind::slot});
+  subjects.push_back({after(skip_rows_written_before, "kv_cache_write", "rejected-drafts-stay"), Kind::slot});
+  for (const char* op : {"paged_attention", "kv_cache_write"})
+    subjects.push_back({after([](Host&) {}, op, "plain-over-many-steps")});
 
   for (Subject& subject : std::span(subjects).subspan(first)) subject.in_schedules = true;
 }

@@ -15,7 +15,8 @@ struct ScenarioOptions {
   std::map<std::string, Narrowing> narrowing_by_op;
 };
 
-/// Kernels that serve the same states: a decode kernel, and the prefill kernels that fit it. The first sets the sizes.
+/// Kernels that serve the same states: a decode kernel and the prefill kernels that fit it, or an attention kernel and
+/// one that writes its cache. The first sets the sizes.
 using KernelGroup = std::vector<const Kernel*>;
 
 /// Every kernel of an op that carries state is in at least one line-up. The others are in none.
