@@ -2,6 +2,7 @@
 #                           [CASES n] [SHARDS n] [FIXTURES folder] [SCENARIO] [LABELS label...] [ARGS argument...])
 #
 # Adds NAME.run (or NAME.run.K for each shard), NAME.fixture.FILE for each capture in the folder, and NAME.scenario.
+# A capture that none of the plug-in's kernels takes fails its test.
 
 function(_radiance_add_test name kind)
   add_test(NAME ${name}
@@ -50,7 +51,7 @@ function(radiance_add_kernel_tests name)
       message(FATAL_ERROR "${name}: there is no .h5, .hdf5, .hdf or .safetensors fixture in ${folder}")
     endif()
     foreach(fixture IN LISTS fixtures)
-      _radiance_add_test(${name}.fixture.${fixture} fixture replay ${folder}/${fixture})
+      _radiance_add_test(${name}.fixture.${fixture} fixture replay --every-file ${folder}/${fixture})
     endforeach()
   endif()
 

@@ -19,27 +19,13 @@ if [ -n "$CTEST_RESOURCE_GROUP_0_GPUS" ]; then
   fi
 fi
 
-if [ "$1" = replay ]; then
-  report=$("$program" "$@" --plugin "$plugin" --backend "$backend" 2>&1)
-  status=$?
-  printf '%s\n' "$report"
-else
-  "$program" "$@" --plugin "$plugin" --backend "$backend"
-  status=$?
-fi
+"$program" "$@" --plugin "$plugin" --backend "$backend"
+status=$?
 [ $status -eq 3 ] || exit $status
 
 # Something was not checked. Listing the kernels tells a missing device from the other causes.
 if ! "$program" kernels --plugin "$plugin" --backend "$backend" >/dev/null 2>&1; then
   [ "${RADIANCE_REQUIRE_GPU:-0}" = 0 ] && exit $skipped
   echo "RADIANCE_REQUIRE_GPU is set, so a missing device fails the test."
-elif [ "$1" = replay ]; then
-  # A folder may hold fixtures that some kernels, or all, do not serve. Each must still pass a generated case.
-  totals=$(printf '%s\n' "$report" | grep '^[0-9]* passed, ' | tail -n 1)
-  case $totals in
-    *inconclusive*) ;;
-    [1-9]*) exit 0 ;;
-    *) exit $skipped ;;
-  esac
 fi
 exit $status

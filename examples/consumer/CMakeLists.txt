@@ -21,6 +21,7 @@ radiance_add_kernel_tests(conv PLUGIN conv BACKEND host CASES 40 SHARDS 2 SCENAR
 add_library(l2norm MODULE ../plugins/l2norm.c)
 target_link_libraries(l2norm PRIVATE radiance::plugin m)
 radiance_add_kernel_tests(l2norm PLUGIN l2norm BACKEND host FIXTURES fixtures)
+add_test(NAME recordings COMMAND radiance::diff golden verify --dir ${CMAKE_CURRENT_SOURCE_DIR}/fixtures)
 
 if(GPU)
   string(TOUPPER ${GPU} language)

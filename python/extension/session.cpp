@@ -11,6 +11,7 @@
 #include "radiance/jobs/case_choice.hpp"
 #include "radiance/jobs/replay.hpp"
 #include "radiance/jobs/save.hpp"
+#include "radiance/jobs/scenario.hpp"
 #include "radiance/reference/catalog.hpp"
 
 namespace nb = nanobind;
@@ -32,7 +33,12 @@ JudgeOptions accepting(const std::vector<std::string>& accept) {
   return {.accept = accept};
 }
 
-// A kernel, and perhaps the baseline whose bits it must match. The methods are called without the GIL.
+ShowProgress shown_in_python(const ShowProgress& show) {
+  return [&show](const std::string& state, double share) { in_python([&] { show(state, share); }); };
+}
+
+// Kernels on one device. For `run`, a second one is the baseline whose bits the first must match. The methods are
+// called without the GIL.
 class Session {
  public:
   Session(std::vector<PythonKernel> kernels, nb::object memory, nb::object prepare, Index workers,
@@ -43,8 +49,7 @@ class Session {
 
   std::string run(const CaseChoice& choice, std::optional<Index> max_ulp, const std::vector<std::string>& accept,
                   const std::string& rerun_command, const std::string& save_to,
-                  const std::function<void(const std::string&)>& on_case,
-                  const std::function<void(Index, Index, Index)>& progress) {
+                  const std::function<void(const std::string&)>& on_case, const ShowProgress& progress) {
     KernelRun run = choice.plan(device_.bind(kernels_.front()));
     if (kernels_.size() > 1) run.twin = device_.bind(kernels_.back());
     RunOptions& options = run.options;
@@ -54,22 +59,32 @@ class Session {
     options.rerun_command = rerun_command;
     options.isolation = isolation_;
     options.on_case = [&](const std::string& line) { in_python([&] { on_case(line); }); };
-    const Index total = options.seconds ? 0 : run.only.empty() ? shard_size(options) : std::ssize(run.only);
-    Index done = 0;
-    Index failed = 0;
-    options.on_result = [&](const Result& result) {
-      failed += result.verdict.is_wrong() ? 1 : 0;
-      ++done;
-      in_python([&] { progress(done, total > 0 ? std::max(done, total) : 0, failed); });
-    };
-    Report report = run_kernels({run}, device_);
+    Report report = run_with_progress({run}, device_, shown_in_python(progress));
     if (!save_to.empty()) save_failures(report, {run}, save_to, device_);
     return to_json(report);
   }
 
-  std::string replay(const std::vector<std::string>& paths, const std::vector<std::string>& accept) {
-    return to_json(replay_captures({device_.bind(kernels_.front())}, paths, device_,
-                                   {.judge = accepting(accept), .isolation = isolation_, .lists_other_ops = false}));
+  std::string replay(const std::vector<std::string>& paths, const std::vector<std::string>& accept, bool every_file,
+                     const ShowProgress& progress) {
+    return to_json(replay_captures(bound_kernels(), paths, device_,
+                                   {.judge = accepting(accept),
+                                    .isolation = isolation_,
+                                    .lists_other_ops = every_file,
+                                    .needs_every_file = every_file,
+                                    .show_progress = shown_in_python(progress)}));
+  }
+
+  std::string scenario(const CaseChoice& choice, std::optional<Index> steps, const std::string& schedule,
+                       const std::vector<std::string>& accept, const std::string& rerun_command,
+                       const ShowProgress& progress) {
+    const std::vector<Kernel> kernels = bound_kernels();
+    ScenarioOptions options = plan_scenarios(choice, steps, kernels, !schedule.empty());
+    options.run.judge = accepting(accept);
+    options.run.rerun_command = rerun_command;
+    options.run.isolation = isolation_;
+    if (schedule.empty()) return to_json(run_line_ups(kernels, device_, options, shown_in_python(progress)));
+    const Result result = run_schedule(parse_schedule(schedule), kernels, device_, options);
+    return to_json(Report{device_.description(), {result}});
   }
 
   std::string record(const std::string& line, const std::string& path, const Settings& meta) {
@@ -80,6 +95,12 @@ class Session {
   }
 
  private:
+  std::vector<Kernel> bound_kernels() {
+    std::vector<Kernel> kernels;
+    for (const PythonKernel& kernel : kernels_) kernels.push_back(device_.bind(kernel));
+    return kernels;
+  }
+
   std::vector<PythonKernel> kernels_;
   PythonDevice device_;
   Isolation isolation_;
@@ -108,8 +129,13 @@ void bind_session(nb::module_& module) {
            "kernels"_a, "memory"_a, "prepare"_a, "workers"_a, "timeout"_a.none(), "on_death"_a)
       .def("run", &Session::run, "choice"_a, "max_ulp"_a.none(), "accept"_a, "rerun_command"_a, "save_to"_a,
            "on_case"_a, "progress"_a, without_gil)
-      .def("replay", &Session::replay, "paths"_a, "accept"_a, without_gil)
+      .def("replay", &Session::replay, "paths"_a, "accept"_a, "every_file"_a, "progress"_a, without_gil)
+      .def("scenario", &Session::scenario, "choice"_a, "steps"_a.none(), "schedule"_a, "accept"_a, "rerun_command"_a,
+           "progress"_a, without_gil)
       .def("record", &Session::record, "case"_a, "path"_a, "meta"_a, without_gil);
+  nb::class_<ProgressLine>(module, "ProgressLine")
+      .def(nb::init<bool>(), "is_terminal"_a)
+      .def("update", &ProgressLine::update, "seconds"_a, "state"_a, "share"_a);
   module.def("parse_seconds", parse_seconds, "text"_a);
   module.def("set_building", set_building, "is_building"_a);
 }

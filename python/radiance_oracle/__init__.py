@@ -8,9 +8,11 @@ from .comparison import compare
 from .declare import Kernel, kernel
 from .plugins import load_ops
 from .program import check
+from .recorded import assert_fixtures, record, replay
 from .references import Axis, Operand, assert_close, op
 from .report import NotCheckedWarning, Report, Result
-from .runner import assert_correct, assert_same_bits, record, replay, run
+from .runner import assert_correct, assert_same_bits, run
+from .serving import assert_scenario, scenario
 
 __all__ = [
     "Axis",
@@ -27,7 +29,9 @@ __all__ = [
     "__version__",
     "assert_close",
     "assert_correct",
+    "assert_fixtures",
     "assert_same_bits",
+    "assert_scenario",
     "capture",
     "check",
     "compare",
@@ -40,4 +44,5 @@ __all__ = [
     "record",
     "replay",
     "run",
+    "scenario",
 ]

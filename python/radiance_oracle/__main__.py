@@ -11,6 +11,8 @@ from ._native import InputError, NoDevice, printable, version
 # Each command's module has a main(argv).
 _COMMANDS = {
     "run": ("run_command", "test vllm, fla, torch or your own kernels"),
+    "replay": ("replay_command", "run those kernels on recorded inputs"),
+    "scenario": ("scenario_command", "run those kernels through serving schedules"),
     "capture": ("capture", "record the calls that a program makes"),
     "selftest": ("selftest.score", "score the verdicts that come from torch functions"),
     "convert": ("torch_files", "turn a torch file into one that radiance-diff reads"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -95,3 +96,18 @@ def kernel(
         )
 
     return declare
+
+
+def declared(kernels: Sequence[Kernel]) -> list[Kernel]:
+    """The same kernels, each with a name of its own that a schedule can hold."""
+    if not kernels:
+        raise InputError("no kernel was given")
+    named: dict[str, Kernel] = {}
+    for number, each in enumerate(kernels, 1):
+        if not isinstance(each, Kernel):
+            raise InputError(f'{each!r} is no declared kernel; put @radiance_oracle.kernel("OP") before its function')
+        name = re.sub(r"[\s;#]", "_", each.name)
+        while name in named:
+            name += f".{number}"
+        named[name] = dataclasses.replace(each, name=name)
+    return list(named.values())

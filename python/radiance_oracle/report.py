@@ -127,7 +127,7 @@ class Report:
             return f"the kernel is wrong\n{self}"
         if self.coarse:
             return f"the kernel is coarse; accept={self.accept!r} lets that pass\n{self}"
-        return f"nothing was shown\n{self}"
+        return f"{'not everything was checked' if self.counts['pass'] else 'nothing was shown'}\n{self}"
 
     def to_json(self) -> str:
         return self._json

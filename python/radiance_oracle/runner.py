@@ -1,17 +1,15 @@
-"""Runs Python kernels on generated cases and on captures. The cases and the verdicts are the C++ library's."""
+"""Runs Python kernels on generated cases. The cases and the verdicts are the C++ library's."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _native
 from ._native import InputError
 from .declare import Function, Kernel, Values, kernel, narrowing
-from .progress import Progress
+from .progress import Show, shown
 from .report import Accept, Report, entries_of, warn_under_pytest
 
 if TYPE_CHECKING:
@@ -23,7 +21,7 @@ Device: TypeAlias = "str | torch.device | None"
 Location: TypeAlias = str | os.PathLike[str]
 
 
-def _perform(
+def perform(
     work: Callable[[_native.Session, Hooks], str],
     kernels: Sequence[Kernel],
     device: Device,
@@ -69,7 +67,7 @@ def run(
     workers: int | None = None,
     timeout: float | None = None,
     save_to: Location | None = None,
-    progress: bool = True,
+    progress: bool | Show = True,
     on_case: Callable[[str], None] | None = None,
     rerun_command: str = "",
     **settings: Values,
@@ -97,7 +95,8 @@ def run(
             core, up to 8. With 0 it runs in this process, where its side effects stay and a debugger can follow it.
         timeout: The seconds after which a small launch counts as hung, by default 20. Compiling does not count.
         save_to: A folder in which to save failing cases as captures.
-        progress: Whether a long run reports to standard error.
+        progress: Whether a run of over 2 s reports to standard error; or a function to tell instead, of a text and the
+            share that is done.
         on_case: Called in this process with each case line, before its verdict is awaited.
         rerun_command: Printed with each failure, followed by `--case LINE`.
         **settings: The values that cases keep to, as for `kernel`.
@@ -133,8 +132,8 @@ def run(
     def work(session: _native.Session, hooks: Hooks) -> str:
         return session.run(_native.CaseChoice(**choice), max_ulp, accepted, rerun_command, folder, *hooks)
 
-    with contextlib.closing(Progress(kernels[0].name, enabled=progress)) as shown:
-        return warn_under_pytest(_perform(work, kernels, device, workers, timeout, [on_case or str, shown]))
+    hooks: Hooks = [on_case or str, shown(progress, kernels[0].name)]
+    return warn_under_pytest(perform(work, kernels, device, workers, timeout, hooks))
 
 
 def assert_correct(op: str, function: Function, **options: Any) -> Report:
@@ -155,47 +154,3 @@ def assert_same_bits(op: str, baseline: Function, candidate: Function, **options
     """Raises AssertionError unless both kernels give the same bits on every case. Takes the options of `run`."""
     __tracebackhide__ = True
     return assert_correct(op, candidate, same_bits_as=baseline, **options)
-
-
-def replay(
-    op: str,
-    function: Function,
-    *paths: Location,
-    device: Device = None,
-    recipe: str = "",
-    accept: Accept = (),
-    workers: int | None = None,
-    timeout: float | None = None,
-) -> Report:
-    """Runs a kernel on the recorded inputs and strides of each capture of `op` among files and folders."""
-    names = [os.fspath(path) for path in paths]
-    kernels = [kernel(op, recipe=recipe)(function)]
-    accepted = entries_of(accept)
-    # One is enough, since files are replayed in order.
-    workers = 1 if workers is None else workers
-    return warn_under_pytest(
-        _perform(lambda session, _: session.replay(names, accepted), kernels, device, workers, timeout)
-    )
-
-
-def record(
-    op: str,
-    function: Function,
-    case: str,
-    path: Location,
-    *,
-    device: Device = None,
-    workers: int | None = None,
-    timeout: float | None = None,
-    **meta: object,
-) -> None:
-    """Runs a kernel on one case line and saves the call as a new capture, with `meta` as its provenance.
-
-    If the kernel raises or crashes, the outputs are saved as they were before, with a warning.
-    """
-    arguments = case, os.fspath(path), {name: str(value) for name, value in meta.items()}
-    report = _perform(lambda session, _: session.record(*arguments), [kernel(op)(function)], device, workers, timeout)
-    if report.counts["declined"]:
-        raise _native.NoDevice(report.results[0].details["notes"][0])
-    if report.counts["crashed"]:
-        warnings.warn(f"{path} holds no results, since the kernel crashed:\n{report}", stacklevel=2)

@@ -39,19 +39,6 @@ TEST(Green, NotesAndGapsSurviveAMergeAndReachEveryForm) {
     expect_in_every_form(whole, text);
 }
 
-TEST(Green, CtestSkipsAFixtureOnlyIfNoKernelServesIt) {
-  const TemporaryFolder folder;
-  for (const auto& [totals, exit_code] : {std::pair{"0 passed, 0 failed, 2 declined", 77},
-                                          {"1 passed, 0 failed, 1 declined", 0},
-                                          {"0 passed, 0 failed, 1 inconclusive", 3}}) {
-    const std::string program =
-        save(folder / "diff", fmt::format("[ $1 = kernels ] && exit\necho {}\nexit 3\n", totals));
-    fs::permissions(program, fs::perms::owner_all);
-    const std::string script = source_dir() / "cmake/package/run-test.sh";
-    EXPECT_EQ(run_program({"sh", script, program, "a.so", "emulator", "replay"}).exit_code, exit_code) << totals;
-  }
-}
-
 class Folders : public ::testing::Test {
  protected:
   std::string add(const std::string& name, Index step = 0, bool is_right = true) {

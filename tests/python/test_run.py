@@ -1,9 +1,11 @@
 """Right kernels pass, wrong ones fail, and the report says why."""
 
+import itertools
 import json
 import os
 import signal
 import time
+import types
 from pathlib import Path
 
 import plain_kernels as plain
@@ -245,11 +247,17 @@ def test_ctrl_c_stops_a_run(workers):
 
 
 def test_a_long_run_shows_progress(monkeypatch, capsys):
+    monkeypatch.setattr("radiance_oracle.progress.time", types.SimpleNamespace(monotonic=lambda: 0))
     run(plain.l2norm, cases=2)
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr("radiance_oracle.progress._LOG_INTERVAL", 0)
+    clock = itertools.count(step=3)
+    monkeypatch.setattr("radiance_oracle.progress.time", types.SimpleNamespace(monotonic=lambda: next(clock)))
     run(plain.l2norm, cases=2)
-    assert "l2norm: 2 of 2 cases, 0 failed" in capsys.readouterr().err
+    assert "l2norm: 0 of 2 cases, 0 failed, 3 s so far" in capsys.readouterr().err
+    show = ro.progress.shown(True, "job")
+    show("a quarter", 0.25)
+    show("too soon for a log", 0.5)
+    assert capsys.readouterr().err == "job: a quarter, about 9 s left\n"
 
 
 def test_reports_render():

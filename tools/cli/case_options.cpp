@@ -6,6 +6,7 @@
 #include <csignal>
 
 #include "radiance/core/error.hpp"
+#include "radiance/jobs/progress.hpp"
 #include "radiance/reference/catalog.hpp"
 
 namespace radiance::cli {
@@ -66,27 +67,16 @@ KernelRun CaseOptions::run_of(const Kernel& kernel, const JudgeOptions& judge, c
 bool was_interrupted() { return interrupted != 0; }
 
 Report run_interruptibly(std::vector<KernelRun> runs, Device& device) {
-  Index total = 0;
   for (KernelRun& run : runs) {
-    // A run that goes by the clock has no total to show.
-    if (run.options.seconds) {
-      *run.options.seconds /= static_cast<double>(runs.size());
-      continue;
-    }
-    run.options.on_result = [done = total, &total](const Result&) mutable {
-      // Further cases, drawn in place of declined ones, are beyond the total.
-      show_progress(std::min(++done, total), total);
-    };
-    total += run.only.empty() ? shard_size(run.options) : std::ssize(run.only);
+    if (run.options.seconds) *run.options.seconds /= static_cast<double>(runs.size());
   }
   // A second Ctrl-C ends the program at once.
   struct sigaction action{};
   action.sa_handler = [](int) { interrupted = 1; };
   action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
   sigaction(SIGINT, &action, nullptr);
-  Report report = run_kernels(runs, device);
+  Report report = run_with_progress(std::move(runs), device, show_state);
   std::signal(SIGINT, SIG_DFL);
-  show_progress(total, total);
   return report;
 }
 

@@ -7,9 +7,12 @@
 
 #include "radiance/core/error.hpp"
 #include "radiance/golden/destination.hpp"
+#include "radiance/jobs/progress.hpp"
 
 namespace radiance::cli {
 namespace {
+
+const auto program_start = std::chrono::steady_clock::now();
 
 bool is_terminal(std::FILE* stream) {
   const char* const kind = std::getenv("TERM");
@@ -71,11 +74,15 @@ int ReportOptions::deliver(const Report& report, const std::string& text, const 
   return exit_code;
 }
 
+void show_state(const std::string& state, double share) {
+  static ProgressLine line(is_terminal(stderr));
+  const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - program_start;
+  std::fputs(line.update(spent.count(), state, share).c_str(), stderr);
+}
+
 void show_progress(Index done, Index total) {
-  static const bool is_shown = is_terminal(stderr);
-  if (!is_shown || total < 2) return;
-  if (done == total) return fmt::print(stderr, "\r\x1b[K");
-  if (done % std::max<Index>(1, total / 200) == 0) fmt::print(stderr, "\r{} of {} calls\x1b[K", done, total);
+  show_state(fmt::format("{} of {} calls", done, total),
+             done < total ? static_cast<double>(done) / static_cast<double>(total) : 1);
 }
 
 }  // namespace radiance::cli

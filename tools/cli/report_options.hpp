@@ -25,7 +25,9 @@ struct ReportOptions {
   int deliver(const Report& report, const std::string& text, const std::string& json_text) const;
 };
 
-/// Keeps one line of standard error up to date, if it is a terminal, and clears it at the end.
+/// Shows the progress of a long job on standard error.
+void show_state(const std::string& state, double share);
+/// The same for a count of calls.
 void show_progress(Index done, Index total);
 
 }  // namespace radiance::cli

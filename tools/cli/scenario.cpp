@@ -1,23 +1,16 @@
-#include "radiance/check/scenario.hpp"
-
-#include <fmt/core.h>
-
-#include <algorithm>
+#include "radiance/jobs/scenario.hpp"
 
 #include "case_options.hpp"
 #include "judge_flags.hpp"
 #include "kernel_options.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/golden/destination.hpp"
-#include "radiance/reference/catalog.hpp"
 #include "text_files.hpp"
 
 namespace radiance::cli {
 namespace {
 
 constexpr Index largest_schedule_bytes = 1 << 20;
-// A longer schedule might not fit in a file that can be run again.
-constexpr Index most_steps = 10'000;
 
 struct ScenarioCommand {
   KernelOptions kernels;
@@ -30,50 +23,15 @@ struct ScenarioCommand {
 
   bool generates() const { return paths.empty() && line.empty(); }
 
-  void check_usage() const {
-    if (!cases.budget.empty()) throw InputError("--budget is for run and same-bits; give scenario --cases");
-    const bool chooses = cases.cases || cases.seed || steps || !cases.assignments.empty() || !cases.model.empty();
-    if (!generates() && (chooses || !cases.shard.empty()))
-      throw InputError(
-          "--cases, --seed, --steps, --set, --model and --shard are for generated schedules, not a given one");
-    for (const std::string& assignment : cases.assignments) {
-      const std::string name = parse_assignment(assignment).first;
-      if (contains({"lengths", "extra_rows", "law"}, name)) throw InputError(name + " cannot be set for a schedule");
-    }
-  }
-
   ScenarioOptions options_for(const Backend& backend) const {
-    cases.check(backend.kernels);
-    const ScenarioOptions defaults;
-    ScenarioOptions options{.most_steps = steps.value_or(defaults.most_steps)};
+    ScenarioOptions options = plan_scenarios(cases, steps, backend.kernels, !generates());
     const std::string command = "radiance-diff scenario" + kernels.words(*backend.device) + judge.words();
-    for (const Kernel& kernel : backend.kernels) {
-      options.run = cases.run_of(kernel, judge.options(), command).options;
-      options.narrowing_by_op[kernel.op] = cases.with_preset(find_op(kernel.op));
-    }
-    options.run.generate = defaults.run.generate;
-    if (!cases.cases) options.run.cases = cases.model.empty() ? defaults.run.cases : 3;
+    const RunOptions asked = cases.run_of(backend.kernels.front(), judge.options(), command).options;
+    options.run.judge = asked.judge;
     options.run.judge.detail = reports.wants_detail();
+    options.run.rerun_command = asked.rerun_command;
+    options.run.isolation = asked.isolation;
     return options;
-  }
-
-  static Report run_generated(const Backend& backend, ScenarioOptions options) {
-    const std::vector<KernelGroup> groups = kernel_groups(backend.kernels);
-    const Index formed = std::ssize(groups);
-    if (formed == 0) throw InputError("none of the kernels carries state from call to call");
-    std::vector<std::string> unused;
-    for (const Kernel& kernel : backend.kernels) {
-      const auto has_it = [&](const KernelGroup& group) { return std::ranges::count(group, &kernel) > 0; };
-      if (std::ranges::none_of(groups, has_it)) unused.push_back(kernel.name);
-    }
-    const Shard& shard = options.run.shard;
-    const Index total = formed * ceil_div(options.run.cases - shard.index + 1, shard.count);
-    options.run.on_result = [done = Index{0}, total](const Result&) mutable { show_progress(++done, total); };
-    Report report = run_scenarios(backend.kernels, *backend.device, options);
-    show_progress(total, total);
-    if (!unused.empty())
-      report.notes.push_back("these kernels carry no state, and were not run: " + join(unused, ", "));
-    return report;
   }
 
   Report run_given(const Backend& backend, const ScenarioOptions& options) const {
@@ -104,10 +62,10 @@ struct ScenarioCommand {
   }
 
   int operator()() const {
-    check_usage();
     const Backend backend = kernels.open(reports);
     const ScenarioOptions options = options_for(backend);
-    const Report report = generates() ? run_generated(backend, options) : run_given(backend, options);
+    const Report report =
+        generates() ? run_line_ups(backend.kernels, *backend.device, options, show_state) : run_given(backend, options);
     const int exit_code = reports.deliver(report);
     if (!save.empty()) save_shortest(report);
     return exit_code;

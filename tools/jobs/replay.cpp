@@ -43,7 +43,7 @@ Verdict replay_file(const Kernel& kernel, const std::string& path, Device& devic
 // One worker serves every file, because a GPU context is slow to make. A request is "KERNEL=PATH".
 class Replay {
  public:
-  Replay(const std::vector<Kernel>& kernels, Device& device, const ReplayOptions& options)
+  Replay(const std::vector<Kernel>& kernels, Device& device, const ReplayOptions& options, Isolation isolation)
       : kernels_(kernels),
         options_(options),
         workers_(
@@ -52,7 +52,7 @@ class Replay {
               const auto [number, path] = parse_assignment(request);
               return replay_file(kernels.at(parse_integer(number, "the kernel's number")), path, device, options.judge);
             },
-            options.isolation) {}
+            std::move(isolation)) {}
 
   // Returns whether some kernel is for the file's op.
   bool add(Result& recorded, std::vector<Result>& results) {
@@ -94,30 +94,53 @@ class Replay {
   std::map<Index, Index> failures_;
 };
 
+// Leaves the results of the kernels that took the file, or else one that says why none did.
+void require_a_kernel(const Result& recorded, std::vector<Result>& results) {
+  Result untaken = recorded;
+  untaken.verdict = {.status = Status::inconclusive, .notes = {"no kernel took this file"}};
+  std::vector<std::string>& notes = untaken.verdict.notes;
+  std::erase_if(results, [&](const Result& result) {
+    if (result.verdict.status != Status::declined) return false;
+    notes.push_back((result.kernel.empty() ? "" : result.kernel + " declined: ") + join(result.verdict.notes, "; "));
+    return true;
+  });
+  if (results.empty()) results.push_back(std::move(untaken));
+}
+
 }  // namespace
 
 Report replay_captures(const std::vector<Kernel>& kernels, const std::vector<std::string>& paths, Device& device,
                        const ReplayOptions& options) {
-  Replay replay(kernels, device, options);
   Report report;
   Index others = 0;
   const CaptureListing listing = list_captures(paths);
   listing.tell(report);
+  Tally tally("files", std::ssize(listing.files), options.show_progress);
+  Replay replay(kernels, device, options, tally.ticking(options.isolation));
   for (const std::filesystem::path& path : listing.files) {
     Result recorded{.subject = path.string(), .recorded = true};
+    std::vector<Result> results;
     try {
-      if (replay.add(recorded, report.results)) continue;
-      recorded.verdict = {.status = Status::declined, .notes = {"no selected kernel is for " + recorded.op}};
-      if (!options.lists_other_ops) {
-        ++others;
-        continue;
+      if (!replay.add(recorded, results)) {
+        recorded.verdict = {.status = Status::declined, .notes = {"no selected kernel is for " + recorded.op}};
+        if (options.lists_other_ops) results.push_back(recorded);
+        others += options.lists_other_ops ? 0 : 1;
       }
+      if (options.needs_every_file) require_a_kernel(recorded, results);
     } catch (const InputError& error) {
       recorded.verdict = {.status = Status::unreadable, .notes = {error.what()}};
+      results.push_back(recorded);
     }
-    report.results.push_back(std::move(recorded));
+    tally.add(std::ranges::any_of(results, &Verdict::is_wrong, &Result::verdict));
+    std::ranges::move(results, std::back_inserter(report.results));
   }
   if (others > 0) report.notes.push_back(fmt::format("captures of other ops were not replayed: {}", others));
+  std::vector<std::string> idle;
+  for (const Kernel& kernel : kernels) {
+    if (options.needs_every_file && std::ranges::count(report.results, kernel.name, &Result::kernel) == 0)
+      idle.push_back(kernel.name);
+  }
+  if (!idle.empty()) report.notes.push_back("these kernels took no file: " + join(idle, ", "));
   if (report.results.empty() && kernels.size() == 1) {
     const Verdict unused{.status = Status::declined, .notes = {"there is no capture of " + kernels.front().op}};
     report.results.push_back({kernels.front().op, kernels.front().name, join(paths, " "), true, unused});

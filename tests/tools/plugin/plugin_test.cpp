@@ -125,6 +125,21 @@ TEST(Plugin, MayHoldOnlyOps) {
   expect_outcome(radiance_diff({"run", "--plugin", plugin("only_ops")}), 2, "no kernel");
 }
 
+TEST(Plugin, FixtureThatNoKernelTakesIsNotGreen) {
+  const TemporaryFolder folder;
+  const auto replay = [&] {
+    return radiance_diff({"replay", "--every-file", folder.path(), "--plugin", plugin("l2norm")});
+  };
+  const auto add = [&](const char* file) { std::filesystem::copy(source_dir() / file, folder.path()); };
+  EXPECT_EQ(replay().exit_code, 3);
+  add("examples/consumer/fixtures/pitched_rows.h5");
+  EXPECT_EQ(replay().exit_code, 0);
+  add("golden/data/l2norm.vllm.h5");
+  expect_outcome(replay(), 3, "c_l2norm declined: it serves only dtype=f32");
+  add("golden/data/rope.vllm.h5");
+  expect_outcome(replay(), 3, "no selected kernel is for rope");
+}
+
 TEST(Assertions, HoldForARightKernelAndExplainAWrongOne) {
   RADIANCE_OPEN_OR_SKIP(backend, open_plugins(load_plugins({plugin("adapters")})));
   const Kernel& right = backend.kernels[0];
@@ -134,6 +149,7 @@ TEST(Assertions, HoldForARightKernelAndExplainAWrongOne) {
   EXPECT_TRUE(gtest::is_correct(right, *backend.device, {.cases = 5}));
   EXPECT_TRUE(gtest::passes_case(right, *backend.device, pitched));
   EXPECT_TRUE(gtest::passes_fixture(right, *backend.device, fixture));
+  EXPECT_TRUE(gtest::passes_fixtures({right}, *backend.device, source_dir() / "examples/consumer/fixtures"));
   EXPECT_FALSE(gtest::is_correct(wrong, *backend.device, {.cases = 5, .shrink = false}));
   EXPECT_TRUE(gtest::has_same_bits(right, backend.kernels[2], *backend.device, {.cases = 8}));
   EXPECT_FALSE(gtest::has_same_bits(right, wrong, *backend.device, {.cases = 8, .shrink = false}));
@@ -160,7 +176,7 @@ TEST(KernelTests, SkipOnlyWithoutADeviceAndKeepToTheirGpu) {
   EXPECT_EQ(run("STATUS=3 LISTING=3 RADIANCE_REQUIRE_GPU=1").exit_code, 3);
   EXPECT_EQ(run("STATUS=3 LISTING=3 RADIANCE_REQUIRE_GPU=1", "cuda", "replay").exit_code, 3);
   EXPECT_EQ(run("STATUS=3 LISTING=0").exit_code, 3);
-  EXPECT_EQ(run("STATUS=3 LISTING=0", "cuda", "replay").exit_code, 77);
+  EXPECT_EQ(run("STATUS=3 LISTING=0", "cuda", "replay").exit_code, 3);
   const std::string second = "STATUS=0 CTEST_RESOURCE_GROUP_0_GPUS=id:1,slots:1";
   expect_outcome(run(second), 0, "cuda=1 hip=.");
   expect_outcome(run(second, "hip"), 0, "cuda= hip=1.");

@@ -37,6 +37,12 @@ inline ::testing::AssertionResult passes_fixture(const Kernel& kernel, Device& d
   return is_ok(replay_captures({kernel}, {path}, device, {.lists_other_ops = false}));
 }
 
+/// On a folder of fixtures, each of which some kernel must take.
+inline ::testing::AssertionResult passes_fixtures(const std::vector<Kernel>& kernels, Device& device,
+                                                  const std::string& folder) {
+  return is_ok(replay_captures(kernels, {folder}, device, {.needs_every_file = true}));
+}
+
 /// Two kernels of one op, on generated cases.
 inline ::testing::AssertionResult has_same_bits(const Kernel& left, const Kernel& right, Device& device,
                                                 const RunOptions& options = {}) {

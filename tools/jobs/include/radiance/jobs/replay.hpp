@@ -1,6 +1,7 @@
 #pragma once
 
 #include "radiance/check/run.hpp"
+#include "radiance/jobs/progress.hpp"
 
 namespace radiance {
 
@@ -12,6 +13,9 @@ struct ReplayOptions {
   bool lists_other_ops = true;
   /// The command that replays these files, in order, with this kernel.
   std::function<std::string(const Kernel&, const std::vector<std::string>& files)> rerun;
+  /// For a folder of fixtures: a file that no kernel takes is not green, and a kernel may decline what another takes.
+  bool needs_every_file = false;
+  ShowProgress show_progress;
 };
 
 /// Runs each kernel on the recorded inputs and strides of each capture of its op among files and folders.
