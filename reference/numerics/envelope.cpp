@@ -316,10 +316,12 @@ class Head {
       const double held = gate * gate * state_energy +
                           chunk.over_tokens(i + 1, [&](Index j) { return decay[j] * decay[j] * write_energy[j]; });
       const double of_f32 = f32_error * f32_error * keys.query_energies[i] * held;
+      // In a chunk that began before this one, no update corrects the error that ours starts with.
+      const double of_other_chunks = snapshots_anywhere_ ? of_snapshots[i] + gate * gate * error_energy(inter) : 0;
       const auto scale = static_cast<T>(scale_);
       for (Index j = 0; j < out.columns; ++j) result[j] = scale * (result[j] + gate * inter[j]);
       // One more narrowing of the whole row stands for a scaled query, and for errors that repeated tokens share.
-      const double coefficients = scale_ * scale_ * (of_scores + of_snapshots[i] + of_decay + of_f32) +
+      const double coefficients = scale_ * scale_ * (of_scores + of_other_chunks + of_decay + of_f32) +
                                   narrowing.relative() * squares(result, values_);
       const double elements = i < sound_ ? rounding(out_rounding_, result) + floor() : infinity;
       double identity = 0;
