@@ -9,7 +9,16 @@ namespace radiance {
 namespace {
 
 constexpr Subgraph::Limits strip_limits{.small = 1 << 13, .large = 1 << 15, .growth = 1.2, .most_cost = HUGE_VAL};
+// Attention takes its inputs in pieces that fit the cache already.
+constexpr Subgraph::Limits piece_limits{.small = 1 << 16, .large = 1 << 17, .growth = 1.2, .most_cost = HUGE_VAL};
 constexpr double bytes_per_element = 3 * sizeof(double);
+
+double cost_of(const Subgraph& all, const Box& box) { return all.load(all.needs(box)).cost; }
+
+// `cost` is that of all the tiles that run side by side.
+Subgraph::Limits tile_limits(double cost) {
+  return {.small = 1 << 17, .large = 1 << 20, .growth = 1.03, .most_cost = std::max(cost / 48, 4e5)};
+}
 
 const Tensor& tensor_of(const Graph& graph, const Call& call, const Node& node) {
   const auto constant = graph.constants.find(node.name);
@@ -33,13 +42,11 @@ Block as_probe(int probe, int id, const Node& node, const Block& argument, const
 class Evaluator::Stage {
  public:
   Stage(const Evaluator& evaluator, int root)
-      : evaluator_(evaluator),
-        graph_(evaluator.graph_),
-        all_(graph_, root, [&](int node) { return evaluator.at_hand(node); }) {
+      : evaluator_(evaluator), graph_(evaluator.graph_), all_(evaluator.subgraph_of(root)) {
     const std::set<int> held = nodes_to_hold();
     const auto add_segment = [&](int node, bool computes_it) {
       static const Block in_the_tile;
-      const Subgraph& segment = segments_.emplace_back(graph_, node, [&](int other) {
+      const Subgraph& segment = segments_.emplace_back(graph_, node, evaluator.attentions_, [&](int other) {
         return held.contains(other) && !(computes_it && other == node) ? &in_the_tile : evaluator.at_hand(other);
       });
       for (const Subgraph::Step& step : segment.steps()) {
@@ -48,6 +55,7 @@ class Evaluator::Stage {
     };
     for (std::size_t i = 0; i < all_.steps().size(); ++i) {
       const int node = all_.steps()[i].node;
+      if (all_.steps()[i].attention != nullptr) attention_steps_.push_back(i);
       if (!held.contains(node)) continue;
       held_steps_.push_back(i);
       if (graph_[node].kind != Kind::product) add_segment(node, true);
@@ -59,9 +67,16 @@ class Evaluator::Stage {
 
   const Subgraph& all() const { return all_; }
 
-  void run(const Box& tile, const std::function<void(const Block&)>& take) const {
-    const Subgraph::Boxes boxes = held_steps_.empty() ? Subgraph::Boxes() : all_.needs(tile);
+  void run(const Box& tile, const std::function<void(const Block&)>& take,
+           const Subgraph::Limits& limits = strip_limits) const {
+    const Subgraph::Boxes boxes =
+        held_steps_.empty() && attention_steps_.empty() ? Subgraph::Boxes() : all_.needs(tile);
     std::map<int, Held> held;
+    for (const std::size_t step : attention_steps_) {
+      const Subgraph::Step& fused = all_.steps()[step];
+      if (const std::optional<Box>& box = boxes[step])
+        held[fused.node].block = fused.attention->evaluate(*box, std::bind_front(&Stage::fetch, this));
+    }
     std::size_t segment = 0;
     for (const std::size_t step : held_steps_) {
       const int node = all_.steps()[step].node;
@@ -69,11 +84,12 @@ class Evaluator::Stage {
       const std::size_t first = std::exchange(segment, segment + (graph_[node].kind == Kind::product ? 2 : 1));
       for (std::size_t done = first; done < segment; ++done) {
         for (const Subgraph::Step& used : segments_[done].steps()) {
-          if (used.is_source && held.contains(used.node) && last_segments_.at(used.node) == done) held.erase(used.node);
+          const auto last = last_segments_.find(used.node);
+          if (used.is_source && last != last_segments_.end() && last->second == done) held.erase(used.node);
         }
       }
     }
-    in_strips(segments_.back(), tile, held, take);
+    in_strips(segments_.back(), tile, held, take, limits);
   }
 
  private:
@@ -81,6 +97,11 @@ class Evaluator::Stage {
     Block block;
     std::unique_ptr<BlockProduct> product;
   };
+
+  void fetch(int node, const Box& box, const std::function<void(const Block&)>& take) const {
+    if (const Block* const ready = evaluator_.at_hand(node)) return take(ready->part(box));
+    evaluator_.attention_inputs_.at(node)->run(box, take, piece_limits);
+  }
 
   // Products, and whatever more than one segment would otherwise compute.
   std::set<int> nodes_to_hold() const {
@@ -144,11 +165,11 @@ class Evaluator::Stage {
   }
 
   void in_strips(const Subgraph& segment, const Box& box, const std::map<int, Held>& held,
-                 const std::function<void(const Block&)>& take) const {
+                 const std::function<void(const Block&)>& take, const Subgraph::Limits& limits = strip_limits) const {
     const std::vector<Subgraph::Step>& steps = segment.steps();
     std::vector<Block> blocks(steps.size());
     std::vector<Block> arguments;
-    segment.for_each_piece(box, strip_limits, [&](const Box&, const Subgraph::Boxes& boxes) {
+    segment.for_each_piece(box, limits, [&](const Box&, const Subgraph::Boxes& boxes) {
       for (int i = 0; i < std::ssize(steps); ++i) {
         const Subgraph::Step& step = steps[i];
         if (const std::optional<Box>& own = boxes[i])
@@ -181,6 +202,7 @@ class Evaluator::Stage {
   const Graph& graph_;
   Subgraph all_;
   std::vector<std::size_t> held_steps_;
+  std::vector<std::size_t> attention_steps_;
   /// One for each held node, or for a product its right and its left factor, and last the root's.
   std::vector<Subgraph> segments_;
   std::map<int, std::size_t> last_segments_;  ///< That read each held node.
@@ -213,27 +235,35 @@ Evaluator::Evaluator(Frame& frame, const Graph& graph, const std::vector<Target>
       blocks_[id] = view(node, graph[node.arguments[0]].shape, argument->part(part), whole);
     });
   }
+  if (options.fuses_attention && !flushes_f16_) find_attentions();
   // Memory stays within a few times that of the operands.
   room_ = 1 << 21;
   for (const Tensors* group : {&frame.call().capture().inputs, &frame.call().capture().outputs, &graph.constants}) {
     for (const auto& [name, tensor] : *group) room_ += 3 * static_cast<double>(tensor.bytes()) / bytes_per_element;
   }
   for (const auto& [node, box] : targets) store_what_is_shared(frame, node, box);
-  for (const auto& [node, box] : targets) {
-    const Stage& stage = *stages_.emplace_back(std::make_unique<Stage>(*this, node));
-    stage.all().for_each_piece(box, tile_limits(node, box),
-                               [&](const Box& tile, const auto&) { tiles_.emplace_back(stages_.size() - 1, tile); });
+  double cost = 0;
+  for (const auto& [node, box] : targets)
+    cost += cost_of(stages_.emplace_back(std::make_unique<Stage>(*this, node))->all(), box);
+  for (Index i = 0; i < std::ssize(targets); ++i) {
+    stages_[i]->all().for_each_piece(targets[i].box, tile_limits(cost),
+                                     [&](const Box& tile, const auto&) { tiles_.emplace_back(i, tile); });
   }
 }
 
 Evaluator::~Evaluator() = default;
 
-Subgraph::Limits Evaluator::tile_limits(int root, const Box& box) const {
-  const Subgraph all(graph_, root, [&](int node) { return at_hand(node); });
-  return {.small = 1 << 17,
-          .large = 1 << 20,
-          .growth = 1.03,
-          .most_cost = std::max(all.load(all.needs(box)).cost / 48, 4e5)};
+Subgraph Evaluator::subgraph_of(int root) const {
+  return {graph_, root, attentions_, [&](int node) { return at_hand(node); }};
+}
+
+void Evaluator::find_attentions() {
+  for (int id = 0; id < graph_.size(); ++id) {
+    const std::optional<Attention> attention = needed_[id] ? Attention::match(graph_, id) : std::nullopt;
+    if (!attention) continue;
+    attentions_.emplace(id, *attention);
+    for (const int input : attention->inputs()) attention_inputs_[input] = std::make_unique<Stage>(*this, input);
+  }
 }
 
 void Evaluator::store_what_is_shared(Frame& frame, int root, const Box& box) {
@@ -246,9 +276,9 @@ void Evaluator::store_what_is_shared(Frame& frame, int root, const Box& box) {
 // It follows the cuts down to a tile. Where one would repeat much, the nodes that both halves need whole are worth
 // storing. Where none makes a long reduction fit, the reduction before it is.
 std::vector<int> Evaluator::worth_storing(int root, Box box) const {
-  const Subgraph all(graph_, root, [&](int node) { return at_hand(node); });
+  const Subgraph all = subgraph_of(root);
   const std::vector<Subgraph::Step>& steps = all.steps();
-  const Subgraph::Limits limits = tile_limits(root, box);
+  const Subgraph::Limits limits = tile_limits(cost_of(all, box));
   const auto size_of = [&](int step) { return static_cast<double>(needed_[steps[step].node].value().size()); };
   const auto half_of = [&](int axis) { return box.with(axis, {box.begin[axis], box.count[axis] / 2}); };
   for (;;) {
@@ -269,8 +299,8 @@ std::vector<int> Evaluator::worth_storing(int root, Box box) const {
         for (int argument : half[i] && half[i] != boxes[i] ? steps[i].arguments : std::vector<int>()) {
           while (!steps[argument].is_source && is_view(graph_[steps[argument].node].kind))
             argument = steps[argument].arguments[0];
-          if (!steps[argument].arguments.empty() && half[argument] && half[argument] == boxes[argument])
-            shared.insert(argument);
+          const bool is_computed = !steps[argument].arguments.empty() || steps[argument].attention != nullptr;
+          if (is_computed && half[argument] && half[argument] == boxes[argument]) shared.insert(argument);
         }
       }
       std::erase_if(shared, [&](int step) { return size_of(step) > room_; });
@@ -301,7 +331,8 @@ void Evaluator::store(Frame& frame, int node) {
   store_what_is_shared(frame, node, box);
   const Stage stage(*this, node);
   std::vector<Box> tiles;
-  stage.all().for_each_piece(box, tile_limits(node, box), [&](const Box& tile, const auto&) { tiles.push_back(tile); });
+  stage.all().for_each_piece(box, tile_limits(cost_of(stage.all(), box)),
+                             [&](const Box& tile, const auto&) { tiles.push_back(tile); });
   Block result = Block::allocate(box);
   std::atomic<bool> is_exact = true;
   frame.parallel(std::ssize(tiles), [&](Frame&, Index tile) {

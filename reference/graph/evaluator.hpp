@@ -20,6 +20,7 @@ struct EvaluatorOptions {
   bool is_rough = false;  ///< As for BlockProduct.
   /// If set, the values are not balls but those of one imagined right kernel, a probe. Each number gives another.
   std::optional<int> probe;
+  bool fuses_attention = false;  ///< Then evaluating may throw UnfitForFirstPass.
 };
 
 class Evaluator {
@@ -41,7 +42,8 @@ class Evaluator {
   class Stage;
 
   const Block* at_hand(int node) const { return blocks_[node] ? &*blocks_[node] : nullptr; }
-  Subgraph::Limits tile_limits(int root, const Box& box) const;
+  Subgraph subgraph_of(int root) const;
+  void find_attentions();
   void store_what_is_shared(Frame& frame, int root, const Box& box);
   std::vector<int> worth_storing(int root, Box box) const;
   void store(Frame& frame, int node);
@@ -52,6 +54,8 @@ class Evaluator {
   std::vector<std::optional<Block>> blocks_;  ///< By node: views of operands, and what is stored.
   std::vector<std::optional<Box>> needed_;    ///< By node, for all the targets.
   double room_ = 0;                           ///< How many more elements may be stored.
+  Attentions attentions_;
+  std::map<int, std::unique_ptr<Stage>> attention_inputs_;
   std::vector<Target> targets_;
   std::vector<std::unique_ptr<Stage>> stages_;  ///< By target.
   std::vector<std::pair<Index, Box>> tiles_;    ///< With their targets.

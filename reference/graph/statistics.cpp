@@ -178,12 +178,12 @@ Box grown_for_gain(const Box& strip, const Box& whole) {
 
 class StatisticalJudge {
  public:
-  StatisticalJudge(Frame& frame, const Graph& graph, const std::vector<Output>& outputs, Arithmetic arithmetic)
+  StatisticalJudge(Frame& frame, const Graph& graph, const std::vector<Output>& outputs, EvaluatorOptions options)
       : frame_(frame),
         graph_(graph),
         outputs_(outputs),
-        arithmetic_(arithmetic),
-        evaluator_(frame, graph, targets_of(outputs), {arithmetic, frame.effort() == Effort::screen}),
+        arithmetic_(options.arithmetic),
+        evaluator_(frame, graph, targets_of(outputs), options),
         sightings_(evaluator_.tiles()) {}
 
   // Doubtful elements are admitted at first. If one is then found wrong, they are all handed over again as they are.
@@ -287,7 +287,12 @@ bool needs_statistics(const Graph& graph) {
 }
 
 void expect_statistically(Frame& frame, const Graph& graph, const std::vector<Output>& outputs, Arithmetic arithmetic) {
-  StatisticalJudge(frame, graph, outputs, arithmetic).run();
+  const bool is_rough = frame.effort() == Effort::screen;
+  try {
+    StatisticalJudge(frame, graph, outputs, {arithmetic, is_rough, std::nullopt, is_rough}).run();
+  } catch (const UnfitForFirstPass&) {
+    StatisticalJudge(frame, graph, outputs, {arithmetic, is_rough}).run();
+  }
 }
 
 }  // namespace radiance

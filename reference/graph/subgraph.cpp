@@ -73,7 +73,9 @@ Box bounding(const Box& left, const Box& right) {
   return both;
 }
 
-Subgraph::Subgraph(const Graph& graph, int root, const std::function<const Block*(int)>& source) : graph_(graph) {
+Subgraph::Subgraph(const Graph& graph, int root, const Attentions& attentions,
+                   const std::function<const Block*(int)>& source)
+    : graph_(graph) {
   std::map<int, int, std::greater<>> step_of{{root, 0}};
   for (const auto& [node, unused] : step_of) {
     Step& step = steps_.emplace_back(Step{node});
@@ -81,6 +83,11 @@ Subgraph::Subgraph(const Graph& graph, int root, const std::function<const Block
       step.is_source = true;
       for (int axis = 0; block->raw != nullptr && axis < block->box.rank; ++axis)
         step.contiguous_axis = block->strides[axis] == 1 && block->box.count[axis] > 1 ? axis : step.contiguous_axis;
+      continue;
+    }
+    if (const auto found = attentions.find(node); found != attentions.end()) {
+      step.is_source = true;
+      step.attention = &found->second;
       continue;
     }
     step.arguments = graph[node].arguments;
@@ -112,6 +119,10 @@ Subgraph::Load Subgraph::load(const Boxes& boxes) const {
   Load total{size_of(steps_.size() - 1), size_of(steps_.size() - 1)};
   for (std::size_t i = 0; i < steps_.size(); ++i) {
     const Step& step = steps_[i];
+    if (boxes[i] && step.attention != nullptr) {
+      const auto [terms, loads] = step.attention->work(*boxes[i]);
+      total = {total.cost + terms * cost_per_term + 2 * loads, std::max(total.footprint, size_of(i))};
+    }
     if (!boxes[i] || step.is_source) continue;
     const Node& node = graph_[step.node];
     const bool is_product = node.kind == Kind::product;

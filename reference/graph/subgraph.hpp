@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "radiance/reference/block.hpp"
+#include "attention.hpp"
 
 namespace radiance {
 
@@ -24,6 +24,7 @@ class Subgraph {
     bool is_source = false;
     int contiguous_axis = -1;  ///< Of a source that lies in an operand.
     int last_use = -1;
+    const Attention* attention = nullptr;  ///< Of a source that is computed on demand.
   };
   /// By step, where it is needed.
   using Boxes = std::vector<std::optional<Box>>;
@@ -45,8 +46,8 @@ class Subgraph {
     Index pieces = 0;
   };
 
-  /// It ends at the nodes for which `source` gives a block, which may be an empty one.
-  Subgraph(const Graph& graph, int root, const std::function<const Block*(int)>& source);
+  /// It ends at the nodes for which `source` gives a block, which may be an empty one, and at `attentions`.
+  Subgraph(const Graph& graph, int root, const Attentions& attentions, const std::function<const Block*(int)>& source);
 
   const std::vector<Step>& steps() const { return steps_; }
   Boxes needs(const Box& box) const;

@@ -39,13 +39,13 @@ Block numerics::broadcast_to(const Block& block, const Box& box) {
   return result;
 }
 
-namespace {
-
-Place strides_of(const Box& box) {
+Place numerics::dense_strides(const Box& box) {
   Place strides{};
   for (Index axis = box.rank - 1, stride = 1; axis >= 0; stride *= box.count[axis--]) strides[axis] = stride;
   return strides;
 }
+
+namespace {
 
 void copy_array(const Walk& walk, const double* from, double* to) {
   const auto [length, from_step, to_step] = std::tuple(walk.length(), walk.step(0), walk.step(1));
@@ -116,7 +116,7 @@ Block Block::allocate(const Box& box, bool is_exact) {
   const Index pitch = round_up(checked_size(box), 8) + (box.size() >= 512 ? 40 : 8);
   Balls room = Balls::allocate(1, is_exact ? box.size() : 3 * pitch, 1);
   return {.box = box,
-          .strides = strides_of(box),
+          .strides = dense_strides(box),
           .mid = room.mid,
           .radius = is_exact ? nullptr : room.mid + pitch,
           .variance = is_exact ? nullptr : room.mid + 2 * pitch,
@@ -159,7 +159,7 @@ Block loaded(const Block& block, bool flush_f16) {
     distinct.count[axis] = block.strides[axis] == 0 ? 1 : distinct.count[axis];
   Walk walk(distinct, {&block.strides, 1});
   const Index bytes = info(block.format).bytes;
-  Block result{.box = distinct, .strides = strides_of(distinct)};
+  Block result{.box = distinct, .strides = dense_strides(distinct)};
   Index done = 0;
   do {
     Balls balls = load({block.format, block.raw + walk.offset(0) * bytes, walk.rows(), walk.length(),
@@ -187,7 +187,7 @@ Block loaded(const Block& block, bool flush_f16) {
 Block dense(const Block& block) {
   Block source = loaded(block);
   if (source.is_dense()) {
-    source.strides = strides_of(source.box);
+    source.strides = dense_strides(source.box);
     return source;
   }
   Block result = Block::allocate(block.box, source.radius == nullptr);

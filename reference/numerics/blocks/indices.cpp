@@ -52,10 +52,33 @@ Block concatenated(const Node& node, std::span<const Block> parts, const Box& bo
   return result;
 }
 
+// Room for elements that stay in their operand's format.
+Block raw_block(const Box& box, Format format) {
+  const Index words = ceil_div(Block::checked_size(box) * info(format).bytes, sizeof(double));
+  const Block room = Block::allocate({.rank = 1, .count = {words}}, true);
+  return {.box = box,
+          .strides = dense_strides(box),
+          .raw = reinterpret_cast<const std::byte*>(room.mid),
+          .format = format,
+          .storage = room.storage};
+}
+
+void copy_bits(const Block& source, Index from, Index step, const Block& result, Index to, Index count, Index bytes) {
+  auto* const destination = const_cast<std::byte*>(result.raw) + to * bytes;
+  if (step == 1) return static_cast<void>(std::memcpy(destination, source.raw + from * bytes, count * bytes));
+  for (Index i = 0; i < count; ++i) std::memcpy(destination + i * bytes, source.raw + (from + i * step) * bytes, bytes);
+}
+
 Block gathered(const Node& node, std::span<const Block> arguments, const Box& box, double deviations) {
   const Block& source = arguments[0];
   const Shape& axes = node.integers;
-  const Block result = Block::allocate(box);
+  const bool moves_bits = source.raw != nullptr && std::ranges::all_of(arguments.subspan(1), [](const Block& index) {
+                            const Block all = dense(index);
+                            return all.radius == nullptr &&
+                                   std::none_of(all.mid, all.mid + all.box.size(), [](double at) { return at != at; });
+                          });
+  const Index bytes = info(source.format).bytes;
+  const Block result = moves_bits ? raw_block(box, source.format) : Block::allocate(box);
   std::vector<Place> strides{result.strides};
   for (const Block& argument : arguments) strides.push_back(broadcast_to(argument, box).strides);
   for (const Index axis : axes) strides[1][axis] = 0;
@@ -79,6 +102,10 @@ Block gathered(const Node& node, std::span<const Block> arguments, const Box& bo
         other_step = source.strides[axes[i]];
       }
       const Index to = walk.offset(0) + first;
+      if (moves_bits) {
+        copy_bits(source, from, walk.step(1), result, to, length, bytes);
+        continue;
+      }
       if (is_proven && others == 1 && length >= 8) {
         copy(line_of(source, from, length, walk.step(1)), line_of(result, to, length, 1));
         continue;
@@ -91,6 +118,7 @@ Block gathered(const Node& node, std::span<const Block> arguments, const Box& bo
       }
     }
   } while (walk.next());
+  if (moves_bits) return result;
   const bool is_exact =
       std::all_of(result.radius, result.radius + box.size(), [](double radius) { return radius == 0; });
   return is_exact ? Block{.box = box, .strides = result.strides, .mid = result.mid, .storage = result.storage} : result;

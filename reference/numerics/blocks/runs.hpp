@@ -125,6 +125,7 @@ class Walk {
   std::array<Index, most_arrays> offsets_{};
 };
 
+Place dense_strides(const Box& box);
 /// The block repeated over those axes of `box` along which it has one element.
 Block broadcast_to(const Block& block, const Box& box);
 
