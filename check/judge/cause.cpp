@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "inconclusive.hpp"
+#include "lost_terms.hpp"
 #include "radiance/core/error.hpp"
 #include "recipe_search.hpp"
 #include "residuals.hpp"
@@ -282,6 +283,11 @@ class Inquiry {
 
   bool loses_terms(const Residuals& residuals) {
     if (loses_end_terms()) return true;
+    const Operand output = call_.op().find_operand(verdict_.findings[0].operand).value();
+    if (const std::optional<Span> lost = terms_lost_by_a_norm(trials_, failed_.recipe, output)) {
+      note(fmt::format("each row is off by a factor that follows its values in columns {} to {}, as where a sum loses or repeats them", lost->begin, lost->end() - 1));
+      return true;
+    }
     const std::optional<Focus> worst = failed_.comparator->worst_place();
     const bool is_sampled = worst && trials_.samples().size() > 1;
     if (!residuals.rows_err_alike() && !(is_sampled && Residuals(call_, failed_.recipe, worst).rows_err_alike()))

@@ -1,21 +1,21 @@
 // A first pass over a long dot product, in f32 and without the sums of magnitudes S.
 //
-// Products of 16-bit values are exact in f32. A step of one or two stretches is summed in lanes of at most 32 terms,
-// then as a tree, and the steps are added in fp64, so every prefix sum here is within 37 u S of the true one.
+// A term is rounded five times at most. A step of one or two stretches is summed in lanes of at most 32 terms,
+// then as a tree, and the steps are added in fp64, so every prefix sum here is within 42 u S of the true one.
 // LongDot::total gives
 //
 //     typical >= u (0.8 area + 54 S)    and    plausible >= u (n R + 128 S),    both within the proven radius,
 //
-// and 0.8 area <= n R. Leaving out prefix sums only lowers the area and R. Their errors make these at most 74 n u S too
+// and 0.8 area <= n R. Leaving out prefix sums only lowers the area and R. Their errors make these at most 84 n u S too
 // large, which is under 3 S for n <= 2^19. So the ball of radius 0.8 u area around our sum lies inside the typical one,
 // and that of u n R inside the plausible one, whatever S is. Underflow is within their floor, and inherited radii only
 // widen them.
-#include "radiance/reference/screen.hpp"
-
 #include <numeric>
 
-#include "load.hpp"
+#include "lanes.hpp"
 #include "loops.hpp"
+#include "matrix.hpp"
+#include "scaled_load.hpp"
 
 namespace radiance {
 namespace {
@@ -24,7 +24,7 @@ using namespace numerics;
 
 constexpr Index stretch = LongDot::stretch;
 constexpr Index lanes = width<float>;
-constexpr double own_error = 37 * u;
+constexpr double own_error = 42 * u;
 // A block reads a few kilobytes of each row in one go, and a group's step stays in the first-level cache.
 constexpr Index steps_per_block = 4;
 constexpr Index group_rows = 8;
@@ -32,38 +32,45 @@ constexpr Index group_rows = 8;
 Span cut_at(Index first, Index size, Index total) { return {first, std::min(size, total - first)}; }
 
 // One factor, decoded a piece at a time.
-class Factor {
+class Factor : public ScaledLoader {
  public:
-  explicit Factor(const Tile& tile) : tile_(tile), squares_(Dense<float>::zeros(tile.rows, lanes)) {}
+  explicit Factor(const ScaledTile& tile) : ScaledLoader(tile), rows(tile.codes.rows), smallest_(tile.scales.rows == 0 ? smallest_normal(tile.codes.format) : flushed), squares_(Dense<float>::zeros(rows, lanes)) {}
 
-  Dense<float> take(Span rows, Span columns) {
+  const Index rows;
+
+  Dense<float> take(Span down, Span across) {
     constexpr Index parts = 4;
-    Dense<float> values = Dense<float>::allocate(rows.count, round_up(columns.count, parts * lanes));
-    load_f32(part(tile_, rows, columns), values);
-    for (Index row = 0; row < rows.count; ++row) {
-      Lanes<float> sums[parts] = {load_lanes<float>(squares_[rows.begin + row])};
+    Dense<float> values = Dense<float>::allocate(down.count, round_up(across.count, parts * lanes));
+    load(down, across, values);
+    for (Index row = 0; row < down.count; ++row) {
+      Lanes<float> sums[parts] = {load_lanes<float>(squares_[down.begin + row])};
       for (const float *from = values[row], *const end = from + values.columns; from != end;) {
 #pragma GCC unroll 4
         for (Index i = 0; i < parts; ++i, from += lanes) sums[i] += load_lanes<float>(from) * load_lanes<float>(from);
       }
-      store_lanes(squares_[rows.begin + row], (sums[0] + sums[1]) + (sums[2] + sums[3]));
+      store_lanes(squares_[down.begin + row], (sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
     return values;
   }
 
+  bool has_grain() const {
+    const Dense<float> first = Dense<float>::allocate(rows, stretch);
+    load({0, rows}, {0, stretch}, first);
+    return common_grain(as_balls(copy_as<double>(first))) != 0;
+  }
   // The 2-norm that all values together have if each is the smallest normal one.
-  double floor() const { return std::sqrt(static_cast<double>(tile_.columns)) * smallest_normal(tile_.format); }
+  double floor() const { return std::sqrt(static_cast<double>(columns())) * smallest_; }
   // Upper bounds on the rows' 2-norms, once all is taken. The sums of squares lost far less than 1%, and what
   // underflowed.
   std::vector<double> norms() const {
-    std::vector<double> result(tile_.rows, static_cast<double>(tile_.columns) * flushed);
-    for (Index row = 0; row < tile_.rows; ++row)
+    std::vector<double> result(rows, static_cast<double>(columns()) * flushed);
+    for (Index row = 0; row < rows; ++row)
       result[row] = 1.01 * std::sqrt(std::accumulate(squares_[row], squares_[row] + lanes, result[row]));
     return result;
   }
 
  private:
-  Tile tile_;
+  double smallest_;
   Dense<float> squares_;
 };
 
@@ -92,8 +99,8 @@ struct Prefixes {
   Balls sum, area, lowest, highest;
 };
 
-Prefixes sum_steps(const Tile& left, const Tile& right, Factor& left_factor, Factor& right_factor) {
-  const Index length = left.columns;
+Prefixes sum_steps(Factor& left, Factor& right) {
+  const Index length = left.columns();
   // A short sum has few prefix sums to spare.
   const Index step = length < 8 * stretch ? stretch : 2 * stretch;
   const Index run = std::min(step, 32 * lanes);
@@ -105,17 +112,17 @@ Prefixes sum_steps(const Tile& left, const Tile& right, Factor& left_factor, Fac
     const Span next_block = block.end() < length ? cut_at(block.end(), block_length, length) : Span{0, 0};
     std::vector<Dense<float>> tokens;
     for (Index k = first; k < block.end(); k += run)
-      tokens.push_back(left_factor.take({0, left.rows}, cut_at(k, run, length)));
+      tokens.push_back(left.take({0, left.rows}, cut_at(k, run, length)));
     for (Index row = 0; row < right.rows; row += group_rows) {
       const Span group = cut_at(row, group_rows, right.rows);
       const Index later = row + 2 * group_rows;
       const Index wrapped = later % round_up(right.rows, group_rows);
-      load_soon(part(right, cut_at(wrapped, group_rows, right.rows), wrapped == later ? block : next_block));
+      load_soon(right.codes(cut_at(wrapped, group_rows, right.rows), wrapped == later ? block : next_block));
       const Index first_token = row * left.rows / right.rows;
-      load_soon(part(left, {first_token, group.end() * left.rows / right.rows - first_token}, next_block));
+      load_soon(left.codes({first_token, group.end() * left.rows / right.rows - first_token}, next_block));
       for (Index k = 0; k < block.count; k += run) {
         multiply_rows({sums[k / step] + row, left.rows, group.count, right.rows}, tokens[k / run],
-                      right_factor.take(group, cut_at(first + k, run, length)),
+                      right.take(group, cut_at(first + k, run, length)),
                       k % step == 0 ? Write::replace : Write::add);
       }
     }
@@ -128,21 +135,22 @@ Prefixes sum_steps(const Tile& left, const Tile& right, Factor& left_factor, Fac
 
 std::optional<Screen> screen_rough_dots(const Tile& left, const Tile& right, const Balls& bias, const Balls& observed,
                                         Narrow to) {
-  if (!is_16_bit(left.format) || !is_16_bit(right.format) || to.rounding == Rounding::toward_zero ||
-      left.columns < stretch || left.columns > 1 << 19)
-    return std::nullopt;
-  // With a grain the true radii may be zero.
-  if (load(part(left, {0, left.rows}, {0, stretch})).grain != 0) return std::nullopt;
+  return screen_rough_dots(ScaledTile{left}, ScaledTile{right}, bias, observed, to);
+}
 
-  Factor left_factor(left);
-  Factor right_factor(right);
-  const Prefixes prefixes = sum_steps(left, right, left_factor, right_factor);
-  const std::vector<double> left_norms = left_factor.norms();
-  const std::vector<double> right_norms = right_factor.norms();
-  const double floor = std::max(left_factor.floor(), right_factor.floor());
-  const auto n = static_cast<double>(left.columns);
+std::optional<Screen> screen_rough_dots(const ScaledTile& left_tile, const ScaledTile& right_tile, const Balls& bias, const Balls& observed, Narrow to) {
+  Factor left(left_tile);
+  Factor right(right_tile);
+  // With a grain the true radii may be zero.
+  if (!left.is_fit() || !right.is_fit() || to.rounding == Rounding::toward_zero || left.columns() < stretch || left.columns() > 1 << 19 || left.has_grain()) return std::nullopt;
+
+  const Prefixes prefixes = sum_steps(left, right);
+  const std::vector<double> left_norms = left.norms();
+  const std::vector<double> right_norms = right.norms();
+  const double floor = std::max(left.floor(), right.floor());
+  const auto n = static_cast<double>(left.columns());
   const double smallest = ulp(to.format, 0);
-  const double per_size = u * (n + 130 + 2 * std::sqrt(n));
+  const double per_size = u * (n + 140 + 2 * std::sqrt(n));
   const Row offsets = bias.rows > 0 ? row_of(bias, 0) : Row{zeros(right.rows), zeros(right.rows)};
   const Balls inner = Balls::allocate(left.rows, right.rows, 4);
   double unbounded = 0;

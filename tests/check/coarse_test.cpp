@@ -20,14 +20,14 @@ double exact(double value) { return value; }
 
 std::string notes_of(const Verdict& verdict) { return join(verdict.notes, "\n"); }
 
-// An l2norm that passes each step through `step`, and whose sum leaves out the terms from `terms` on.
-Capture l2norm(double (*step)(double), Index channels, Index terms, double eps = 1e-6) {
+// An l2norm that passes each step through `step`, and whose sum leaves out the terms `lost`.
+Capture l2norm(double (*step)(double), Index channels, Span lost = {0, 0}) {
   Capture capture = right_capture("l2norm rows=48 channels=" + std::to_string(channels));
   const Tensor& x = capture.inputs.at("x");
   for (Index row = 0; row < x.shape[0]; ++row) {
     double sum = 0;
-    for (Index i = 0; i < terms; ++i) sum += step(x.value({row, i}) * x.value({row, i}));
-    const double factor = step(1 / std::sqrt(step(step(sum) + eps)));
+    for (Index i = 0; i < channels; ++i) sum += i < lost.begin || i >= lost.end() ? step(x.value({row, i}) * x.value({row, i})) : 0;
+    const double factor = step(1 / std::sqrt(step(step(sum) + 1e-6)));
     for (Index i = 0; i < channels; ++i) capture.outputs.at("out").set({row, i}, step(x.value({row, i}) * factor));
   }
   return capture;
@@ -52,7 +52,7 @@ Capture gemm(double (*partial)(double), Span lost = {0, 0}, Index features = 96)
 }
 
 TEST(Coarse, IsTheRightFormulaWithStepsRoundedOrTruncated) {
-  for (const Capture& capture : {l2norm(bf16, 128, 128), l2norm(cut, 128, 128), gemm(bf16), gemm(cut)}) {
+  for (const Capture& capture : {l2norm(bf16, 128), l2norm(cut, 128), l2norm(cut, 2048), gemm(bf16), gemm(cut)}) {
     const Verdict verdict = judge(call_of(capture));
     ASSERT_EQ(verdict.status, Status::coarse) << capture.op << notes_of(verdict);
     EXPECT_EQ(judge(call_of(capture), {.explain = false}).status, Status::coarse);
@@ -63,15 +63,16 @@ TEST(Coarse, IsTheRightFormulaWithStepsRoundedOrTruncated) {
 }
 
 TEST(Coarse, IsNeverALostTerm) {
-  const std::vector<Capture> captures{l2norm(exact, 128, 127), l2norm(exact, 1000, 992),  gemm(exact, {4095, 1}),
+  const std::vector<Capture> captures{l2norm(exact, 128, {127, 1}), l2norm(exact, 1000, {992, 8}), l2norm(exact, 1000, {500, 1}), l2norm(exact, 2048, {777, 1}), l2norm(exact, 5120, {1024, 8}),  gemm(exact, {4095, 1}),
                                       gemm(exact, {2048, 1}),  gemm(exact, {512, 32}, 1), gemm(bf16, {4080, 16})};
   for (std::size_t i = 0; i < captures.size(); ++i)
     EXPECT_EQ(judge(call_of(captures[i]), {.accept = {"coarse"}}).status, Status::fail) << i;
-  EXPECT_TRUE(mentions(notes_of(judge(call_of(l2norm(exact, 1000, 999)))), "leaves out its last term"));
+  EXPECT_TRUE(mentions(notes_of(judge(call_of(l2norm(exact, 1000, {999, 1})))), "leaves out its last term"));
+  EXPECT_TRUE(mentions(notes_of(judge(call_of(l2norm(exact, 4096, {64, 4})))), "columns 64 to 67"));
 }
 
 TEST(Coarse, IsNeverAWrongIndexBesideRounding) {
-  const Capture capture = l2norm(bf16, 128, 128);
+  const Capture capture = l2norm(bf16, 128);
   const Tensor& out = capture.outputs.at("out");
   out.set({40, 127}, out.value({40, 126}));
   EXPECT_EQ(judge(call_of(capture), {.accept = {"coarse"}}).status, Status::fail);
@@ -119,7 +120,7 @@ TEST(Accept, RefusesWhatMeansNothing) {
 
 TEST(Reports, KeepCoarseApartAndNameTheWrongCallFirst) {
   test::Shelf shelf;
-  shelf.add("early", l2norm(bf16, 128, 128)).meta = {{"step", "0"}};
+  shelf.add("early", l2norm(bf16, 128)).meta = {{"step", "0"}};
   const Report alone = check_captures(shelf.files, shelf.recordings());
   EXPECT_EQ(alone.exit_code(), 1);
   for (const std::string& form : {to_text(alone), to_junit(alone), to_html(alone)}) {

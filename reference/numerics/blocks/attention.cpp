@@ -18,6 +18,8 @@ using Vector = Eigen::Map<Eigen::ArrayXf>;
 constexpr Index lanes = width<float>;
 constexpr Index piece_keys = 192;
 constexpr Index band_rows = 48;
+// product.cpp pools its sums over a whole tile, and this over one piece, so the two estimates differ a little.
+constexpr double least_share = 0.8;
 constexpr float hidden = -std::numeric_limits<float>::infinity();
 
 // Rows of queries, keys or values, whose channels are padded with zeros to whole vectors.
@@ -157,7 +159,7 @@ class Pass {
              errors = value_errors_.data()](Index i) {
               const double mid = out[i] * share;
               return Value{mid, radius * norms[i] + flushed,
-                           weighted * square(norms[i]) + mean_square * errors[i] + shared * square(mid)};
+                           least_share * (weighted * square(norms[i]) + mean_square * errors[i] + shared * square(mid))};
             });
     }
     return is_fit;
