@@ -165,7 +165,8 @@ void Frame::parallel(Index tasks, const std::function<void(Frame&, Index)>& task
 // Tasks that expect nothing may be those of pad rows, or may compute what later ones need.
 void Frame::run_in_focus(Index tasks, const std::function<bool(Frame&, Index)>& step) {
   const auto first = static_cast<Index>(variation_.focus.value().share * static_cast<double>(tasks));
-  const Variation within{std::nullopt, variation_.gains, variation_.lost};
+  Variation within = variation_;
+  within.focus.reset();
   Frame frame(call_, recipe_, sink_, effort_, within);
   for (Index i = 0; i < tasks && !frame.has_expected_; ++i) {
     while (!satisfied() && step(frame, (first + i) % tasks)) continue;

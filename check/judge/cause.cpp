@@ -94,6 +94,7 @@ class Inquiry {
   // The exact explanations come first, since a wrong formula can be near enough to fit the coarse bounds too.
   void run() {
     if (!is_small_ && !options_.explain) return;
+    if (!is_small_) trials_.hurry();
     if (matches_a_recipe()) return call_it_coarse();
     // Of a large error, this says only that the coarse bounds are too wide to rule anything out.
     fits_coarsely_ = is_small_ ? trials_.fitting(coarse_).has_value() : trials_.may_fit(coarse_);
@@ -285,7 +286,10 @@ class Inquiry {
     if (loses_end_terms()) return true;
     const Operand output = call_.op().find_operand(verdict_.findings[0].operand).value();
     if (const std::optional<Span> lost = terms_lost_by_a_norm(trials_, failed_.recipe, output)) {
-      note(fmt::format("each row is off by a factor that follows its values in columns {} to {}, as where a sum loses or repeats them", lost->begin, lost->end() - 1));
+      note(
+          fmt::format("each row is off by a factor that follows its values in columns {} to {}, as where a sum loses "
+                      "or repeats them",
+                      lost->begin, lost->end() - 1));
       return true;
     }
     const std::optional<Focus> worst = failed_.comparator->worst_place();

@@ -1,11 +1,7 @@
 #include "comparator.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
-#include <bit>
 #include <cmath>
-#include <cstring>
 #include <ranges>
 
 #include "coverage.hpp"
@@ -13,67 +9,9 @@
 namespace radiance {
 namespace {
 
-// The elements per position of the axes before `axis`. A scalar has one row of one.
-Index extent_from(const Shape& shape, Index axis) {
-  return element_count(Shape(shape.begin() + std::min(axis, std::ssize(shape)), shape.end()));
-}
-Index row_extent(const Shape& shape) { return shape.empty() ? 1 : shape[0]; }
-Index column_extent(const Shape& shape) { return extent_from(shape, 1); }
-Index side(Index extent) { return std::min(extent, CellMap::largest_side); }
-
-// A fault on a firmer basis is the worse one, whatever its size.
-bool is_worse(Basis basis, double severity, const Faults& than) {
-  return than.severity < 0 || (basis != than.basis ? basis < than.basis : severity > than.severity);
-}
-
-void merge(Faults& into, const Faults& from) {
-  into.count += from.count;
-  into.cells.resize(std::max(into.cells.size(), from.cells.size()));
-  for (std::size_t i = 0; i < from.cells.size(); ++i) into.cells[i] += from.cells[i];
-  if (!is_worse(from.basis, from.severity, into)) return;
-  into.basis = from.basis;
-  into.severity = from.severity;
-  into.worst = from.worst;
-  into.task = from.task;
-  into.detail = from.detail;
-}
-
 void merge(Stragglers& into, const Stragglers& from) {
   into.expected += from.expected;
   into.values.insert(into.values.end(), from.values.begin(), from.values.end());
-}
-
-void describe(Element& element, double expected, double low, double high) {
-  element.expected = expected;
-  element.low = low;
-  element.high = high;
-  const double nearest = accepted_values(&expected, nullptr, 1, {element.format}).mid[1];
-  if (is_float(element.format) || !std::isnan(nearest))
-    element.ulps = ulp_distance(element.format, element.bits, encode(element.format, nearest));
-}
-
-// Unrelated rows that land in one group only make the test more cautious.
-constexpr std::size_t gain_groups = 1024;
-
-// A row weighs the inverse of its relative variance, and less if the tile has fewer independent terms than rows.
-void add_gain(Comparison& output, const NoisyTile& tile, Index row, const RowError& found) {
-  if (tile.row_keys.empty() || found.size == 0 || !std::isfinite(found.error)) return;
-  output.gains.resize(gain_groups);
-  output.gain_bias = tile.bias;
-  GainGroup& group = output.gains[Random(std::bit_cast<std::uint64_t>(tile.row_keys[row])).bits() % gain_groups];
-  const double weight =
-      std::min(1.0, tile.noise.terms / static_cast<double>(tile.values.rows)) * found.size / tile.row_variance[row];
-  group.weighted_sum += weight * found.along / found.size;
-  group.weight += weight;
-  ++group.rows;
-}
-
-void count_coarse(Comparison& output, const Balls& observed) {
-  for (const double value : std::span(observed.mid, observed.size())) {
-    if (value == 0) continue;
-    ++output.fine_values;
-    if ((std::bit_cast<std::uint32_t>(static_cast<float>(value)) & 0xFFFF) == 0) ++output.coarse_values;
-  }
 }
 
 bool is_high_nibble(const Tensor& tensor, const Region& region) {
@@ -108,33 +46,6 @@ std::vector<Operand> outputs_of(const Call& call) {
     if (op.operands[id].direction != Direction::input && call.output({id}) != nullptr) outputs.push_back({id});
   }
   return outputs;
-}
-
-CellMap empty_map(const Call& call, Operand operand) {
-  const Shape& shape = call.output(operand)->shape;
-  std::vector<std::string> items;
-  for (const Axis axis : call.form(operand).axes) items.push_back(call.op()[axis].item);
-  if (items.empty()) items.emplace_back();
-  if (call.capture().pool_rests.contains(call.op()[operand].name)) items.front() = "kept " + items.front();
-  return {items.front(),
-          join({items.begin() + 1, items.end()}, " x "),
-          row_extent(shape),
-          column_extent(shape),
-          side(row_extent(shape)),
-          side(column_extent(shape)),
-          {},
-          extent_from(shape, 2)};
-}
-
-Index cell_of(const Tensor& tensor, const Position& position) {
-  Index across = 0;
-  Index extent = 1;
-  for (Index axis = 1; axis < tensor.rank(); ++axis) {
-    across = across * tensor.shape[axis] + position[axis];
-    extent *= tensor.shape[axis];
-  }
-  const Index rows = row_extent(tensor.shape);
-  return position[0] * side(rows) / rows * side(extent) + across * side(extent) / extent;
 }
 
 Comparator::Comparator(const Call& call, Rounding rounding, Index most_wrong)
@@ -229,24 +140,23 @@ Tile Comparator::open(const Region& region, Index rows, Index columns) {
 Faults& Comparator::faults_of(const std::string& kind, const Region& region) {
   const Shape& shape = call_.output({region.operand})->shape;
   Faults& faults = outputs_[region.operand].faults[kind];
-  faults.cells.resize(side(row_extent(shape)) * side(column_extent(shape)));
+  faults.cells.resize(Grid(shape).size());
   return faults;
 }
 
-Faults* Comparator::mark(Faults& faults, const Region& region, Index row, Index column, Basis basis, double severity) {
+bool Comparator::is_worst(Faults& faults, const Region& region, Index row, Index column, Basis basis,
+                          double severity) const {
+  if (std::isnan(severity)) severity = HUGE_VAL;
+  if (!is_worse(basis, severity, faults)) return false;
   const Tensor& tensor = *call_.output({region.operand});
   const Position position = region.position(row, column);
-  ++faults.cells[cell_of(tensor, position)];
-  ++faults.count;
-  if (std::isnan(severity)) severity = HUGE_VAL;
-  if (!is_worse(basis, severity, faults)) return nullptr;
   faults.basis = basis;
   faults.severity = severity;
   faults.task = task_;
   faults.worst = {.index = Shape(position.begin(), position.begin() + tensor.rank()),
                   .format = tensor.format,
                   .bits = load_bits(tensor.address(position), tensor.element_bytes())};
-  return &faults;
+  return true;
 }
 
 void Comparator::expect(const Region& region, const Balls& values) {
@@ -291,22 +201,30 @@ void Comparator::locate(const Region& region, const Tile& tile, const Balls& obs
   };
   const double* const tightest = values.plausible != nullptr ? values.plausible : values.radius;
   const std::vector<Index> proven = outside(values.radius);
+  const std::vector<Index> plausible = values.plausible != nullptr ? outside(tightest) : std::vector<Index>();
+  const std::vector<Index>& wrong = values.plausible != nullptr ? plausible : proven;
+  if (wrong.empty()) return;
+  const Tensor& tensor = *call_.output({region.operand});
   Faults& faults = faults_of("value", region);
-  const Basis firmest = screened.inexact + screened.unbounded > 0 ? Basis::proven : Basis::exact;
-  for (const Index i : values.plausible != nullptr ? outside(tightest) : proven) {
-    const bool is_proven = values.plausible == nullptr || std::ranges::binary_search(proven, i);
-    const double reach = tightest != nullptr ? tightest[i] : 0;
-    const double severity = std::abs(observed.mid[i] - values.mid[i]) / (reach + ulp(tile.format, values.mid[i]));
-    const Basis basis = is_proven ? firmest : Basis::statistical;
-    if (Faults* worst = mark(faults, region, i / tile.columns, i % tile.columns, basis, severity)) {
-      if (is_packed(tile.format))
-        worst->worst.bits =
-            (worst->worst.bits >> (is_high_nibble(*call_.output({region.operand}), region) ? 4 : 0)) & 15;
-      const double* const radius = is_proven ? values.radius : tightest;
-      const Balls range = accepted_values(values.mid + i, radius != nullptr ? radius + i : nullptr, 1, to);
-      describe(worst->worst, values.mid[i], range.mid[0], range.mid[2]);
-    }
+  Grid(tensor.shape).count(region, tile.columns, wrong, faults);
+  // A ULP, give or take a factor of two.
+  const double least_step = ulp(tile.format, 0);
+  const double relative_step = is_float(tile.format) ? ulp(tile.format, 1) : 0;
+  Index worst = 0;
+  double severity = -1;
+  for (const Index i : proven.empty() ? wrong : proven) {
+    const double reach = (tightest != nullptr ? tightest[i] : 0) + least_step + relative_step * std::abs(values.mid[i]);
+    const double own = std::abs(observed.mid[i] - values.mid[i]) / reach;
+    if (!(own <= severity)) std::tie(worst, severity) = std::pair(i, std::isnan(own) ? HUGE_VAL : own);
   }
+  const Basis firmest = screened.inexact + screened.unbounded > 0 ? Basis::proven : Basis::exact;
+  if (!is_worst(faults, region, worst / tile.columns, worst % tile.columns,
+                proven.empty() ? Basis::statistical : firmest, severity))
+    return;
+  if (is_packed(tile.format)) faults.worst.bits = (faults.worst.bits >> (is_high_nibble(tensor, region) ? 4 : 0)) & 15;
+  const double* const radius = proven.empty() ? tightest : values.radius;
+  const Balls range = accepted_values(values.mid + worst, radius != nullptr ? radius + worst : nullptr, 1, to);
+  describe(faults.worst, values.mid[worst], range.mid[0], range.mid[2]);
 }
 
 void Comparator::expect_bits(const Region& region, const Tile& source) {
@@ -323,19 +241,23 @@ void Comparator::compare_bits(const std::string& kind, const Region& region, con
   const Tile tile = open(region, source.rows, source.columns);
   const Index width = info(tile.format).bytes;
   bool is_telling = false;
+  std::vector<Index> wrong;
   for (Index row = 0; row < tile.rows; ++row) {
     for (Index column = 0; column < tile.columns; ++column) {
       const std::uint64_t expected = load_bits(source.address(row, column), width);
       is_telling |= expected != 0;
-      if (load_bits(tile.address(row, column), width) == expected) continue;
-      ++*wrong_;
-      if (Faults* worst = mark(faults_of(kind, region), region, row, column, Basis::exact, 0)) {
-        const double value = decode(tile.format, expected);
-        describe(worst->worst, value, value, value);
-      }
+      if (load_bits(tile.address(row, column), width) != expected) wrong.push_back(row * tile.columns + column);
     }
   }
   outputs_[region.operand].copies_tell |= is_telling && kind == "bits";
+  if (wrong.empty()) return;
+  *wrong_ += std::ssize(wrong);
+  Faults& faults = faults_of(kind, region);
+  Grid(call_.output({region.operand})->shape).count(region, tile.columns, wrong, faults);
+  const auto [row, column] = std::pair(wrong[0] / tile.columns, wrong[0] % tile.columns);
+  if (!is_worst(faults, region, row, column, Basis::exact, 0)) return;
+  const double value = decode(tile.format, load_bits(source.address(row, column), width));
+  describe(faults.worst, value, value, value);
 }
 
 void Comparator::compare_span(const std::string& kind, Operand operand, Index axis, Span span, const Tensor& source) {
@@ -358,107 +280,6 @@ void Comparator::skip_span(Operand operand, Index axis, Span span) {
   origin[axis] = span.begin;
   outputs_[operand.id].covered += element_count(extents);
   outputs_[operand.id].checksum += box_checksum(origin, extents);
-}
-
-double Comparator::expect_noisy(const Region& region, const NoisyTile& tile) {
-  const Tile memory = open(region, tile.values.rows, tile.values.columns);
-  // Truncation takes as much from the reference as from a kernel, on average, so what is left has no bias.
-  const Balls values = rounding_ == Rounding::toward_zero ? narrow(tile.values, rounding(region)) : tile.values;
-  const auto kept = [&](const Balls& balls) {
-    return tile.lost_columns.empty() ? balls : with_columns(balls, tile.lost_columns, 0);
-  };
-  const Balls observed = kept(load(memory));
-  Comparison& output = outputs_[region.operand];
-  output.basis = Basis::statistical;
-  output.computed += values.size();
-  output.is_rough |= tile.is_rough;
-  const double largest = largest_finite(memory.format);
-  const auto columns = static_cast<double>(values.columns - std::ssize(tile.lost_columns));
-  const double nothing = negligible(memory.format) * std::sqrt(columns);
-  const std::vector<RowError> errors = row_errors(observed, kept(values));
-  Screen found{.unbounded = static_cast<double>(values.rows * std::ssize(tile.lost_columns))};
-  double unsure = 0;  // Elements of rows that would pass as zeros, each on its own.
-  for (Index row = 0; row < values.rows; ++row) {
-    const auto [error, size, along] = errors[row];
-    const Noise noise{tile.row_variance[row]};
-    const double reach = noise.limit() * std::sqrt(noise.variance);
-    // In f32 the squares behind such a variance may have underflowed or overflowed.
-    output.left_f32_range |= tile.is_rough && !(noise.variance > 0x1p-90 && std::isfinite(size + noise.variance));
-    // Nothing is known of a row that had non-finite inputs, or that may overflow its format.
-    if (!std::isfinite(size + noise.variance) ||
-        (!std::isfinite(error) && (tile.may_be_nan || std::sqrt(size) + reach > largest))) {
-      found.unbounded += columns;
-      continue;
-    }
-    const double bound = std::sqrt(size) + reach;
-    if (std::sqrt(size) > reach) {
-      found.telling += columns;
-    } else if (bound >= nothing) {
-      unsure += columns;
-      found.blind_squares += bound * bound;
-    }
-    add_gain(output, tile, row, errors[row]);
-    Region one_row = region;
-    one_row.origin = region.position(row, 0);
-    one_row.rows = 1;
-    const Balls expected = values.slice({row, 1});
-    judge_noise(one_row, "row", noise, error, &expected);
-    found.error_squares += std::isfinite(error) ? error : 0;
-    found.reference_squares += size;
-    if (tile.fills_f32 && memory.format == Format::f32) count_coarse(output, observed.slice({row, 1}));
-  }
-  judge_noise(region, "tile", tile.noise, found.error_squares, &values);
-  const bool zeros_fail = found.reference_squares > tile.noise.limit() * tile.noise.limit() * tile.noise.variance;
-  found.blind = found.unbounded;
-  (zeros_fail ? found.telling : found.blind) += unsure;
-  if (zeros_fail) found.blind_squares = 0;
-  output.screen += found;
-  return found.error_squares;
-}
-
-void Comparator::expect_noisy_total(const Region& region, Noise noise, double squared_error) {
-  judge_noise(region, "group", noise, squared_error, nullptr);
-}
-
-void Comparator::judge_noise(const Region& region, const char* what, Noise noise, double squared_error,
-                             const Balls* values) {
-  if (noise.variance == 0 || !std::isfinite(noise.variance)) return;
-  const double ratio = std::isnan(squared_error) ? HUGE_VAL : std::sqrt(squared_error / noise.variance);
-  const double used = ratio / noise.limit();
-  Comparison& output = outputs_[region.operand];
-  output.noise_used = std::max(output.noise_used, used);
-  if (used <= 1) return;
-  ++*wrong_;
-  // Only the finest level that fails is reported.
-  if (what != std::string_view("row") && output.faults.contains("noise-row")) return;
-
-  // The whole region is marked, and its largest error stands for it.
-  const Tile tile = cut(*call_.output({region.operand}), region);
-  const Balls observed = load(tile);
-  Index worst = 0;
-  const auto error = [&](Index i) {
-    if (!std::isfinite(values->mid[i])) return 0.0;
-    return std::isnan(observed.mid[i]) ? HUGE_VAL : std::abs(observed.mid[i] - values->mid[i]);
-  };
-  for (Index i = 1; values != nullptr && i < observed.size(); ++i) worst = error(i) > error(worst) ? i : worst;
-  Faults& faults = faults_of(std::string("noise-") + what, region);
-  const Tensor& tensor = *call_.output({region.operand});
-  const auto cell = [&](Index i) { return cell_of(tensor, region.position(i / tile.columns, i % tile.columns)); };
-  // Cells are in order along a row, so most runs of one lie in a single cell.
-  constexpr Index longest_run = 32;
-  for (Index i = 0, count = 0; i < observed.size(); i += count) {
-    count = std::min(longest_run, tile.columns - i % tile.columns);
-    while (cell(i + count - 1) != cell(i)) count /= 2;
-    faults.cells[cell(i)] += static_cast<double>(count);
-  }
-  --faults.cells[cell(worst)];
-  faults.count += observed.size() - 1;
-  if (mark(faults, region, worst / tile.columns, worst % tile.columns, Basis::statistical, used) == nullptr) return;
-  const double reach = noise.limit() * std::sqrt(noise.variance);
-  if (values != nullptr)
-    describe(faults.worst, values->mid[worst], values->mid[worst] - reach, values->mid[worst] + reach);
-  faults.detail =
-      fmt::format("{:.3g} times a right kernel's rounding noise, where the limit is {:.3g}", ratio, noise.limit());
 }
 
 }  // namespace radiance

@@ -3,22 +3,11 @@
 
 #include <atomic>
 
-#include "radiance/check/verdict.hpp"
+#include "faults.hpp"
 #include "radiance/reference/frame.hpp"
 #include "radiance/reference/screen.hpp"
 
 namespace radiance {
-
-/// The wrong elements of one kind in one operand.
-struct Faults {
-  Index count = 0;
-  Basis basis = Basis::statistical;  ///< Of the worst.
-  double severity = -1;
-  Element worst;
-  double task = 0;  ///< That gave the worst, as Focus::share.
-  std::string detail;
-  std::vector<double> cells;
-};
 
 /// The relative errors along the reference, of rows that may share theirs.
 struct GainGroup {
@@ -48,11 +37,6 @@ struct Comparison {
 
 /// The outputs and states that the call has.
 std::vector<Operand> outputs_of(const Call& call);
-
-/// The grid that an operand's faults are counted in, with no cells.
-CellMap empty_map(const Call& call, Operand operand);
-/// The cell of that grid that an element falls in.
-Index cell_of(const Tensor& tensor, const Position& position);
 
 class Comparator final : public Sink {
  public:
@@ -92,8 +76,8 @@ class Comparator final : public Sink {
               const Screen& screened);
   void judge_noise(const Region& region, const char* what, Noise noise, double squared_error, const Balls* values);
   Faults& faults_of(const std::string& kind, const Region& region);
-  /// Counts one wrong element. Returns its record if it is the worst so far, for the caller to fill in.
-  Faults* mark(Faults& faults, const Region& region, Index row, Index column, Basis basis, double severity);
+  /// Whether the element is the worst so far. Then it is recorded, for the caller to describe.
+  bool is_worst(Faults& faults, const Region& region, Index row, Index column, Basis basis, double severity) const;
 
   const Call& call_;
   Rounding rounding_;

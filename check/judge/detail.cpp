@@ -33,9 +33,10 @@ class Distances final : public Sink {
     const Balls observed = load(tile);
     const Narrow to{.format = tile.format, .saturates = call_.op().operands[region.operand].saturates};
     const Balls accepted = accepted_values(values.mid, nullptr, values.size(), to);
+    const Grid grid(tensor.shape);
     Spread& spread = spreads_[region.operand];
     if (spread.heat.empty()) {
-      const CellMap map = empty_map(call_, {region.operand});
+      const CellMap map = Grid::empty_map(call_, {region.operand});
       spread = {std::vector<double>(map.rows * map.columns), std::vector<Index>(std::bit_width(farthest) + 1)};
     }
     for (Index i = 0; i < values.size(); ++i) {
@@ -46,7 +47,7 @@ class Distances final : public Sink {
         const auto steps =
             ulp_distance(tile.format, encode(tile.format, observed.mid[i]), encode(tile.format, nearest));
         ulps = std::min(steps.value_or(farthest), farthest);
-        double& heat = spread.heat[cell_of(tensor, region.position(i / tile.columns, i % tile.columns))];
+        double& heat = spread.heat[grid.cell_of(region.position(i / tile.columns, i % tile.columns))];
         heat = std::max(heat, static_cast<double>(ulps));
       }
       ++spread.histogram[std::bit_width(ulps)];
@@ -84,7 +85,7 @@ void add_detail(const Call& call, const Recipe& recipe, Verdict& verdict) {
   for (OutputSummary& output : verdict.outputs) {
     const Operand operand = call.op().find_operand(output.operand).value();
     if (distances[operand].heat.empty()) continue;
-    output.heat = empty_map(call, operand);
+    output.heat = Grid::empty_map(call, operand);
     output.heat.cells = distances[operand].heat;
     output.ulp_histogram = distances[operand].histogram;
     while (!output.ulp_histogram.empty() && output.ulp_histogram.back() == 0) output.ulp_histogram.pop_back();

@@ -24,8 +24,8 @@ std::optional<Finding> noise_finding(const Call& call, Operand operand, const Co
     const auto found = compared.faults.find("noise-" + level);
     if (found == compared.faults.end()) continue;
     const Faults& faults = found->second;
-    Finding finding{"noise",      call.op()[operand].name, "", Basis::statistical, faults.count,
-                    faults.worst, empty_map(call, operand)};
+    Finding finding{"noise",      call.op()[operand].name,       "", Basis::statistical, faults.count,
+                    faults.worst, Grid::empty_map(call, operand)};
     finding.map.cells = faults.cells;
     const std::string place = describe_place(call, operand, faults.worst.index);
     finding.summary = fmt::format("the error of the {} {} {} is {}", level == "group" ? "whole head" : level,
@@ -87,7 +87,7 @@ std::vector<Finding> findings_of(const Call& call, Operand operand, const Compar
     if (kind.starts_with("noise")) continue;
     Finding& finding =
         findings.emplace_back(Finding{kind, call.op()[operand].name, wording(call, operand, kind, faults), faults.basis,
-                                      faults.count, faults.worst, empty_map(call, operand)});
+                                      faults.count, faults.worst, Grid::empty_map(call, operand)});
     finding.worst->place = describe_place(call, operand, faults.worst.index);
     finding.map.cells = faults.cells;
   }

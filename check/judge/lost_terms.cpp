@@ -35,7 +35,8 @@ class RowGains final : public Sink {
     for (Index row = 0; row < values.rows; ++row) {
       RowGain gain;
       for (Index i = row * values.columns; i < (row + 1) * values.columns; ++i) {
-        if (std::abs(values.mid[i]) >= smallest_normal(tensor_.format) && std::isfinite(values.mid[i] + observed.mid[i]))
+        if (std::abs(values.mid[i]) >= smallest_normal(tensor_.format) &&
+            std::isfinite(values.mid[i] + observed.mid[i]))
           gain.add(observed.mid[i], values.mid[i], ulp(tensor_.format, observed.mid[i]));
       }
       const Position position = region.position(row, 0);
@@ -80,7 +81,8 @@ double correlation(const std::vector<double>& left, const std::vector<double>& r
   return covariance(left, right) / std::sqrt(covariance(left, left) * covariance(right, right));
 }
 
-// Whether losing those shares of their sums gives the rows their very outputs, and many need that. An eps may spoil a few.
+// Whether losing those shares of their sums gives the rows their very outputs, and many need that. An eps may spoil a
+// few.
 bool is_matched(const Rows& rows, const std::vector<double>& lost) {
   Index telling = 0;
   Index misfits = 0;
@@ -100,7 +102,8 @@ bool is_matched(const Rows& rows, const std::vector<double>& lost) {
 std::optional<Span> terms_lost_by_a_norm(const Trials& trials, const Recipe& recipe, Operand output) {
   const Call& call = trials.call();
   const Shape& shape = call.output(output)->shape;
-  if (shape.size() < 2 || shape.back() <= Leeway::short_sum || !is_float(call.output(output)->format)) return std::nullopt;
+  if (shape.size() < 2 || shape.back() <= Leeway::short_sum || !is_float(call.output(output)->format))
+    return std::nullopt;
   RowGains sink(call, output);
   for (Index part = 0; part < wanted_rows && std::ssize(sink.rows) < wanted_rows; ++part) {
     Focus focus{(static_cast<double>(part) + 0.5) / wanted_rows, output, Shape(shape.size())};
@@ -123,9 +126,11 @@ std::optional<Span> terms_lost_by_a_norm(const Trials& trials, const Recipe& rec
       const std::vector<std::vector<double>> shares = shares_before(tensor, sink.rows);
       for (Index count = 1; count <= std::min<Index>(128, shape.back() / 16); count *= 2) {
         for (Index first = 0; first + count <= shape.back(); first += count) {
-          std::ranges::transform(shares, lost.begin(), [&](const auto& row) { return row[first + count] - row[first]; });
+          std::ranges::transform(shares, lost.begin(),
+                                 [&](const auto& row) { return row[first + count] - row[first]; });
           if (is_matched(sink.rows, lost)) return Span{first, count};
-          if (const double r = std::abs(correlation(gains, lost)); r > best) std::tie(best, found) = std::pair(r, Span{first, count});
+          if (const double r = std::abs(correlation(gains, lost)); r > best)
+            std::tie(best, found) = std::pair(r, Span{first, count});
         }
       }
     }

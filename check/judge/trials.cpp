@@ -22,7 +22,9 @@ Trials::Trials(const Call& call, const JudgeOptions& options) : call_(call), opt
 // First passes settle clear passes. What they leave open is judged again in fp64, and noise near its limit with an
 // accurate estimate. That is slow, so it starts where the noise was too large.
 std::unique_ptr<Comparator> Trials::attempt(const Recipe& recipe, const Variation& variation, Index most_wrong) const {
-  const auto run = [&](Effort effort, const Variation& asked, Index most) {
+  const auto run = [&](Effort effort, Variation asked, Index most) {
+    asked.is_hasty = is_hasty_;
+    asked.memory = &memory_;
     auto comparator = std::make_unique<Comparator>(call_, recipe.rounding(), most);
     Frame frame(call_, recipe, *comparator, effort, asked);
     call_.op().reference(frame);

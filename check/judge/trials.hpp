@@ -24,6 +24,7 @@ class Trials {
   /// Of the same operands under other parameters.
   Trials(const Call& call, const Trials& earlier) : Trials(call, earlier.options_) {
     has_noise_ = earlier.has_noise_;
+    is_hasty_ = earlier.is_hasty_;
     suspects_ = earlier.suspects_;
   }
 
@@ -31,6 +32,9 @@ class Trials {
   const JudgeOptions& options() const { return options_; }
   /// Whether a recipe that failed was judged by a noise envelope.
   bool has_noise() const { return has_noise_; }
+
+  /// For what is tried only to explain a verdict that stands.
+  void hurry() { is_hasty_ = true; }
 
   /// False if the recipe fails where an earlier one did.
   bool may_fit(const Recipe& recipe, Variation variation = {}) const;
@@ -57,6 +61,8 @@ class Trials {
   const JudgeOptions& options_;
   Index elements_ = 0;
   bool has_noise_ = false;
+  bool is_hasty_ = false;
+  mutable std::map<std::string, std::shared_ptr<const void>> memory_;
   std::vector<Focus> suspects_;  ///< The latest first.
 };
 

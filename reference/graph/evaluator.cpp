@@ -15,11 +15,6 @@ constexpr double bytes_per_element = 3 * sizeof(double);
 
 double cost_of(const Subgraph& all, const Box& box) { return all.load(all.needs(box)).cost; }
 
-// `cost` is that of all the tiles that run side by side.
-Subgraph::Limits tile_limits(double cost) {
-  return {.small = 1 << 17, .large = 1 << 20, .growth = 1.03, .most_cost = std::max(cost / 48, 4e5)};
-}
-
 const Tensor& tensor_of(const Graph& graph, const Call& call, const Node& node) {
   const auto constant = graph.constants.find(node.name);
   if (node.kind == Kind::given) return call.capture().outputs.at(node.name);
@@ -252,6 +247,14 @@ Evaluator::Evaluator(Frame& frame, const Graph& graph, const std::vector<Target>
 }
 
 Evaluator::~Evaluator() = default;
+
+// `cost` is that of all the tiles that run side by side. Probes run side by side themselves.
+Subgraph::Limits Evaluator::tile_limits(double cost) const {
+  return {.small = 1 << 17,
+          .large = 1 << 20,
+          .growth = 1.03,
+          .most_cost = options_.probe ? HUGE_VAL : std::max(cost / 48, 4e5)};
+}
 
 Subgraph Evaluator::subgraph_of(int root) const {
   return {graph_, root, attentions_, [&](int node) { return at_hand(node); }};

@@ -44,6 +44,7 @@ class Evaluator {
   const Block* at_hand(int node) const { return blocks_[node] ? &*blocks_[node] : nullptr; }
   Subgraph subgraph_of(int root) const;
   void find_attentions();
+  Subgraph::Limits tile_limits(double cost) const;
   void store_what_is_shared(Frame& frame, int root, const Box& box);
   std::vector<int> worth_storing(int root, Box box) const;
   void store(Frame& frame, int node);

@@ -20,7 +20,8 @@ void expect_graph(Frame& asked, const Graph& given) {
   const std::optional<Graph> changed = wanted.empty() ? std::nullopt : varied(given, asked, wanted);
   if (wanted.empty()) return;
   const Graph& graph = changed ? *changed : given;
-  Frame frame = asked.unvaried();
+  const Variation rest{.is_hasty = asked.variation().is_hasty, .memory = asked.variation().memory};
+  Frame frame = asked.with(rest);
   std::vector<Output> outputs;
   outputs.reserve(wanted.size());
   for (const Expectation& expectation : wanted) outputs.emplace_back(frame, graph, expectation);

@@ -6,14 +6,21 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace radiance {
 namespace {
 
 constexpr int probe_count = 32;
-// An estimate from 32 probes makes 9 deviations as rare, by Student's t, as 6.4 known ones.
-constexpr double probe_allowance = 9 / plausible_deviations;
+// By Student's t, 42 deviations as 8 probes estimate them, and 9 as 32 do, are as rare as 6.4 known ones. The first
+// round only spares a gross fault the second, so it also allows twice the carried deviation.
+struct Round {
+  int probes;
+  double deviations;
+  double carried;
+};
+constexpr std::array<Round, 2> probe_rounds{{{8, 42, 4}, {probe_count, 9, 1}}};
 // Likewise, 6 are passed with probability 1e-6.
 constexpr double gain_deviations = 6;
 // With fewer, a gain goes to the probes. Independent errors have less variance than is carried, so that is rare.
@@ -62,26 +69,71 @@ class GainLimit {
   double drift_ = 0;
 };
 
+// All that a part's values depend on, apart from the call. Many recipes give one graph.
+std::string key_of(const Frame& frame, const Graph& graph, const Output& output, const Box& box,
+                   Arithmetic arithmetic) {
+  Random digest(graph.size());
+  const auto add = [&](const auto& numbers) {
+    for (const Index number : numbers) digest = digest.fork(number);
+  };
+  for (int id = 0; id <= output.node(); ++id) {
+    const Node& node = graph[id];
+    const Rounding rounding = node.kind == Kind::round ? arithmetic.rounding : Rounding::nearest_even;
+    digest = digest.fork(name(node.kind)).fork(node.name).fork(name(node.format));
+    add(Shape{std::bit_cast<Index>(node.number), static_cast<Index>(rounding)});
+    add(node.arguments);
+    add(node.integers);
+  }
+  add(box.begin);
+  add(box.count);
+  return fmt::format("{} {}", digest.bits(), frame.uses(step::flush_f16));
+}
+
+std::vector<Block> remembered(const Frame& frame, const std::string& key,
+                              const std::function<std::vector<Block>()>& make) {
+  constexpr std::size_t most_kept = 24;
+  auto* const memory = frame.variation().memory;
+  if (memory == nullptr) return make();
+  if (!memory->contains(key)) {
+    if (memory->size() == most_kept) memory->clear();
+    memory->emplace(key, std::make_shared<const std::vector<Block>>(make()));
+  }
+  return *static_cast<const std::vector<Block>*>(memory->at(key).get());
+}
+
 // A part of an output, with its errors as a kernel made them and as the probes do.
 class SecondOpinion {
  public:
   SecondOpinion(Frame& frame, const Graph& graph, const Output& output, const Box& box, Arithmetic arithmetic)
       : output_(output), length_(row_length(box)), observed_(output.observed(box)), plausible_(box.size()) {
-    const auto evaluate = [&](std::optional<int> probe) {
+    const auto evaluate = [&](Frame& own, std::optional<int> probe) {
       const bool is_rough = probe && output.rounding().format != Format::f32;
-      return Evaluator(frame, graph, {{output.node(), box}}, {arithmetic, is_rough, probe}).whole(frame);
+      return Evaluator(own, graph, {{output.node(), box}}, {arithmetic, is_rough, probe}).whole(own);
     };
-    expected_ = evaluate(std::nullopt);
+    const std::string key = key_of(frame, graph, output, box, arithmetic);
+    const Block exact = remembered(frame, key, [&] { return std::vector{evaluate(frame, std::nullopt)}; })[0];
+    expected_ = Block::allocate(box);
+    copy(exact, expected_);
     rows_ = errors(observed_, output.rounding(), HUGE_VAL);
-    if (total_of(rows_).outside > 0) return;
-    for (int probe = 0; probe < probe_count; ++probe) probes_.push_back(evaluate(probe));
-    for (Index i = 0; i < box.size(); ++i) {
-      double squares = 0;
-      for (const Block& probe : probes_) squares += std::pow(probe_allowance * (probe.mid[i] - expected_.mid[i]), 2);
-      expected_.variance[i] =
-          std::isnan(squares) ? expected_.variance[i] : std::max(expected_.variance[i], squares / probe_count);
+    for (const Round round : probe_rounds) {
+      if (has_wrong_elements()) return;
+      const Index first = std::ssize(probes_);
+      const std::vector<Block> more = remembered(frame, fmt::format("{} {}", key, first), [&] {
+        std::vector<Block> made(round.probes - first);
+        frame.parallel(std::ssize(made),
+                       [&](Frame& own, Index i) { made[i] = evaluate(own, static_cast<int>(first + i)); });
+        return made;
+      });
+      probes_.insert(probes_.end(), more.begin(), more.end());
+      for (Index i = 0; i < box.size(); ++i) {
+        double squares = 0;
+        for (const Block& probe : probes_)
+          squares += std::pow(round.deviations / plausible_deviations * (probe.mid[i] - exact.mid[i]), 2);
+        const double carried = round.carried * exact.variance[i];
+        expected_.variance[i] = std::isnan(squares) ? carried : std::max(carried, squares / round.probes);
+      }
+      rows_ = errors(observed_, output.rounding());
     }
-    rows_ = errors(observed_, output.rounding());
   }
 
   bool has_wrong_elements() const { return total_of(rows_).outside > 0; }
@@ -230,6 +282,7 @@ class StatisticalJudge {
       sum.total += sighting.total;
       if (sighting.most_gain.weight > sum.most_gain.weight) sum.most_gain = sighting.most_gain;
     }
+    if (outside > 0 && frame_.variation().is_hasty) return false;
     std::ranges::stable_sort(doubts, std::greater(), &Doubt::weight);
     // A gain says more about a fault than the elements that it moves.
     for (const auto& [operand, sum] : by_operand) test_gain(sum);

@@ -43,6 +43,7 @@ double cost_per_element(Kind kind) {
 }
 constexpr double cost_per_node = 300;
 constexpr double cost_per_row_loaded = 24;
+constexpr double cost_per_row_gathered = 100;
 constexpr double cost_per_term = 1.0 / 20;
 
 }  // namespace
@@ -130,7 +131,11 @@ Subgraph::Load Subgraph::load(const Boxes& boxes) const {
         node.kind >= Kind::sum && !is_product ? std::max(size_of(i), size_of(step.arguments[0])) : size_of(i);
     const double terms = is_product ? static_cast<double>(graph_[node.arguments[0]].shape.back()) : 0;
     total.cost += cost_per_node + size * (is_product ? 1 + terms * cost_per_term : cost_per_element(node.kind));
-    total.footprint = std::max(total.footprint, node.kind == Kind::expand ? 0 : size);
+    if (node.kind == Kind::gather && !node.shape.empty())
+      total.cost += size * cost_per_row_gathered / static_cast<double>(boxes[i]->count[boxes[i]->rank - 1]);
+    // What only moves an operand's elements keeps them in their few bits. Whatever uses them counts in full.
+    const bool moves = is_view(node.kind) || node.kind == Kind::gather;
+    total.footprint = std::max(total.footprint, node.kind == Kind::expand ? 0 : moves ? size / 8 : size);
     for (std::size_t k = 0; k < step.arguments.size(); ++k) {
       const int argument = step.arguments[k];
       if (!boxes[argument] || !(is_product || steps_[argument].is_source) || picks_from(node, k)) continue;

@@ -34,7 +34,11 @@ Span cut_at(Index first, Index size, Index total) { return {first, std::min(size
 // One factor, decoded a piece at a time.
 class Factor : public ScaledLoader {
  public:
-  explicit Factor(const ScaledTile& tile) : ScaledLoader(tile), rows(tile.codes.rows), smallest_(tile.scales.rows == 0 ? smallest_normal(tile.codes.format) : flushed), squares_(Dense<float>::zeros(rows, lanes)) {}
+  explicit Factor(const ScaledTile& tile)
+      : ScaledLoader(tile),
+        rows(tile.codes.rows),
+        smallest_(tile.scales.rows == 0 ? smallest_normal(tile.codes.format) : flushed),
+        squares_(Dense<float>::zeros(rows, lanes)) {}
 
   const Index rows;
 
@@ -122,8 +126,7 @@ Prefixes sum_steps(Factor& left, Factor& right) {
       load_soon(left.codes({first_token, group.end() * left.rows / right.rows - first_token}, next_block));
       for (Index k = 0; k < block.count; k += run) {
         multiply_rows({sums[k / step] + row, left.rows, group.count, right.rows}, tokens[k / run],
-                      right.take(group, cut_at(first + k, run, length)),
-                      k % step == 0 ? Write::replace : Write::add);
+                      right.take(group, cut_at(first + k, run, length)), k % step == 0 ? Write::replace : Write::add);
       }
     }
     for (Index k = 0; k < block.count; k += step) prefixes.add(sums[k / step], std::min(step, block.count - k));
@@ -138,11 +141,14 @@ std::optional<Screen> screen_rough_dots(const Tile& left, const Tile& right, con
   return screen_rough_dots(ScaledTile{left}, ScaledTile{right}, bias, observed, to);
 }
 
-std::optional<Screen> screen_rough_dots(const ScaledTile& left_tile, const ScaledTile& right_tile, const Balls& bias, const Balls& observed, Narrow to) {
+std::optional<Screen> screen_rough_dots(const ScaledTile& left_tile, const ScaledTile& right_tile, const Balls& bias,
+                                        const Balls& observed, Narrow to) {
   Factor left(left_tile);
   Factor right(right_tile);
   // With a grain the true radii may be zero.
-  if (!left.is_fit() || !right.is_fit() || to.rounding == Rounding::toward_zero || left.columns() < stretch || left.columns() > 1 << 19 || left.has_grain()) return std::nullopt;
+  if (!left.is_fit() || !right.is_fit() || to.rounding == Rounding::toward_zero || left.columns() < stretch ||
+      left.columns() > 1 << 19 || left.has_grain())
+    return std::nullopt;
 
   const Prefixes prefixes = sum_steps(left, right);
   const std::vector<double> left_norms = left.norms();

@@ -26,7 +26,8 @@ Capture l2norm(double (*step)(double), Index channels, Span lost = {0, 0}) {
   const Tensor& x = capture.inputs.at("x");
   for (Index row = 0; row < x.shape[0]; ++row) {
     double sum = 0;
-    for (Index i = 0; i < channels; ++i) sum += i < lost.begin || i >= lost.end() ? step(x.value({row, i}) * x.value({row, i})) : 0;
+    for (Index i = 0; i < channels; ++i)
+      sum += i < lost.begin || i >= lost.end() ? step(x.value({row, i}) * x.value({row, i})) : 0;
     const double factor = step(1 / std::sqrt(step(step(sum) + 1e-6)));
     for (Index i = 0; i < channels; ++i) capture.outputs.at("out").set({row, i}, step(x.value({row, i}) * factor));
   }
@@ -63,8 +64,10 @@ TEST(Coarse, IsTheRightFormulaWithStepsRoundedOrTruncated) {
 }
 
 TEST(Coarse, IsNeverALostTerm) {
-  const std::vector<Capture> captures{l2norm(exact, 128, {127, 1}), l2norm(exact, 1000, {992, 8}), l2norm(exact, 1000, {500, 1}), l2norm(exact, 2048, {777, 1}), l2norm(exact, 5120, {1024, 8}),  gemm(exact, {4095, 1}),
-                                      gemm(exact, {2048, 1}),  gemm(exact, {512, 32}, 1), gemm(bf16, {4080, 16})};
+  const std::vector<Capture> captures{
+      l2norm(exact, 128, {127, 1}),  l2norm(exact, 1000, {992, 8}),  l2norm(exact, 1000, {500, 1}),
+      l2norm(exact, 2048, {777, 1}), l2norm(exact, 5120, {1024, 8}), gemm(exact, {4095, 1}),
+      gemm(exact, {2048, 1}),        gemm(exact, {512, 32}, 1),      gemm(bf16, {4080, 16})};
   for (std::size_t i = 0; i < captures.size(); ++i)
     EXPECT_EQ(judge(call_of(captures[i]), {.accept = {"coarse"}}).status, Status::fail) << i;
   EXPECT_TRUE(mentions(notes_of(judge(call_of(l2norm(exact, 1000, {999, 1})))), "leaves out its last term"));

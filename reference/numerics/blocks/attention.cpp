@@ -158,8 +158,9 @@ class Pass {
             [=, out = out_[row], mean_square = sums[ee] / keys, norms = norms.data(),
              errors = value_errors_.data()](Index i) {
               const double mid = out[i] * share;
-              return Value{mid, radius * norms[i] + flushed,
-                           least_share * (weighted * square(norms[i]) + mean_square * errors[i] + shared * square(mid))};
+              return Value{
+                  mid, radius * norms[i] + flushed,
+                  least_share * (weighted * square(norms[i]) + mean_square * errors[i] + shared * square(mid))};
             });
     }
     return is_fit;

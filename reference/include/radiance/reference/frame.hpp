@@ -41,6 +41,9 @@ struct Variation {
   std::optional<Focus> focus;
   std::map<int, Gain> gains;      ///< By operand id. They need Effort::exact.
   std::optional<LostTerms> lost;  ///< Only a graph knows its sums.
+  bool is_hasty = false;  ///< Whether a first look may reject. That can cost an explanation, so no verdict rests on it.
+  /// What a reference keeps for later attempts on the same call, under keys of its own.
+  std::map<std::string, std::shared_ptr<const void>>* memory = nullptr;
 };
 inline const Variation as_given;
 
@@ -80,8 +83,8 @@ class Frame {
   ~Frame() { leeway() = outer_leeway_; }
 
   const Variation& variation() const { return variation_; }
-  /// For a reference that has seen to the variation itself.
-  Frame unvaried() const { return {call_, recipe_, sink_, effort_}; }
+  /// For a reference that has seen to a part of the variation itself.
+  Frame with(const Variation& rest) const { return {call_, recipe_, sink_, effort_, rest}; }
 
   const Call& call() const { return call_; }
   Index operator[](Axis axis) const { return call_.sizes()[axis]; }

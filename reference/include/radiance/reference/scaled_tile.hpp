@@ -8,9 +8,9 @@ namespace radiance {
 /// Each value is (code - zero) * scale.
 struct ScaledTile {
   Tile codes;
-  Balls scales;     ///< For each row and block. With no rows, the codes are 16-bit values.
-  Balls zeros;      ///< Likewise, or none.
-  Index block = 0;  ///< The values that share a scale.
+  Balls scales;                    ///< For each row and block. With no rows, the codes are 16-bit values.
+  Balls zeros;                     ///< Likewise, or none.
+  Index block = 0;                 ///< The values that share a scale.
   std::optional<Format> narrowed;  ///< What each value is then rounded to, with ties to even.
 };
 
