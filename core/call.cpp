@@ -1,6 +1,6 @@
 #include "radiance/core/call.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

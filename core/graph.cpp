@@ -1,7 +1,7 @@
 // What makes a node well formed. A graph in a file is read through these checks too.
 #include "radiance/core/graph.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

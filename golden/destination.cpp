@@ -1,7 +1,7 @@
 #include "radiance/golden/destination.hpp"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdio>

@@ -1,5 +1,5 @@
 // Finds the captures below a folder, and what is missing from it.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>

@@ -1,6 +1,6 @@
 #include "radiance/reference/models.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "inconclusive.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace radiance {
 namespace {

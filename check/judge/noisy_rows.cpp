@@ -1,5 +1,5 @@
 // The comparator's tests of rows that have a noise envelope, and no bound for each element.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>

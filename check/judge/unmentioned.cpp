@@ -1,6 +1,6 @@
 #include "unmentioned.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "radiance/core/usage.hpp"
 

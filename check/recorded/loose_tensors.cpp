@@ -1,6 +1,6 @@
 #include "loose_tensors.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <bit>
 #include <cmath>

@@ -1,5 +1,5 @@
 // What follows from the GPU and the Triton that a call was recorded on.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

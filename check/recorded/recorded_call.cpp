@@ -1,5 +1,5 @@
 // From a file as people write it to a call, without losing a parameter on the way.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

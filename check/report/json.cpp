@@ -1,7 +1,7 @@
 // Reports as JSON. Each struct's fields are listed once, for both writing and reading.
 #include "radiance/check/json.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

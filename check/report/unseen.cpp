@@ -1,6 +1,6 @@
 #include "unseen.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

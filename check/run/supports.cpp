@@ -1,6 +1,6 @@
 #include "radiance/check/supports.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

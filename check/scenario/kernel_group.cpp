@@ -1,7 +1,7 @@
 // Which kernels can serve the same states.
 #include "kernel_group.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <set>

@@ -1,6 +1,6 @@
 #include "ledger.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <set>
 

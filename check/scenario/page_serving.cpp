@@ -1,5 +1,5 @@
 // Serves a paged cache: each step writes its new tokens, then attends over what the steps so far have left.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <numeric>

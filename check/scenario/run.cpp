@@ -1,5 +1,5 @@
 // Runs schedules, and shrinks those that fail.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <chrono>

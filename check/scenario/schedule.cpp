@@ -1,7 +1,7 @@
 // Schedules as text.
 #include "radiance/check/schedule.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -1,5 +1,5 @@
 // Serves kernels whose state is one slot for each request.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

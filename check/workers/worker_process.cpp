@@ -1,6 +1,6 @@
 #include "worker_process.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <malloc.h>
 #include <omp.h>
 #include <sys/prctl.h>

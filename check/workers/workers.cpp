@@ -1,6 +1,6 @@
 #include "radiance/check/workers.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <omp.h>
 #include <poll.h>
 

@@ -1,6 +1,6 @@
 // Runs one block at a time. A fiber takes thread after thread until one must wait, so a kernel without barriers never
 // switches. Woken threads run before new ones start, which lets one wave race far ahead of the others, as on a GPU.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -1,7 +1,7 @@
 // Recognises a file's format, holds it to the limits, and assembles a capture from it.
 #include "container.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "radiance/golden/graph_text.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <charconv>
 #include <nlohmann/json.hpp>

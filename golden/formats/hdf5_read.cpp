@@ -1,5 +1,5 @@
 // The child process surveys the file and expands what is compressed. The parent maps the rest where it lies.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/mman.h>
 
 #include <algorithm>

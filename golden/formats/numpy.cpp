@@ -1,5 +1,5 @@
 // NumPy's npy format, and npz, which is a zip archive of npy files.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <zlib.h>
 
 #include <algorithm>

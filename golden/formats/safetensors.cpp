@@ -1,5 +1,5 @@
 // The safetensors format: the length of a JSON header, the header, and the tensors end to end.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <fstream>

@@ -1,5 +1,5 @@
 // Decides which format a stored tensor means, and converts it without changing any value.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

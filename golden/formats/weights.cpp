@@ -1,5 +1,5 @@
 // The weights that a recording stores once, for all the calls that use them.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <zlib.h>
 
 #include <mutex>

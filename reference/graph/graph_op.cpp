@@ -1,5 +1,5 @@
 // The op of a capture that carries its own graph, which may have come from anywhere.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "radiance/core/error.hpp"
 #include "radiance/core/op_builder.hpp"

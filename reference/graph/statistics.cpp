@@ -3,7 +3,7 @@
 // Only what the probes cannot explain either is a fault.
 #include "statistics.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>

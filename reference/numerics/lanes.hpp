@@ -98,7 +98,11 @@ inline double binade_within(double value, double lowest, double highest) {
 template <int First, class Vector>
 Vector alternate(Vector low, Vector high) {
   return [&]<std::size_t... Lane>(std::index_sequence<Lane...>) {
+#ifdef __clang__
     return __builtin_shufflevector(low, high, (2 * Lane + First)...);
+#else
+    return __builtin_shuffle(low, high, BitsOf<Vector>{(2 * Lane + First)...});
+#endif
   }(std::make_index_sequence<sizeof low / sizeof low[0]>());
 }
 

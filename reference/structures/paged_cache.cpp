@@ -1,5 +1,5 @@
 // Keys and values in pages, which a table lists for each sequence. Sequences may share pages.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <numeric>

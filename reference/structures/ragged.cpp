@@ -1,7 +1,7 @@
 // How a ragged batch is declared, read from a call, and cut.
 #include "ragged.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <numeric>

@@ -1,5 +1,5 @@
 // How a ragged batch is drawn and varied.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <limits>

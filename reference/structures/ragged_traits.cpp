@@ -1,5 +1,5 @@
 // The classes of a ragged batch, and the batches that servers send.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -2,7 +2,7 @@
 // it nowhere.
 #include "radiance/reference/routes.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <numeric>

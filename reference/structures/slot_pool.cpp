@@ -1,5 +1,5 @@
 // Pools of states, in which each sequence has slots of its own.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <numeric>

@@ -1,5 +1,5 @@
 // A step that first rolls each sequence back to the last token that was accepted.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 // Small files, written byte by byte as their specifications say.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <fstream>

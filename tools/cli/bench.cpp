@@ -1,5 +1,5 @@
 // Times kernels as a server runs them: under graph replay, on buffers that are not in cache.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <chrono>

@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "kernel_options.hpp"
 #include "radiance/check/recorded.hpp"

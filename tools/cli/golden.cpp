@@ -1,5 +1,5 @@
 // Fixtures are captures with provenance, kept under the `fixture.` names of their meta.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <ctime>

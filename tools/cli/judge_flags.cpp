@@ -1,6 +1,6 @@
 #include "judge_flags.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "radiance/check/report.hpp"
 #include "radiance/reference/catalog.hpp"

@@ -1,6 +1,6 @@
 #include "kernel_options.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <fnmatch.h>
 
 #include "radiance/check/report.hpp"

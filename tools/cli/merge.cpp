@@ -1,6 +1,6 @@
 #include "radiance/check/merge.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "radiance/check/json.hpp"
 #include "radiance/core/error.hpp"

@@ -1,5 +1,5 @@
 // Describes the catalogue. `ops --all` is docs/ops.md.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <fnmatch.h>
 
 #include <algorithm>

@@ -2,7 +2,7 @@
 // only if the reference gives the same values on the part as it did on the whole, which no cut through a sum can do.
 #include "shrink_call.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>

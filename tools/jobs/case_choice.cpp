@@ -1,6 +1,6 @@
 #include "radiance/jobs/case_choice.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

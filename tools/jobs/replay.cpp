@@ -1,6 +1,6 @@
 #include "radiance/jobs/replay.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

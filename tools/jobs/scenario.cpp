@@ -1,6 +1,6 @@
 #include "radiance/jobs/scenario.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

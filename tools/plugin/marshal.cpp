@@ -1,7 +1,7 @@
 // Carries a launch across the C ABI, and its status back.
 #include "marshal.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <deque>

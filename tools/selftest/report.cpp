@@ -1,5 +1,5 @@
 // The score as text, as JSON and as a report.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 

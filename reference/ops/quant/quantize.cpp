@@ -1,6 +1,6 @@
 // Quantisation, alone and as the ending of another op. The scale is judged by its rule, and the codes by the kernel's
 // own scale.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,5 +1,5 @@
 // What is done to the logits before a token is drawn.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

@@ -20,10 +20,30 @@ RADIANCE_DEVICE float widen(F16 value) {
   float result;
   asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
   return result;
-#else
+#elif defined(RADIANCE_HIP)
   return static_cast<float>(bit_cast<_Float16>(value));
+#else
+  const std::uint32_t shifted = (value.bits & 0x7FFFU) << 13;
+  const bool is_finite = (value.bits & 0x7C00) != 0x7C00;
+  const float size = is_finite ? bit_cast<float>(shifted) * 0x1p112F : bit_cast<float>(shifted | 0x7F800000);
+  return value.bits >> 15 != 0 ? -size : size;
 #endif
 }
+
+#ifdef RADIANCE_HIP
+RADIANCE_DEVICE F16 to_f16(float value) { return bit_cast<F16>(static_cast<_Float16>(value)); }
+#elif defined(RADIANCE_EMULATOR)
+// g++ 11 has no _Float16.
+inline F16 to_f16(float value) {
+  const float size = std::abs(value);
+  const std::uint32_t rebiased = bit_cast<std::uint32_t>(size) - (112U << 23);
+  std::uint32_t bits = (rebiased + 0xFFF + (rebiased >> 13 & 1)) >> 13;
+  // Floats next to 0.5 lie as far apart as subnormal halves do, so this sum rounds to one.
+  if (size < 0x1p-14F) bits = bit_cast<std::uint32_t>(size + 0.5F) - bit_cast<std::uint32_t>(0.5F);
+  if (!(size < 65520)) bits = std::isnan(size) ? 0x7E00 : 0x7C00;
+  return {static_cast<std::uint16_t>(bits | (std::signbit(value) ? 0x8000 : 0))};
+}
+#endif
 
 /// Rounds to nearest even.
 template <class T>
@@ -40,7 +60,7 @@ RADIANCE_DEVICE T narrow(float value) {
       const auto bits = bit_cast<std::uint32_t>(value);
       result.bits = static_cast<std::uint16_t>(value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
     } else {
-      result = bit_cast<F16>(static_cast<_Float16>(value));
+      result = to_f16(value);
     }
 #endif
     return result;
