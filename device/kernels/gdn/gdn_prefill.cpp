@@ -115,9 +115,15 @@ void launch_prefill(const Launch& call) {
     const Index ratio = call["v"].shape[1] / call["k"].shape[1];
     launch(call.stream, key_heads.chunk_grid(ceil_div(ratio, chunk_tiles)),
            Prepare<T>{key_heads, q, k, View(call["g"]), View(call["beta"]), records, static_cast<int>(ratio)});
-    launch(call.stream, batch.sequence_grid(ceil_div(v.columns, side * Scan<T>::value_tiles)),
-           Scan<T>{batch, q, k, v, Matrices<T>(call["out"]), Matrices<float>(call.find("initial_state")),
-                   Matrices<float>(call["final_state"]), records, static_cast<float>(call.real("scale"))});
+    const auto scan = [&]<class Kernel>(std::type_identity<Kernel>) {
+      launch(call.stream, batch.sequence_grid(ceil_div(v.columns, side * Kernel::value_tiles)),
+             Kernel{batch, q, k, v, Matrices<T>(call["out"]), Matrices<float>(call.find("initial_state")),
+                    Matrices<float>(call["final_state"]), records, static_cast<float>(call.real("scale"))});
+    };
+#ifdef RADIANCE_CUDA
+    if (shared_bytes<Scan<T, true>>() <= most_shared_bytes()) return scan(std::type_identity<Scan<T, true>>());
+#endif
+    scan(std::type_identity<Scan<T, false>>());
   });
 }
 

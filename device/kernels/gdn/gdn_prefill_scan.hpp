@@ -7,19 +7,13 @@ namespace radiance::kernels::chunked {
 
 // A block carries a few rows of one state through a sequence. Four teams compute, each with 16 tokens of the chunk and
 // a quarter of the state's columns. Four more fetch the chunks ahead and store the one behind. Every tile that is
-// computed has a row for each value column.
-template <class T>
+// computed has a row for each value column. Unless it is roomy, it fits in 64 KiB of shared memory.
+template <class T, bool IsRoomy>
 struct Scan {
   static constexpr int threads = 2 * chunk_threads;
   static constexpr int resident_blocks = 1;
-#ifdef RADIANCE_CUDA
-  static constexpr int ahead = 2;
-  static constexpr int value_tiles = 2;
-#else
-  // This fits in 64 KiB of shared memory.
-  static constexpr int ahead = 0;
-  static constexpr int value_tiles = 1;
-#endif
+  static constexpr int ahead = IsRoomy ? 2 : 0;
+  static constexpr int value_tiles = IsRoomy ? 2 : 1;
   static constexpr int key_tiles = chunked_keys / side;
   static constexpr int own_tiles = key_tiles / chunk_tiles;
 
@@ -199,6 +193,7 @@ struct Scan {
         sync_roles();
         fetch_keys(stage, coming);
         fetch_rest(stage, coming);
+        close_copies();
       }
       await_own_copies<(ahead > 0 ? ahead - 1 : 0)>();
       sync_roles();

@@ -139,12 +139,8 @@ bool runs_as_on_hopper() {
 #ifdef RADIANCE_CUDA
   static const bool answer = [] {
     cudaFuncAttributes attributes{};
-    int device = 0;
-    int bytes = 0;
     check(cudaFuncGetAttributes(&attributes, entry<Kernel>));
-    check(cudaGetDevice(&device));
-    check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-    return attributes.ptxVersion >= 90 && bytes >= 227 << 10;
+    return attributes.ptxVersion >= 90 && most_shared_bytes() >= 227 << 10;
   }();
   return answer;
 #else

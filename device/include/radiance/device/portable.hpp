@@ -210,10 +210,31 @@ RADIANCE_DEVICE float fast_divide(float x, float y) { return x * __builtin_amdgc
 #endif
 
 inline void check(RADIANCE_GPU_API(Error_t) status) {
-  if (status != RADIANCE_GPU_API(Success)) throw DeviceError(RADIANCE_GPU_API(GetErrorString)(status));
+  if (status == RADIANCE_GPU_API(Success)) return;
+  const std::string cause = RADIANCE_GPU_API(GetErrorString)(status);
+#ifdef RADIANCE_CUDA
+  const bool lacks_code = status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion;
+#else
+  const bool lacks_code = status == hipErrorNoBinaryForGpu || status == hipErrorInvalidImage;
+#endif
+  if (!lacks_code && status != RADIANCE_GPU_API(ErrorInvalidDeviceFunction)) throw DeviceError(cause);
+  throw NoDevice("the kernel has no code for this card (" + cause + "); `radiance-diff doctor` says what to build");
 }
 
 #ifdef RADIANCE_CUDA
+
+/// What a block can have. RADIANCE_SHARED_KIB lowers it, to test the kernels that a smaller card would run.
+inline std::size_t most_shared_bytes() {
+  static const std::size_t answer = [] {
+    int device = 0;
+    int bytes = 0;
+    check(cudaGetDevice(&device));
+    check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+    const char* const cap = std::getenv("RADIANCE_SHARED_KIB");
+    return cap != nullptr && std::atoi(cap) < bytes >> 10 ? std::atoi(cap) << 10 : bytes;
+  }();
+  return answer;
+}
 
 template <class Kernel>
 constexpr int resident_blocks() {
@@ -243,8 +264,11 @@ template <class Kernel>
 void launch(void* stream, Grid grid, const Kernel& kernel) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   constexpr std::size_t bytes = shared_bytes<Kernel>();
-  if constexpr (bytes > 48 << 10)
+  if constexpr (bytes > 48 << 10) {
+    if (bytes > most_shared_bytes())
+      throw DeviceError("the kernel needs " + std::to_string(bytes) + " bytes of shared memory, and the card has less");
     check(cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  }
   cudaLaunchAttribute options[2] = {};
   unsigned count = 0;
   if (may_overlap<Kernel>()) {
