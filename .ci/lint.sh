@@ -20,5 +20,5 @@ definitions=(-DOP_FILES=)
 for name in RADIANCE_VERSION RADIANCE_ORACLE_VERSION RADIANCE_DIFF RADIANCE_SOURCE_DIR PLUGIN_DIR; do
   definitions+=("-D$name=\"text\"")
 done
-git ls-files -z '*.cpp' ':!device/gpu' |
+git ls-files -z '*.cpp' ':!device/gpu/module' |
   xargs -0 -P "$(nproc)" -I {} clang-tidy-19 --quiet {} -- -std=c++20 -fopenmp "${includes[@]}" "${definitions[@]}"

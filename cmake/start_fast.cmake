@@ -3,7 +3,6 @@
 # the linker drops the rest. So too with its filters.
 
 function(radiance_prefer_static_hdf5 program)
-  find_package(HDF5 REQUIRED COMPONENTS C)
   list(GET HDF5_C_LIBRARIES 0 shared)
   string(REGEX REPLACE "\\.so$" ".a" static "${shared}")
   if(static STREQUAL shared OR NOT EXISTS "${static}" OR NOT EXISTS /etc/debian_version)

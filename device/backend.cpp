@@ -1,8 +1,9 @@
 #include "radiance/device/backend.hpp"
 
 #include <dlfcn.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
+#include "gpu/device.hpp"
 #include "kernels/kernels.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/device/emulator.hpp"
@@ -11,30 +12,54 @@ namespace radiance {
 namespace {
 
 // The module lies beside the project's other libraries, on the program's run path. It is never unloaded.
-Backend open_module(std::string_view name) {
-  void* const module = dlopen(fmt::format("libradiance_{}.so", name).c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* const entry = module != nullptr ? dlsym(module, "radiance_open_backend") : nullptr;
+gpu::Module load_module(std::string_view name) {
+  void* const library = dlopen(fmt::format("libradiance_{}.so", name).c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* const entry = library != nullptr ? dlsym(library, "radiance_open_module") : nullptr;
   if (entry == nullptr)
-    throw NoDevice(fmt::format("the {} back end was not built, or cannot be loaded: {}", name, dlerror()));
-  Backend backend;
-  reinterpret_cast<void (*)(Backend*)>(entry)(&backend);
-  return backend;
+    throw NoDevice(fmt::format("the built-in {} kernels were not built, or cannot be loaded: {}", name, dlerror()));
+  gpu::Module module;
+  reinterpret_cast<void (*)(gpu::Module*)>(entry)(&module);
+  return module;
+}
+
+Backend open_gpu(std::string_view name, gpu::Module module) {
+  const Vendor vendor = name == "hip" ? Vendor::amd : Vendor::nvidia;
+  try {
+    if (const std::string reason = driver::Driver::load(vendor); !reason.empty()) throw DeviceError(reason);
+    const driver::Driver driver(vendor, std::move(module.runtime));
+    const gpu::Card card = gpu::find_card(driver);
+    return {gpu::make_device(driver, card, module.scatter), std::move(module.kernels),
+            fmt::format("{}, {} GiB; {}, from {}", card.target, card.bytes >> 30, card.version, driver.path())};
+  } catch (const DeviceError& error) {
+    throw NoDevice(fmt::format("there is no {} device: {}", name, error.what()));
+  }
 }
 
 }  // namespace
 
 Backend open_backend(std::string_view name) {
-  if (name == "cuda" || name == "hip") return open_module(name);
+  if (name == "cuda" || name == "hip") return open_gpu(name, load_module(name));
   if (!name.empty() && name != "emulator")
     throw InputError(fmt::format("the back ends are emulator, cuda and hip, not '{}'", name));
   for (const std::string_view gpu : {"cuda", "hip"}) {
     try {
-      if (name.empty()) return open_module(gpu);
+      if (name.empty()) return open_backend(gpu);
     } catch (const NoDevice&) {
       continue;
     }
   }
   return {emulator::open_device(), kernels::built_in()};
 }
+
+Backend open_for_plugins(std::string_view name) {
+  try {
+    return open_backend(name);
+  } catch (const NoDevice&) {
+    // The module may be missing, or have a runtime that is too new for the driver.
+    return open_gpu(name, {});
+  }
+}
+
+std::string built_in_targets(std::string_view name) { return load_module(name).targets; }
 
 }  // namespace radiance

@@ -1,7 +1,3 @@
-find_package(HDF5 REQUIRED COMPONENTS C)
-find_package(ZLIB REQUIRED)
-find_package(nlohmann_json REQUIRED)
-
 radiance_library(golden *.cpp formats/*.cpp)
 target_link_libraries(radiance_golden PUBLIC radiance::core
                       PRIVATE hdf5::hdf5 ZLIB::ZLIB $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -1,5 +1,3 @@
-find_package(Eigen3 REQUIRED NO_MODULE)
-
 file(GLOB numerics_sources CONFIGURE_DEPENDS numerics/*.cpp numerics/blocks/*.cpp)
 # The envelope takes millions of short sums, in any order. No proven bound is computed in these two files.
 set_source_files_properties(numerics/envelope.cpp numerics/noise.cpp PROPERTIES
@@ -20,9 +18,6 @@ radiance_numerics(radiance_numerics)
 
 # The same source again for AVX2 and AVX-512. glibc's loader takes the best that the processor has from the
 # glibc-hwcaps folders beside the baseline library.
-if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND NOT CMAKE_BUILD_TYPE STREQUAL Sanitize)
-  set(RADIANCE_VECTOR_LEVELS x86-64-v3 x86-64-v4 CACHE STRING "The levels of x86-64 that get numerics of their own")
-endif()
 foreach(level IN LISTS RADIANCE_VECTOR_LEVELS)
   radiance_numerics(radiance_numerics_${level} -march=${level} -mprefer-vector-width=512)
   set_target_properties(radiance_numerics_${level} PROPERTIES

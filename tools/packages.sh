@@ -23,11 +23,12 @@ install_build_packages() {
     libboost-context-dev libgtest-dev libgmock-dev librapidcheck-dev zlib1g-dev
 }
 
-# Builds the named targets, or all. Progress goes to standard error, which leaves standard output to the program.
+# Builds the named targets, or all, for this machine unless the build is configured already.
+# Progress goes to standard error, which leaves standard output to the program.
 build() {
   local root
   root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
   install_build_packages
-  [[ -e $root/build/build.ninja ]] || cmake -S "$root" --preset default >&2
+  [[ -e $root/build/build.ninja ]] || cmake -S "$root" --preset default -DRADIANCE_THIS_MACHINE=ON >&2
   cmake --build "$root/build" --parallel "$(nproc)" --target "${@:-all}" >&2
 }

@@ -1,6 +1,6 @@
 #include "radiance/check/tensor_diff.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
@@ -94,9 +94,9 @@ Format coarser(Format left, Format right) {
   return info(left).mantissa_bits <= info(right).mantissa_bits ? left : right;
 }
 
-class Comparison {
+class ElementWalk {
  public:
-  Comparison(const Tensor& left, const Tensor& right, const CompareOptions& options)
+  ElementWalk(const Tensor& left, const Tensor& right, const CompareOptions& options)
       : left_(left),
         right_(right),
         format_(coarser(left.format, right.format)),
@@ -260,7 +260,7 @@ Difference compare_tensors(const Tensor& left, const Tensor& right, const Compar
   const bool has_nibbles = is_packed(left.format) || is_packed(right.format);
   if (left.format != right.format && (has_nibbles || is_float(left.format) != is_float(right.format)))
     return {.mismatch = fmt::format("the dtypes differ: A is {}, B is {}", name(left.format), name(right.format))};
-  return Comparison(left, right, options).run(usage);
+  return ElementWalk(left, right, options).run(usage);
 }
 
 }  // namespace radiance

@@ -1,6 +1,6 @@
 #include "attempts.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "radiance/fixtures/plan.hpp"
 #include "radiance/reference/catalog.hpp"
@@ -48,6 +48,10 @@ Attempt Attempts::wait(const Case& generated, Workers::Ticket ticket) {
   if (attempt.verdict.is_wrong()) attempt.earlier = earlier_requests();
   if (attempt.verdict.status == Status::crashed && run.options.excuses_gaps) excuse_gaps(attempt);
   return attempt;
+}
+
+bool Attempts::is_unsafe_to_repeat(const Verdict& verdict) const {
+  return !survives_faults && (contains(verdict.marks, mark::died) || is_hang(verdict));
 }
 
 std::vector<std::string> Attempts::earlier_requests() const {

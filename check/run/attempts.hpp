@@ -24,9 +24,11 @@ class Attempts {
   /// With far rows and slots moved so near that no offset can overflow, though unmapped memory still parts them. None
   /// if the case has neither.
   std::optional<Verdict> with_narrow_gaps(const Case& far);
+  bool is_unsafe_to_repeat(const Verdict& verdict) const;
 
   const KernelRun& run;
   Workers& workers;
+  bool survives_faults = true;  ///< As the device says.
   bool has_met_coarse = false;  ///< Among the cases of the run itself.
 
  private:

@@ -1,55 +1,19 @@
 #include "device_buffers.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
+#include <utility>
 
 #include "../workers/watchdog.hpp"
-#include "radiance/core/error.hpp"
-#include "radiance/fixtures/plan.hpp"
 
 namespace radiance {
 namespace {
 
-constexpr Index unmapped_margin = Index{16} << 20;
 constexpr std::uint64_t scratch_guard_bits = 0xA5;
 
-// Returns where memory offset 0 lies. The extents begin at a page, or with Fence::end they end at one.
-std::shared_ptr<std::byte> map_extents(Device& device, const std::vector<Extent>& extents, Fence fence, Index width) {
-  const Index bytes = extents.back().memory_offset + extents.back().bytes;
-  const Index page = device.page_bytes();
-  if (page == 0) {
-    if (bytes > largest_case_bytes) throw DeviceError("it has no sparse memory");
-    return device.allocate(bytes);
-  }
-  const bool is_sparse = extents.size() > 1;
-  Index size = round_up(std::max<Index>(bytes, 1), page);
-  // Few distinct sizes let the device reuse its mappings.
-  if (!is_sparse && size < Index{64} << 20) size = static_cast<Index>(std::bit_ceil<std::uint64_t>(size));
-  // An offset that wraps to a negative 32-bit number must find nothing there either.
-  const Index margin = round_up(unmapped_margin + (is_sparse ? width << 31 : 0), page);
-  const Index origin = margin + (fence == Fence::end ? size - bytes : 0);
-  std::vector<Span> backed;
-  for (const Extent& extent : extents) {
-    const Index begin = (origin + extent.memory_offset) / page * page;
-    const Index end = round_up(origin + extent.memory_offset + extent.bytes, page);
-    if (backed.empty() || begin > backed.back().end()) backed.push_back({begin, 0});
-    backed.back().count = end - backed.back().begin;
-  }
-  if (!is_sparse) backed = {{margin, size}};
-  const std::shared_ptr<std::byte> memory = device.map(margin + size + round_up(unmapped_margin, page), backed);
-  return {memory, memory.get() + origin};
-}
-
-std::shared_ptr<std::byte> obtain(Device& device, const std::vector<Extent>& extents, Fence fence, Index width) {
-  try {
-    return map_extents(device, extents, fence, width);
-  } catch (const DeviceError& error) {
-    throw Decline(fmt::format("the device cannot hold the case: {}", error.what()));
-  }
-}
+Index lead_of(const Buffer& buffer) { return buffer.view.data - buffer.image.data; }
 
 // `after` has had whatever the kernel was allowed to write put back, so any difference is damage.
 std::optional<Finding> find_damage(const std::string& name, const Buffer& before, const Tensor& after) {
@@ -64,7 +28,7 @@ std::optional<Finding> find_damage(const std::string& name, const Buffer& before
     return Finding{"input", name, fmt::format("the kernel changed this input, in {} elements", count), Basis::exact,
                    count};
   }
-  const Index offset = changed.front() - (before.view.data - before.image.data) / width;
+  const Index offset = changed.front() - lead_of(before) / width;
   const Index span = before.view.span_bytes() / width;
   const Extent& extent =
       *std::prev(std::ranges::upper_bound(before.extents, changed.front() * width, {}, &Extent::image_offset));
@@ -79,8 +43,36 @@ std::optional<Finding> find_damage(const std::string& name, const Buffer& before
                  Basis::exact, count};
 }
 
+// The same for the decoys, one after another in `before` and `after`.
+std::optional<Finding> find_strays(const std::string& name, const Buffer& buffer, const std::vector<Span>& decoys,
+                                   const Tensor& before, const Tensor& after) {
+  if (decoys.empty() || same_bits(before, after)) return std::nullopt;
+  const Index width = after.element_bytes();
+  Index count = 0;
+  Index first = 0;
+  Index place = 0;
+  for (const Span decoy : decoys) {
+    for (Index offset = decoy.begin; offset < decoy.end(); offset += width, place += width) {
+      if (std::memcmp(before.data + place, after.data + place, width) != 0 && count++ == 0) first = offset;
+    }
+  }
+  return Finding{"guard", name,
+                 fmt::format("{} elements outside the operand were written; the first is at offset {} with strides {}",
+                             count, (first - lead_of(buffer)) / width, to_string(buffer.strides)),
+                 Basis::exact, count};
+}
+
+Tensor poisoned_decoys(const Fixture& fixture, const Buffer& buffer, const std::vector<Span>& decoys) {
+  Index bytes = 0;
+  for (const Span decoy : decoys) bytes += decoy.count;
+  if (bytes == 0) return {};
+  Tensor poison = Tensor::allocate(buffer.image.format, {bytes / buffer.image.element_bytes()});
+  fill_with_bits(poison, poison_bits(fixture.poison, poison.format, buffer.operand));
+  return poison;
+}
+
 Placement placement_of(const Fixture& fixture, Device& device) {
-  const std::string fence = device.page_bytes() > 0 ? fixture.setting("fence", "none") : "none";
+  const std::string fence = lacks_its_fence(fixture, device) ? "none" : fixture.setting("fence", "none");
   const std::string reach = fixture.setting("slot_reach", "0");
   return {fence == "end"     ? Fence::end
           : fence == "start" ? Fence::start
@@ -89,6 +81,10 @@ Placement placement_of(const Fixture& fixture, Device& device) {
 }
 
 }  // namespace
+
+bool lacks_its_fence(const Fixture& fixture, Device& device) {
+  return fixture.setting("fence", "none") != "none" && usable_page_bytes(device) == 0;
+}
 
 LaidOut::LaidOut(const Fixture& fixture, Device& device)
     : fixture(fixture), placement(placement_of(fixture, device)), buffers(place(fixture, placement)) {}
@@ -105,31 +101,42 @@ DeviceBuffers::DeviceBuffers(const LaidOut& laid_out, Device& device)
   // However short it is, a sequence may take whole blocks of threads.
   work_ += 4096 * static_cast<double>(call.batch().sequences.size());
   for (const Buffer& buffer : laid_out.buffers) {
-    const auto memory = obtain(device, buffer.extents, laid_out.placement.fence, buffer.view.element_bytes());
+    memories_.push_back(
+        obtain_memory(device, buffer.extents, laid_out.placement.fence, buffer.view.element_bytes(), lead_of(buffer)));
+    const std::shared_ptr<std::byte>& memory = memories_.back().origin;
     Tensor& operand = launch_.operands[call.op()[buffer.operand].name] = buffer.view_at(memory.get(), memory);
     operand.shape = buffer.shape;
     operand.strides = buffer.strides;
-    origins_.push_back(memory.get());
     work_ += static_cast<double>(buffer.view.size());
   }
 }
 
 void DeviceBuffers::load(const LaidOut& laid_out) {
   loaded_ = &laid_out;
-  for (std::size_t i = 0; i < origins_.size(); ++i) {
+  poisons_.clear();
+  for (std::size_t i = 0; i < memories_.size(); ++i) {
     const Buffer& buffer = laid_out.buffers[i];
+    const auto& [origin, decoys] = memories_[i];
     for (const Extent& extent : buffer.extents)
-      device_.upload(origins_[i] + extent.memory_offset, buffer.image.data + extent.image_offset, extent.bytes);
+      device_.upload(origin.get() + extent.memory_offset, buffer.image.data + extent.image_offset, extent.bytes);
+    const std::byte* poison = poisons_.emplace_back(poisoned_decoys(laid_out.fixture, buffer, decoys)).data;
+    for (const Span decoy : decoys)
+      device_.upload(origin.get() + decoy.begin, std::exchange(poison, poison + decoy.count), decoy.count);
   }
 }
 
 void DeviceBuffers::fetch() {
   fetched_.clear();
-  for (std::size_t i = 0; i < origins_.size(); ++i) {
+  fetched_decoys_.clear();
+  for (std::size_t i = 0; i < memories_.size(); ++i) {
     const Buffer& buffer = loaded_->buffers[i];
+    const auto& [origin, decoys] = memories_[i];
     const Tensor& image = fetched_.emplace_back(Tensor::allocate(buffer.image.format, buffer.image.shape));
     for (const Extent& extent : buffer.extents)
-      device_.download(image.data + extent.image_offset, origins_[i] + extent.memory_offset, extent.bytes);
+      device_.download(image.data + extent.image_offset, origin.get() + extent.memory_offset, extent.bytes);
+    std::byte* found = fetched_decoys_.emplace_back(decoys.empty() ? Tensor() : poisons_[i].clone()).data;
+    for (const Span decoy : decoys)
+      device_.download(std::exchange(found, found + decoy.count), origin.get() + decoy.begin, decoy.count);
   }
 }
 
@@ -145,8 +152,9 @@ Execution DeviceBuffers::result() {
       capture.outputs[spec.name] = written.clone();
       copy_elements(buffer.view, written);
     }
-    if (std::optional<Finding> finding = find_damage(spec.name, buffer, fetched_[i]))
-      damage.push_back(std::move(*finding));
+    std::optional<Finding> finding = find_damage(spec.name, buffer, fetched_[i]);
+    if (!finding) finding = find_strays(spec.name, buffer, memories_[i].decoys, poisons_[i], fetched_decoys_[i]);
+    if (finding) damage.push_back(std::move(*finding));
   }
   fetched_.clear();
   return {loaded_->fixture.call.with(std::move(capture)), std::move(damage)};
@@ -159,7 +167,7 @@ Scratch::Scratch(const Kernel& kernel, const Launch& launch, Device& device) : d
   }
   if (bytes_ <= 0) return;
   const Index size = guard_bytes + round_up(bytes_, 256) + guard_bytes;
-  memory_ = obtain(device, {{0, 0, size}}, Fence::end, 1);
+  memory_ = obtain_memory(device, {{0, 0, size}}, device.survives_faults() ? Fence::end : Fence::none, 1).origin;
   data_ = memory_.get() + guard_bytes;
   image_ = Tensor::allocate(Format::u8, {guard_bytes + bytes_ + guard_bytes});
   guards_ = Tensor::allocate(Format::u8, {2 * guard_bytes});

@@ -1,8 +1,12 @@
 #pragma once
 
+#include "device_memory.hpp"
 #include "radiance/check/execute.hpp"
 
 namespace radiance {
+
+/// Whether the case asks for guard pages that the device cannot give.
+bool lacks_its_fence(const Fixture& fixture, Device& device);
 
 /// A fixture laid out for a device, on the host.
 struct LaidOut {
@@ -33,8 +37,11 @@ class DeviceBuffers {
   const LaidOut* loaded_;
   Launch launch_;
   double work_ = 0;
-  std::vector<std::byte*> origins_;  ///< Where each buffer's first extent lies.
+  // Each has one entry per buffer.
+  std::vector<BufferMemory> memories_;
+  std::vector<Tensor> poisons_;  ///< What its decoys were loaded with, one after another.
   std::vector<Tensor> fetched_;
+  std::vector<Tensor> fetched_decoys_;
 };
 
 /// A kernel's scratch memory, between two guard zones.

@@ -1,7 +1,7 @@
 // The launches of one case, and their verdict.
 #include "radiance/check/execute.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
@@ -82,6 +82,7 @@ class Examination {
     std::optional<Verdict> mishap = mishap_in([&] {
       decline_if_unserved(fixture_, kernel_, mode);
       device_.configure(fixture_.settings);
+      if (lacks_its_fence(fixture_, device_)) note(mark::unfenced, "without virtual memory there was no guard page");
       if (mode == "graph") {
         replay();
       } else if (mode == "alternate") {

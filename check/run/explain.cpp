@@ -1,6 +1,6 @@
 #include "explain.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <chrono>
@@ -102,7 +102,7 @@ class Explanation {
     if (const auto known = tried_.find(candidate.settings); known != tried_.end()) return known->second;
     const bool is_costly = failure_.verdict.status == Status::crashed || needs_fresh_processes_;
     const bool is_late = is_costly && std::chrono::steady_clock::now() > deadline_;
-    if (is_late || hangs_ >= most_hangs_while_shrinking || workers_.has_lost_device()) return unknown;
+    if (is_late || has_faulted_ || hangs_ >= most_hangs_while_shrinking || workers_.has_lost_device()) return unknown;
     const double time_scale = is_hang(failure_.verdict) ? time_scale_while_shrinking_a_hang : 1;
     Verdict& verdict = tried_[candidate.settings];
     if (needs_fresh_processes_) {
@@ -112,6 +112,7 @@ class Explanation {
       verdict = attempt.untested.empty() ? attempt.verdict : unknown;
     }
     hangs_ += is_hang(verdict) ? 1 : 0;
+    has_faulted_ = attempts_.is_unsafe_to_repeat(verdict);
     return verdict;
   }
 
@@ -182,6 +183,7 @@ class Explanation {
   std::map<Settings, Verdict> tried_;
   std::chrono::steady_clock::time_point deadline_;
   Index hangs_ = 0;
+  bool has_faulted_ = false;
   bool needs_fresh_processes_ = false;
 };
 

@@ -1,6 +1,6 @@
 #include "radiance/check/run.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <chrono>
@@ -31,6 +31,7 @@ class Campaign {
         report_(report),
         name_(run.name()),
         attempts_(run, number, workers) {
+    attempts_.survives_faults = device.survives_faults();
     if (run.twin && run.twin->op != op_.name)
       throw InputError(fmt::format("{} is a kernel of {}, but {} is one of {}", run.kernel.name, op_.name,
                                    run.twin->name, run.twin->op));
@@ -48,6 +49,7 @@ class Campaign {
       series_.emplace(op_, options_.seed, generate_options());
       if (options_.generate.model && series_->model_cases() == 0)
         note(fmt::format("the model has no shape of {} that {} serves, so it got the usual cases", op_.name, name_));
+      say_what_is_not_hunted();
       run_generated();
       list_missing_pairs();
     } else {
@@ -100,7 +102,8 @@ class Campaign {
   std::vector<Index> run_series(Index count, const std::function<Case(Index)>& case_at, bool lists_declined) {
     std::vector<Index> declined;
     std::deque<std::pair<Case, Workers::Ticket>> ahead;
-    const Index reach = run_.only.empty() ? 48 * workers_.width() : 1;
+    // After a fault, the cases that are already under way may fault too.
+    const Index reach = run_.only.empty() ? (device_.survives_faults() ? 48 : 1) * workers_.width() : 1;
     for (Index place = 0; place < count && goes_on(); ++place, ahead.pop_front()) {
       for (Index next = place + std::ssize(ahead); next < std::min(count, place + reach); ++next) {
         const Case generated = case_at(next);
@@ -124,6 +127,7 @@ class Campaign {
     if (result.verdict.is_wrong()) {
       // A coarse kernel may be wrong as well, so the run goes on, unless nobody reads why it fails.
       failures_ += result.verdict.is_broken() || !options_.judge.explain ? 1 : 0;
+      if (attempts_.is_unsafe_to_repeat(result.verdict)) return end_at_fault(attempt, result);
       const bool gets_rerun =
           result.verdict.is_broken() ? failures_ <= most_reruns : !std::exchange(attempts_.has_met_coarse, true);
       const bool shrinks = options_.shrink &&
@@ -135,10 +139,19 @@ class Campaign {
     if (options_.on_result) options_.on_result(result);
   }
 
+  void end_at_fault(const Attempt& attempt, Result& result) {
+    has_faulted_ = true;
+    result.verdict.notes.emplace_back(
+        "a fault may reset this card, so the case was not shrunk, and no other was started");
+    if (!options_.rerun_command.empty())
+      result.rerun = options_.rerun_command + " --case " + shell_word(attempt.tried.text());
+    if (options_.on_result) options_.on_result(result);
+  }
+
   bool goes_on() const {
     const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start_;
     const bool has_time = !options_.seconds || spent.count() < *options_.seconds || !report_.coverage.contains(name_);
-    return failures_ < options_.failure_limit && !workers_.has_lost_device() && has_time;
+    return failures_ < options_.failure_limit && !workers_.has_lost_device() && !has_faulted_ && has_time;
   }
   void note(const std::string& text) {
     if (!contains(report_.notes, text)) report_.notes.push_back(text);
@@ -146,7 +159,29 @@ class Campaign {
 
   bool is_emulated() const { return device_.backend() == "emulator"; }
   // A device that workers can open must not be opened here first.
-  bool has_pages() const { return device_.most_workers() > 0 || device_.page_bytes() > 0; }
+  bool has_pages() const {
+    return !is_virtual_memory_off() && (device_.most_workers() > 0 || device_.page_bytes() > 0);
+  }
+
+  // Only guard pages that were asked for make faults on a device that they may harm.
+  bool may_provoke_faults() const {
+    const auto asks = [](const Narrowing& narrowing) {
+      const std::vector<std::string>* fences = allowed_values(narrowing, "fence");
+      return fences != nullptr && *fences != std::vector<std::string>{"none"};
+    };
+    return device_.survives_faults() || asks(options_.generate.narrowing) || asks(serves_);
+  }
+
+  void say_what_is_not_hunted() {
+    if (!has_pages()) {
+      note("without virtual memory, dropped reads outside an operand and offsets past 2^31 were not hunted");
+    } else if (!may_provoke_faults()) {
+      note(fmt::format(
+          "a fault may reset this card, so dropped reads outside an operand{} were not hunted. To hunt them "
+          "with guard pages, pin fence=end",
+          options_.excuses_gaps ? " and offsets past 2^31" : ""));
+    }
+  }
 
   GenerateOptions generate_options() const {
     GenerateOptions generate = options_.generate;
@@ -154,8 +189,8 @@ class Campaign {
     const auto unless_set = [&](const char* name, const std::vector<std::string>& values) {
       generate.narrowing.emplace(name, values);
     };
-    generate.reaches_far &= has_pages();
-    if (!has_pages()) unless_set("fence", {"none"});
+    generate.reaches_far &= has_pages() && (may_provoke_faults() || !options_.excuses_gaps);
+    if (!has_pages() || !may_provoke_faults()) unless_set("fence", {"none"});
     if (!is_emulated()) {
       unless_set("wave", {"32"});
       unless_set("thread_order", {"forward"});
@@ -178,6 +213,7 @@ class Campaign {
   void count_features(const Case& generated, const Verdict& verdict, std::map<std::string, Index>& counts) const {
     std::map<std::string, bool> features = features_of(generated);
     features["launch=graph"] &= !contains(verdict.marks, mark::not_capturable);
+    for (const char* fence : {"fence=end", "fence=start"}) features[fence] &= !contains(verdict.marks, mark::unfenced);
     if (!run_.twin) {
       for (const std::string& law : run_.kernel.laws)
         features["law=" + law] = law == law::graph && features["launch=graph"];
@@ -203,6 +239,7 @@ class Campaign {
   std::string name_;
   Attempts attempts_;
   Index failures_ = 0;
+  bool has_faulted_ = false;
   Narrowing serves_;
   std::optional<Series> series_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();

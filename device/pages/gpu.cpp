@@ -1,7 +1,6 @@
-#include <dlfcn.h>
-#include <link.h>
-
-#include <filesystem>
+#include <chrono>
+#include <numeric>
+#include <thread>
 
 #include "driver.hpp"
 #include "radiance/core/error.hpp"
@@ -9,49 +8,8 @@
 namespace radiance {
 namespace {
 
+using driver::Driver;
 using driver::Handle;
-
-// PyTorch brings its own copy of HIP, under a name that depends on its version.
-void* loaded_library(Vendor vendor) {
-  struct Search {
-    std::string_view stem;
-    std::string path;
-  } search{vendor == Vendor::nvidia ? "libcuda.so" : "libamdhip64", ""};
-  dl_iterate_phdr(
-      [](dl_phdr_info* library, std::size_t, void* data) {
-        Search& wanted = *static_cast<Search*>(data);
-        if (!std::filesystem::path(library->dlpi_name).filename().string().starts_with(wanted.stem)) return 0;
-        wanted.path = library->dlpi_name;
-        return 1;
-      },
-      &search);
-  return search.path.empty() ? nullptr : dlopen(search.path.c_str(), RTLD_NOW | RTLD_NOLOAD);
-}
-
-// Each call gives 0 for success.
-class Driver {
- public:
-  explicit Driver(Vendor vendor) : vendor_(vendor), library_(loaded_library(vendor)) {}
-
-  template <class... Arguments>
-  int call(const char* name, Arguments... arguments) const {
-    const std::string symbol = std::string(vendor_ == Vendor::nvidia ? "cu" : "hip") + name;
-    void* const function = library_ != nullptr ? dlsym(library_, symbol.c_str()) : nullptr;
-    return function != nullptr ? reinterpret_cast<int (*)(Arguments...)>(function)(arguments...) : -1;
-  }
-
-  template <class... Arguments>
-  void require(const char* name, Arguments... arguments) const {
-    if (const int status = call(name, arguments...); status != 0)
-      throw DeviceError("mapping device memory failed with error " + std::to_string(status));
-  }
-
-  void synchronize() const { call(vendor_ == Vendor::nvidia ? "CtxSynchronize" : "DeviceSynchronize"); }
-
- private:
-  Vendor vendor_;
-  void* library_;
-};
 
 constexpr std::uint64_t no_flags = 0;
 
@@ -60,23 +18,24 @@ class Memory {
  public:
   Memory(Vendor vendor, int ordinal) : driver(vendor), properties{.location = {.ordinal = ordinal}} {
     Index granularity = 0;
+    if (driver.call(driver::get_granularity, &granularity, &properties, driver::least_granularity) != 0) return;
+    // AMD's pages of 4 KiB would make thousands of mappings of one operand.
+    const Index bytes = round_up(Index{2} << 20, std::max<Index>(granularity, 1));
     Handle handle{};
-    if (driver.call("MemGetAllocationGranularity", &granularity, &properties, driver::least_granularity) != 0 ||
-        driver.call("MemCreate", &handle, granularity, &properties, no_flags) != 0)
-      return;
+    if (driver.call(driver::create_memory, &handle, bytes, &properties, no_flags) != 0) return;
     spare_.push_back(handle);
-    page_bytes = granularity;
+    page_bytes = bytes;
   }
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
   ~Memory() {
-    for (const Handle handle : spare_) driver.call("MemRelease", handle);
+    for (const Handle handle : spare_) driver.call(driver::release_memory, handle);
   }
 
   Handle take(Index bytes) {
     Handle handle{};
     if (bytes != page_bytes || spare_.empty()) {
-      driver.require("MemCreate", &handle, bytes, &properties, no_flags);
+      driver.require(driver::create_memory, &handle, bytes, &properties, no_flags);
     } else {
       handle = spare_.back();
       spare_.pop_back();
@@ -87,7 +46,7 @@ class Memory {
   void give_back(Handle handle, Index bytes) {
     constexpr std::size_t most_spare = 128;
     if (bytes == page_bytes && spare_.size() < most_spare) return spare_.push_back(handle);
-    driver.call("MemRelease", handle);
+    driver.call(driver::release_memory, handle);
   }
 
   Driver driver;
@@ -101,35 +60,66 @@ class Memory {
 class Range {
  public:
   Range(std::shared_ptr<Memory> memory, Index bytes) : memory_(std::move(memory)), bytes_(bytes) {
-    memory_->driver.require("MemAddressReserve", &start_, bytes, Index{0}, static_cast<void*>(nullptr), no_flags);
+    memory_->driver.require(driver::reserve_range, &start_, bytes, 0, nullptr, no_flags);
   }
   Range(const Range&) = delete;
   Range& operator=(const Range&) = delete;
   ~Range() {
     // Unmapping does not wait for kernels, as freeing does.
-    memory_->driver.synchronize();
+    memory_->driver.call(driver::synchronize);
     for (const auto& [span, handle] : parts_) {
-      memory_->driver.call("MemUnmap", start_ + span.begin, span.count);
+      memory_->driver.call(driver::unmap, start_ + span.begin, span.count);
       memory_->give_back(handle, span.count);
     }
-    memory_->driver.call("MemAddressFree", start_, bytes_);
+    memory_->driver.call(driver::release_range, start_, bytes_);
   }
 
   std::byte* start() const { return start_; }
 
   void back(Span span) {
     const Handle handle = parts_.emplace_back(span, memory_->take(span.count)).second;
-    memory_->driver.require("MemMap", start_ + span.begin, span.count, Index{0}, handle, no_flags);
+    memory_->driver.require(driver::map, start_ + span.begin, span.count, 0, handle, no_flags);
     const driver::Access access{memory_->properties.location};
-    memory_->driver.require("MemSetAccess", start_ + span.begin, span.count, &access, Index{1});
+    memory_->driver.require(driver::set_access, start_ + span.begin, span.count, &access, 1);
+  }
+
+  // On gfx1201 a new mapping can read as zeros and lose stores for some milliseconds, and a right kernel would fail.
+  void await_mappings() const {
+    constexpr int most_tries = 1000;
+    for (const auto& [span, handle] : parts_) {
+      for (int tries = 1; !keeps_a_canary(start_ + span.begin); ++tries) {
+        if (tries == most_tries) throw DeviceError("a new mapping loses what is stored in it");
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+    }
   }
 
  private:
+  bool keeps_a_canary(std::byte* address) const {
+    constexpr std::uint32_t canary = 0xC5C5C5C5;
+    std::uint32_t found = 0;
+    memory_->driver.require(driver::fill, address, canary & 0xFF, sizeof canary);
+    memory_->driver.require(driver::synchronize);
+    memory_->driver.require(driver::copy_now, &found, address, sizeof found, driver::to_host);
+    return found == canary;
+  }
+
   std::shared_ptr<Memory> memory_;
   Index bytes_;
   std::byte* start_ = nullptr;
   std::vector<std::pair<Span, Handle>> parts_;
 };
+
+// ROCm 7.0 to 7.2 refuse mappings of several sizes in one reservation.
+std::vector<Span> in_equal_parts(const std::vector<Span>& spans) {
+  Index size = 0;
+  for (const Span span : spans) size = std::gcd(size, span.count);
+  std::vector<Span> parts;
+  for (const Span span : spans) {
+    for (Index begin = span.begin; begin < span.end(); begin += size) parts.push_back({begin, size});
+  }
+  return parts;
+}
 
 class GpuPages final : public Pages {
  public:
@@ -139,8 +129,10 @@ class GpuPages final : public Pages {
   Index page_bytes() const override { return memory_->page_bytes; }
 
   std::shared_ptr<std::byte> map_anew(Index bytes, const std::vector<Span>& backed) override {
+    const bool is_amd = memory_->driver.vendor() == Vendor::amd;
     const auto range = std::make_shared<Range>(memory_, bytes);
-    for (const Span span : backed) range->back(span);
+    for (const Span span : is_amd ? in_equal_parts(backed) : backed) range->back(span);
+    if (is_amd) range->await_mappings();
     return {range, range->start()};
   }
 
@@ -150,16 +142,5 @@ class GpuPages final : public Pages {
 }  // namespace
 
 std::unique_ptr<Pages> gpu_pages(Vendor vendor, int ordinal) { return std::make_unique<GpuPages>(vendor, ordinal); }
-
-bool runtime_has_started(Vendor vendor) {
-  // Unlike the runtime's, this call does not start anything.
-  if (int count = 0; vendor == Vendor::nvidia) return Driver(vendor).call("DeviceGetCount", &count) == 0;
-  // ROCm opens this file when it starts.
-  std::error_code ignored;
-  for (const auto& file : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
-    if (std::filesystem::read_symlink(file, ignored) == "/dev/kfd") return true;
-  }
-  return false;
-}
 
 }  // namespace radiance

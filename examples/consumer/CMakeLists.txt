@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 project(my-kernels LANGUAGES C CXX)
 
 set(ORACLE_REPOSITORY "" CACHE STRING "A git URL of radiance-oracle, to build it instead of using an install")

@@ -39,6 +39,7 @@ class PythonDevice : public Device {
   std::string backend() const override { return "torch"; }
   std::string description() const override;
   std::string profile() const override;
+  bool survives_faults() const override { return vendor_ != Vendor::amd; }
   Index most_workers() const override;
   pid_t fork_worker() override;
   /// A plain Python loop over the elements is a right kernel too.

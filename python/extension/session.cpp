@@ -55,7 +55,7 @@ class Session {
     RunOptions& options = run.options;
     options.judge = accepting(accept);
     options.judge.max_ulp = max_ulp;
-    options.excuses_gaps = isolation_.workers != 0;
+    options.excuses_gaps = isolation_.workers != 0 || !device_.survives_faults();
     options.rerun_command = rerun_command;
     options.isolation = isolation_;
     options.on_case = [&](const std::string& line) { in_python([&] { on_case(line); }); };

@@ -1,7 +1,7 @@
 # Read by ctest. Every built-in kernel is tested on the emulator at both wave sizes, and on a GPU under the label gpu.
 # A test fails if a case fails or is declined.
 
-cmake_policy(VERSION 3.25)
+cmake_policy(VERSION 3.22)
 
 execute_process(COMMAND ${program} kernels OUTPUT_VARIABLE listing RESULT_VARIABLE status)
 if(NOT status EQUAL 0)

@@ -58,5 +58,6 @@ void add_selftest(const Command& root);
 void add_ops(const Command& root);
 void add_bench(const Command& root);
 void add_merge(const Command& root);
+void add_doctor(const Command& root);
 
 }  // namespace radiance::cli

@@ -66,7 +66,7 @@ int run_program(int count, char** arguments) {
     add_check(root);
   } else {
     for (const auto add : {add_run, add_same_bits, add_scenario, add_check, add_replay, add_compare, add_pack,
-                           add_golden, add_selftest, add_ops, add_bench, add_merge})
+                           add_golden, add_selftest, add_ops, add_bench, add_merge, add_doctor})
       add(root);
   }
   try {

@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <fnmatch.h>
 
 #include <algorithm>
@@ -17,7 +17,7 @@ namespace {
 using selftest::Subject;
 using selftest::Subjects;
 
-bool matches(const std::string& pattern, const std::string& name) {
+bool fits_glob(const std::string& pattern, const std::string& name) {
   return pattern.empty() || fnmatch(pattern.c_str(), name.c_str(), FNM_CASEFOLD) == 0;
 }
 
@@ -38,15 +38,15 @@ struct SelftestCommand {
     Subjects subjects = backend == "cuda" ? selftest::gpu_subjects() : selftest::emulator_subjects();
     for (const Subject& right : Subjects(subjects)) {
       if (kind == "legal" || kind == "written" || right.kernel.name != right.kernel.op + "/plain" ||
-          !matches(op, right.kernel.op))
+          !fits_glob(op, right.kernel.op))
         continue;
       std::ranges::move(selftest::generated_faults(right.kernel, seed.value_or(0)), std::back_inserter(subjects));
     }
     std::erase_if(subjects, [&](const Subject& subject) {
       const bool is_of_kind =
-          matches(kind, kind_of(subject)) ||
+          fits_glob(kind, kind_of(subject)) ||
           (subject.is_fault() && (kind == "fault" || kind == (subject.is_generated ? "generated" : "written")));
-      return !matches(op, subject.kernel.op) || !matches(kernel, subject.kernel.name) || !is_of_kind;
+      return !fits_glob(op, subject.kernel.op) || !fits_glob(kernel, subject.kernel.name) || !is_of_kind;
     });
     if (subjects.empty()) throw InputError("no kernel matches; `radiance-diff selftest --list` lists them");
     return subjects;

@@ -1,5 +1,4 @@
 # What radiance-diff and the Python package both do with kernels.
-find_package(nlohmann_json REQUIRED)
 
 radiance_library(jobs *.cpp)
 target_link_libraries(radiance_jobs PUBLIC radiance::check radiance::golden

@@ -1,7 +1,7 @@
 #include "radiance/plugin/loader.hpp"
 
 #include <dlfcn.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -111,7 +111,7 @@ Backend open_plugins(const std::vector<PluginKernel>& kernels, std::string_view 
                                  join(wanted, " or "), backend));
   }
   const std::string chosen = backend.empty() ? wanted.front() : std::string(backend);
-  Backend opened = open_backend(chosen);
+  Backend opened = open_for_plugins(chosen);
   if (!with_built_ins) opened.kernels.clear();
   for (const PluginKernel& loaded : kernels) {
     if (loaded.backend != chosen) continue;

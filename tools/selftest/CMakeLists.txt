@@ -1,11 +1,10 @@
-find_package(nlohmann_json REQUIRED)
-
 radiance_library(selftest *.cpp kernels/*.cpp subjects/*.cpp families/*/*.cpp blocks/*.cpp)
 target_link_libraries(radiance_selftest PUBLIC radiance::check
                       PRIVATE radiance::device nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 # A family's shared kernels and faults are listed by hand. Any other file there is one op's own.
 file(GLOB op_files CONFIGURE_DEPENDS families/*/*.cpp)
 list(FILTER op_files EXCLUDE REGEX "(faults|kernels)[.]cpp$")
+set_source_files_properties(${op_files} generated.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 list(TRANSFORM op_files REPLACE ".*/(.*)[.]cpp" "OP(\\1)")
 list(JOIN op_files " " op_files)
 set_source_files_properties(subjects/op_file.cpp PROPERTIES COMPILE_DEFINITIONS "OP_FILES=${op_files}")

@@ -1,5 +1,5 @@
 // Rotary position embedding from a table, alone and after a norm of each head.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <numbers>
@@ -12,7 +12,7 @@
 namespace radiance::ops {
 namespace {
 
-constexpr const char* formula =
+constexpr const char* rope_formula =
     "(a, b) = (a cos - b sin, b cos + a sin), for each pair i of the first `rotary` channels of a head\n"
     "pair i is channels i and i + rotary / 2 for neox, and 2 i and 2 i + 1 for interleaved\n"
     "cos = cos_sin[p, i];  sin = cos_sin[p, i + rotary / 2];  p = positions[r, token], or positions[token]\n"
@@ -202,7 +202,7 @@ class Rotary {
 }  // namespace
 
 Op rope() {
-  OpBuilder op("rope", "Rotates queries and keys by their positions, in place.", formula);
+  OpBuilder op("rope", "Rotates queries and keys by their positions, in place.", rope_formula);
   const Rotary rotary(op);
   op->recipes = {"plain", "round-products", "narrow-table", "narrow-table+round-products"};
   op->preset = [](const Model& model, Index length) { return Rotary::preset(model, length, {}); };

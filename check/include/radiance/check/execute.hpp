@@ -30,10 +30,14 @@ Trial run_trial(const Fixture& fixture, const Kernel& kernel, Device& device, Ju
 Verdict try_same_bits(const Fixture& fixture, const Kernel& left, const Kernel& right, Device& device,
                       JudgeOptions options = {});
 
+/// Whether RADIANCE_NO_VIRTUAL_MEMORY is set. Operands then lie in plain allocations.
+bool is_virtual_memory_off();
+
 /// What running a kernel can put into Verdict::marks.
 namespace mark {
 inline constexpr const char* not_capturable = "not-capturable";
 inline constexpr const char* law_not_tested = "law-not-tested";
+inline constexpr const char* unfenced = "unfenced";
 /// The failure came in the plain launch with which `alternate` and `graph` begin.
 inline constexpr const char* first_launch = "first-launch";
 inline constexpr const char* hang = "hang";

@@ -28,6 +28,9 @@ class Device {
   virtual std::string description() const = 0;
   /// A recipe step that this hardware imposes on every kernel, or nothing.
   virtual std::string profile() const { return {}; }
+  /// Whether a fault costs no more than its process. One on an AMD card may reset the card, so none is provoked
+  /// unless it is asked for, and none is repeated.
+  virtual bool survives_faults() const { return true; }
 
   /// How many forked processes may use the device at once. With 0, kernels run in the caller's process.
   virtual Index most_workers() const { return 0; }

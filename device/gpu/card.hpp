@@ -1,0 +1,17 @@
+#pragma once
+
+#include "../pages/driver.hpp"
+
+namespace radiance::gpu {
+
+struct Card {
+  std::string name;
+  std::string target;  ///< "sm_90" or "gfx1201"
+  Index bytes = 0;
+  std::string version;  ///< Of CUDA's driver or HIP's runtime.
+};
+
+/// The first visible one. It leaves the runtime of this process unstarted. Throws a DeviceError if there is none.
+Card find_card(const driver::Driver& driver);
+
+}  // namespace radiance::gpu

@@ -1,0 +1,18 @@
+# The same stand-in under the names of HIP's runtime and of CUDA's driver, and a plug-in for each.
+radiance_tests(gpu_runtime_tests *_test.cpp)
+target_compile_definitions(gpu_runtime_tests PRIVATE PLUGIN_DIR="${CMAKE_CURRENT_BINARY_DIR}")
+
+foreach(backend hip cuda)
+  add_library(double_${backend} SHARED double.cpp)
+  add_library(double_plugin_${backend} MODULE plugin.cpp)
+  target_link_libraries(double_plugin_${backend} PRIVATE radiance::plugin double_${backend})
+  foreach(target double_${backend} double_plugin_${backend})
+    set_target_properties(${target} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+    target_compile_definitions(${target} PRIVATE $<$<STREQUAL:${backend},cuda>:AS_CUDA>)
+    target_compile_options(${target} PRIVATE -O0)
+    radiance_compile_options(${target})
+    add_dependencies(gpu_runtime_tests ${target})
+  endforeach()
+endforeach()
+set_target_properties(double_hip PROPERTIES OUTPUT_NAME amdhip64)
+set_target_properties(double_cuda PROPERTIES OUTPUT_NAME cuda)
