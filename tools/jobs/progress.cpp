@@ -12,6 +12,8 @@ namespace {
 constexpr double terminal_interval = 0.25;
 constexpr double log_interval = 15;
 constexpr double tick_interval = 0.1;
+// The share of a job that is past its count or its time, but not at its end.
+constexpr double overdue = 0.999;
 
 std::string duration_text(double seconds) {
   if (seconds < 100) return fmt::format("{} s", std::ceil(seconds));
@@ -25,9 +27,9 @@ std::string ProgressLine::update(double seconds, const std::string& state, doubl
   if (seconds < due_) return "";
   due_ = seconds + (is_terminal_ ? terminal_interval : log_interval);
   has_line_ = is_terminal_;
-  const std::string line =
-      printable(state) + (share > 0 ? ", about " + duration_text(seconds * (1 - share) / share) + " left"
-                                    : ", " + duration_text(seconds) + " so far");
+  const std::string line = printable(state) + (share > 0 && share < overdue
+                                                   ? ", about " + duration_text(seconds * (1 - share) / share) + " left"
+                                                   : ", " + duration_text(seconds) + " so far");
   return is_terminal_ ? "\r" + line + "\x1b[K" : line + "\n";
 }
 
@@ -64,7 +66,7 @@ void Tally::tick() {
   const double share =
       std::max(static_cast<double>(done_) / static_cast<double>(total), spent / seconds_.value_or(INFINITY));
   show_(fmt::format("{}{} {}, {} failed", done_, seconds_ ? "" : fmt::format(" of {}", total), unit_, failed_),
-        std::min(share, 0.999));
+        std::min(share, overdue));
 }
 
 Report run_with_progress(std::vector<KernelRun> runs, Device& device, const ShowProgress& show) {
