@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from table import Row, duration, goal, heading, median_seconds
+from table import NOT_TUNED, Row, duration, goal, heading, median_seconds
 from torch import Tensor
 from verdict_cases import normal
 
@@ -29,6 +29,11 @@ def mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
 
+def eager_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    hidden = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool).triu(1)
+    return (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(hidden, -torch.inf).softmax(-1) @ v
+
+
 attention = partial(F.scaled_dot_product_attention, enable_gqa=True)
 CALLS: list[tuple[str, Function, list[tuple[int, ...]]]] = [
     ("rms_norm", rms_norm, [(48, 128), (128,)]),
@@ -43,6 +48,7 @@ CALLS: list[tuple[str, Function, list[tuple[int, ...]]]] = [
     ("mlp", mlp, [(256, 2048), (8192, 2048), (8192, 2048), (2048, 8192)]),
     ("decode attention", attention, [(8, 32, 1, 128), (8, 8, 2048, 128), (8, 8, 2048, 128)]),
     ("causal attention", partial(attention, is_causal=True), [(1, 8, 2048, 128), (1, 2, 2048, 128), (1, 2, 2048, 128)]),
+    ("eager attention" + NOT_TUNED, eager_attention, [(2, 6, 1500, 64)] * 3),
 ]
 
 

@@ -1,6 +1,5 @@
 """The whole `radiance-diff check` process, beside a PyTorch check of the same file on the same cores."""
 
-import os
 import statistics
 import subprocess
 import tempfile
@@ -15,7 +14,7 @@ from table import NOT_TUNED, Row, duration, goal, heading, median_seconds
 from verdict_cases import SERVING, SMALLER, UNTUNED, Tensors, Workload
 from verdict_model_cases import LARGE_OPS
 
-ROUNDS = 7
+ROUNDS = 5
 
 
 def write_capture(path: Path, workload: Workload) -> None:
@@ -44,30 +43,44 @@ def check_with_pytorch(path: Path, workload: Workload) -> None:
         torch.testing.assert_close(outputs[name], expected, rtol=5e-2, atol=1e-1)
 
 
+def spoil(path: Path) -> None:
+    """Flips the signs of 128 outputs, or the last bits of indices, two thirds of the way in."""
+    with h5py.File(path, "r+") as file:
+        dataset = file["outputs"].get("out") or next(iter(file["outputs"].values()))
+        values = dataset[...]
+        bits = values.reshape(-1).view(f"u{values.itemsize}")
+        bits[len(bits) * 2 // 3 :][:128] ^= 1 if values.dtype.kind == "i" else 1 << (8 * values.itemsize - 1)
+        dataset[...] = values
+
+
 def measure(program: Path, workload: Workload) -> tuple[float, float, float]:
-    """The seconds of the oracle, of the oracle on one core, and of PyTorch."""
+    """The seconds of the oracle, of PyTorch, and of the oracle once some outputs are wrong."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "call.h5"
+
+        def check(status: int) -> None:
+            finished = subprocess.run([program, "check", path], capture_output=True, text=True)
+            if finished.returncode != status:
+                raise RuntimeError(f"{workload.op} exited with {finished.returncode}: {finished.stdout}")
+
         write_capture(path, workload)
-        check = partial(subprocess.run, [program, "check", path], check=True, capture_output=True)
-        return (
-            median_seconds(check, ROUNDS),
-            median_seconds(partial(check, env=os.environ | {"OMP_NUM_THREADS": "1"}), ROUNDS),
-            median_seconds(partial(check_with_pytorch, path, workload), ROUNDS),
-        )
+        ours = median_seconds(partial(check, 0), ROUNDS)
+        theirs = median_seconds(partial(check_with_pytorch, path, workload), ROUNDS)
+        spoil(path)
+        return ours, theirs, median_seconds(partial(check, 1), 1)
 
 
 def rows(program: Path, only: str) -> Iterator[Row]:
-    yield heading("`check`", f"{torch.get_num_threads()} cores (1 core)")
+    yield heading("`check`", f"{torch.get_num_threads()} cores (failing)")
     kinds = {"serving sizes": SERVING, "smaller calls": SMALLER, f"others{NOT_TUNED}": UNTUNED}
     kinds["attention, GEMMs and experts"] = LARGE_OPS
     for kind, workloads in kinds.items():
         gains = []
         for workload in (workload for workload in workloads if fnmatch(workload.op, only)):
-            ours, serial, theirs = measure(program, workload)
+            ours, theirs, failing = measure(program, workload)
             gains.append(theirs / ours)
             shape = workload.shape + (NOT_TUNED if workloads is UNTUNED else "")
-            times = f"{duration(ours)} ({duration(serial)})", "PyTorch", duration(theirs)
+            times = f"{duration(ours)} ({duration(failing)})", "PyTorch", duration(theirs)
             target = goal("2x", gains[-1] >= 2) if workloads in (SERVING, LARGE_OPS) else ""
             yield Row(f"`{workload.op}`", shape, *times, f"{gains[-1]:.1f}x", target)
         if len(gains) == len(workloads):
