@@ -1,5 +1,6 @@
 """What the tests of the capture hook share. They run it as users do: as a command, around a program."""
 
+import collections
 import json
 import os
 import shutil
@@ -36,6 +37,15 @@ def calls(folder):
     found = []
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
-            found.append({key: text if key == "op" else json.loads(text) for key, text in file.metadata().items()})
+            found.append(
+                {key: text if key in ("op", "graph") else json.loads(text) for key, text in file.metadata().items()}
+            )
         found[-1]["path"] = path
     return found
+
+
+def not_seen(folder):
+    counts = collections.Counter()
+    for path in folder.glob("unseen-*.json"):
+        counts.update(json.loads(path.read_text())["not_seen"])
+    return counts

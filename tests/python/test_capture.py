@@ -231,16 +231,21 @@ def test_a_signal_reaches_the_program_and_a_second_capture_is_refused(tmp_path, 
 
 
 def test_op_takes_every_op_of_the_catalogue(tmp_path):
-    ops = re.findall(r"^## (\w+)$", radiance_diff("ops", "--all").stdout, re.MULTILINE)
+    ops = re.findall(r"^### (\w+)$", radiance_diff("ops", "--all").stdout, re.MULTILINE)
     assert "l2norm" in ops
     flags = [f"--op={op}" for op in ops]
-    outcome = run(sys.executable, HOOK, "-o", tmp_path, *flags, "--own-op", "swiglu", "true")
-    assert outcome.returncode == 0, outcome.stderr
+    installed = ["-m", "radiance_oracle", "capture"]
+    run(sys.executable, *installed, "--zipapp", tmp_path / "capture.pyz")
+    for command in (installed, [tmp_path / "capture.pyz"]):
+        outcome = run(sys.executable, *command, "-o", tmp_path, *flags, "--own-op", "swiglu", "true")
+        assert outcome.returncode == 0, outcome.stderr
+        misspelt = run(sys.executable, *command, "-o", tmp_path, "--op", "l2nrom", "true")
+        assert (misspelt.returncode, "'l2nrom' matches none of" in misspelt.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
     "words",
-    [["--steps", "5:2", "true"], ["--max-bytes", "lots", "true"], ["--op", "l2nrom", "true"], [], ["no-such-program"]],
+    [["--steps", "5:2", "true"], ["--max-bytes", "lots", "true"], [], ["no-such-program"]],
 )
 def test_bad_usage_exits_2(tmp_path, words):
     assert run(sys.executable, HOOK, "-o", tmp_path, *words).returncode == 2

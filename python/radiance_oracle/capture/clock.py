@@ -2,25 +2,54 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 
+def _layer_of_caller(callers: Sequence[types.FrameType]) -> int | None:
+    """The layers of vLLM, transformers and flash-linear-attention all know their index by this name."""
+    for frame in callers:
+        if frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            variables = frame.f_locals
+            index = getattr(variables.get("self"), "__dict__", {}).get("layer_idx")
+            # Before Python 3.13 this is a copy that stays with the frame, and would keep deleted tensors alive.
+            # Beside the frame, this variable and the argument, only the program's own locals() can refer to it.
+            if isinstance(variables, dict) and sys.getrefcount(variables) <= 3:
+                variables.clear()
+            if isinstance(index, int):
+                return index
+    return None
+
+
 class Clock:
-    """Works out the step and layer of each call, in a program that does not announce them."""
+    """A step is one run of a model. In a program that has no such module, steps and layers are worked out."""
 
     def __init__(self) -> None:
         self.step = 0
         self.layer: int | None = None
         self.marked: dict[str, int] = {}
+        self._has_model = False
         self._seen: set[Any] = set()
         self._weights: dict[str, dict[int, int]] = {}
 
+    def start_model(self) -> None:
+        self.step = self.marked.get("step", self.step + self._has_model)
+        self._has_model = True
+
     def tick(self, function: str, arguments: Mapping[str, Any], callers: Sequence[types.FrameType]) -> None:
-        weight = next((arguments[name] for name in ("weight", "A_log") if arguments.get(name) is not None), None)
-        address = weight.data_ptr() if hasattr(weight, "data_ptr") and weight is not None else None
-        layer = self.marked.get("layer", self._named_layer(callers))
+        call = arguments["call"]
+        layer = self.marked.get("layer", call.layer)
+        if not self._has_model:
+            layer = self._follow(
+                function, call.weight(), _layer_of_caller(callers) if layer is None else layer, callers
+            )
+        self.step, self.layer = self.marked.get("step", self.step), layer
+
+    def _follow(self, function: str, weight: Any, layer: int | None, callers: Sequence[types.FrameType]) -> int | None:
+        address = weight.data_ptr() if hasattr(weight, "data_ptr") else None
         if layer is not None:
             self._weights.clear()
         elif address is not None and (self._weights or self.layer is None):
@@ -34,14 +63,4 @@ class Clock:
             self.step += 1
             self._seen.clear()
         self._seen.add(call)
-        self.step, self.layer = self.marked.get("step", self.step), layer
-
-    @staticmethod
-    def _named_layer(callers: Sequence[types.FrameType]) -> int | None:
-        """The layers of vLLM, transformers and flash-linear-attention all know their index by this name."""
-        for frame in callers:
-            if frame.f_code.co_varnames[:1] == ("self",):
-                index = getattr(frame.f_locals.get("self"), "__dict__", {}).get("layer_idx")
-                if isinstance(index, int):
-                    return index
-        return None
+        return layer

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .plan import Plan, describe, gate_name, is_parameter
-from .recorder import Function, process, recorded
+from .recorder import process
+from .watcher import Function, hooked
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,7 +34,7 @@ def capture(
         from radiance_oracle.tracing.recording import planner
 
         reference: Any = getattr(op, "function", op)
-        return lambda function: recorded(function, planner(reference, outputs, names or {}, params or {}))
+        return lambda function: hooked(function, planner(reference, outputs, names or {}, params or {}), is_stage=True)
 
     def plan(given: dict[str, Any]) -> list[Plan]:
         import torch
@@ -65,7 +66,7 @@ def capture(
 
         return [Plan(op, inputs, results, {**scalars, **(params or {})}, pools, ignored)]
 
-    return lambda function: recorded(function, plan)
+    return lambda function: hooked(function, plan, is_stage=True)
 
 
 def mark(**moment: int) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
-import importlib.machinery
 import importlib.resources
+import importlib.util
 import json
 import os
 import re
@@ -20,11 +20,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from . import tally
 from .files import remove_unfinished
-from .plan import BUILT_IN_OPS
 from .status import SETTINGS_VARIABLE, Settings, say
 from .weights import stored_bytes
 
+CATALOGUE_NAME = "catalogue.txt"
 DEFAULT_MAX_BYTES = 20 * 10**9
 # The usual ways to stop a server. Any other death is an accident.
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
@@ -68,10 +69,18 @@ def _byte_count(text: str) -> int:
     return int(int(match[1]) * 1000 ** " kmgt".index(match[2] or " "))
 
 
+def _catalogue() -> list[str]:
+    """The built-in ops. A zipapp carries their names. A source tree that was not built knows none."""
+    if __package__ == "radiance_oracle.capture":
+        return [op.name for op in importlib.import_module("radiance_oracle").ops()]
+    names = importlib.resources.files(__package__) / CATALOGUE_NAME
+    return names.read_text().split() if names.is_file() else []
+
+
 def _op_glob(text: str) -> str:
-    if not any(fnmatchcase(op, text) for op in BUILT_IN_OPS):
+    if (ops := _catalogue()) and not any(fnmatchcase(op, text) for op in ops):
         raise argparse.ArgumentTypeError(
-            f"{text!a} matches none of {', '.join(BUILT_IN_OPS)}. For an op of your own, use --own-op"
+            f"{text!a} matches none of {', '.join(ops)}. For an op of your own, use --own-op"
         )
     return text
 
@@ -80,7 +89,7 @@ def _parse(argv: Sequence[str] | None) -> tuple[Settings, list[str]]:
     parser = argparse.ArgumentParser(prog="capture", description="Runs a command and records its kernel calls.")
     add = parser.add_argument
     add("-o", "--output", metavar="DIR", help="a folder that has no captures yet")
-    add("--op", action="append", type=_op_glob, metavar="GLOB", help="only these ops (default: all but skinny_gemm)")
+    add("--op", action="append", type=_op_glob, metavar="GLOB", help="only these ops (default: all)")
     add("--own-op", action="append", dest="op", metavar="GLOB", help="the same, for ops that are not built in")
     add("--steps", type=_step_range, default=(0, None), metavar="A:B", help="record steps A to B - 1; the first is 0")
     add("--max-bytes", type=_byte_count, default=DEFAULT_MAX_BYTES, metavar="N", help="end there (default: 20G)")
@@ -88,8 +97,14 @@ def _parse(argv: Sequence[str] | None) -> tuple[Settings, list[str]]:
         "--module", action="append", default=[], metavar="GLOB", help="also hook vLLM's function names in these modules"
     )
     add("--zipapp", metavar="FILE", help="write this command as one file, such as capture.pyz, and run nothing")
+    add("--list", action="store_true", help="show what can be hooked in this environment, and run nothing")
     add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
     options = parser.parse_args(argv)
+    if options.list:
+        if importlib.util.find_spec("torch") is None:
+            parser.error("this Python has no torch, so nothing can be hooked")
+        print(importlib.import_module(".listing", __package__).listing())
+        parser.exit()
     if options.zipapp:
         try:
             _write_zipapp(options.zipapp)
@@ -108,6 +123,8 @@ def _parse(argv: Sequence[str] | None) -> tuple[Settings, list[str]]:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         settings.claim_folder()
+        for stale in folder.glob(tally.FILE_GLOB):
+            stale.unlink()
     except OSError as error:
         parser.error(f"cannot write to {folder}: {error.strerror}")
     except ValueError as error:
@@ -167,22 +184,31 @@ def _finish(settings: Settings, exit_code: int, received: Sequence[int]) -> None
             status.ended = status.ended or "a process died during a call"
     for reason, count in status.skipped.items():
         say(f"skipped {count} calls: {reason}")
+    if unseen := tally.total(folder):
+        say(f"not seen: {tally.listed(unseen)}")
+    ops = {file.stem.rpartition("-")[2] for file in folder.glob("*.safetensors")}
+    for glob in settings.ops:
+        if not any(fnmatchcase(op, glob) for op in ops):
+            say(f"no recorded call is of the op {glob!a}. `radiance-diff ops` lists the ops' names")
     if status.ended:
         say(f"ended early: {status.ended}")
     elif not sizes and not status.skipped:
-        say("no hooked function ran within --op and --steps. For kernels outside vllm and fla, see --module")
+        say("no hooked function ran within --op and --steps. `capture --list` shows what can be hooked")
 
 
 def _sources() -> dict[str, bytes]:
     """This package's files, be they in a folder or a zipapp."""
-    files = importlib.resources.files(__package__).iterdir()
-    return {file.name: file.read_bytes() for file in files if file.name.endswith(".py")}
+    package = importlib.resources.files(__package__)
+    files = {file.name: file for file in package.iterdir()}
+    files |= {f"bindings/{file.name}": file for file in (package / "bindings").iterdir()}
+    return {name: file.read_bytes() for name, file in files.items() if name.endswith(".py")}
 
 
 def _write_zipapp(path: str) -> None:
     sources = _sources()
     with zipfile.ZipFile(path, "x") as archive:
         archive.writestr("__main__.py", sources["__main__.py"])
+        archive.writestr(f"capture/{CATALOGUE_NAME}", " ".join(_catalogue()))
         for name, source in sources.items():
             archive.writestr(f"capture/{name}", source)
 
@@ -190,7 +216,7 @@ def _write_zipapp(path: str) -> None:
 def _hook_into(workspace: str, settings: Settings) -> dict[str, str]:
     """Returns an environment in which Python starts the recorder."""
     package = Path(workspace, "_radiance_capture")
-    package.mkdir()
+    (package / "bindings").mkdir(parents=True)
     for name, source in _sources().items():
         (package / name).write_bytes(source)
     Path(workspace, "sitecustomize.py").write_text(SITECUSTOMIZE)

@@ -11,15 +11,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
-# The catalogue's names, which a container without radiance-diff cannot ask for.
-BUILT_IN_OPS = (
-    *("causal_conv1d_prefill", "causal_conv1d_update", "skinny_gemm", "nvfp4_gemv", "l2norm", "gated_rmsnorm"),
-    *("embedding", "rmsnorm", "act_and_mul", "rope", "qk_norm_rope", "rmsnorm_quant", "act_and_mul_quant"),
-    *("argmax", "top_k_top_p", "scaled_gemm", "int4_gemm", "kv_cache_write", "merge_attention_states", "moe_experts"),
-    *("gdn_gating", "gdn_decode", "gdn_prefill", "gdn_chunk_o", "gdn_cumsum", "gdn_kkt", "gdn_solve_tril", "gdn_wu"),
-    *("gdn_chunk_h", "gdn_conv_prep", "gdn_fused_update", "quantize", "paged_attention", "moe_route"),
-)
-
 
 class Unsupported(Exception):
     """No op describes the call. It is skipped and counted."""

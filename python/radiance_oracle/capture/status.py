@@ -5,18 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import fcntl
+import functools
 import json
 import os
 import sys
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO
 
 SETTINGS_VARIABLE = "RADIANCE_CAPTURE"
 STATUS_NAME = "capture-status.json"
-# Each call of these holds a weight matrix, so they are recorded only when --op asks.
-OPS_ON_REQUEST = ("skinny_gemm",)
 
 
 def say(message: str) -> None:
@@ -47,23 +46,23 @@ class Settings:
     modules: list[str]
 
     def wants(self, op: str) -> bool:
-        return any(fnmatchcase(op, glob) for glob in self.ops) if self.ops else op not in OPS_ON_REQUEST
+        return not self.ops or any(fnmatchcase(op, glob) for glob in self.ops)
 
-    @property
+    @functools.cached_property
     def status_path(self) -> Path:
         return Path(self.folder, STATUS_NAME)
 
     def claim_folder(self) -> None:
         """Raises a ValueError if the folder is taken. A capture that finished with no call gives it up."""
         descriptor = os.open(self.status_path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        with open(descriptor, "r+") as file:
+        with open(descriptor, "r+b", buffering=0) as file:
             fcntl.lockf(file, fcntl.LOCK_EX)
             earlier = file.read()
             if any(Path(self.folder).glob("*.safetensors")):
                 if not earlier:
                     self.status_path.unlink()
                 raise ValueError("it already has captures, and two runs in one folder cannot be told apart")
-            if earlier and '"finished": true' not in earlier:
+            if earlier and b'"finished": true' not in earlier:
                 raise ValueError(f"another capture is recording there. If that was killed, remove {STATUS_NAME}")
             _rewrite(file, Status())
 
@@ -71,9 +70,9 @@ class Settings:
     def status(self) -> Iterator[Status]:
         """Locks the status, and saves what was changed in it."""
         try:
-            with open(self.status_path, "r+") as file:
+            with open(self.status_path, "r+b", buffering=0) as file:
                 fcntl.lockf(file, fcntl.LOCK_EX)
-                status = Status(**json.load(file))
+                status = Status(**json.loads(file.read().decode()))
                 yield status
                 _rewrite(file, status)
         except (OSError, ValueError) as error:
@@ -83,8 +82,8 @@ class Settings:
             raise OSError(f"{STATUS_NAME}: {error}") from error
 
 
-def _rewrite(file: TextIO, status: Status) -> None:
+def _rewrite(file: BinaryIO, status: Status) -> None:
     """In place, which works on a full disk, and in one write, which a kill cannot split."""
-    size = file.tell()
-    file.seek(0)
-    file.write(json.dumps(dataclasses.asdict(status)).ljust(size))
+    text = json.dumps(vars(status)).encode().ljust(file.tell())
+    if os.pwrite(file.fileno(), text, 0) < len(text):
+        raise OSError("it was written only in part")
