@@ -6,8 +6,9 @@ from functools import cache, partial
 from itertools import accumulate
 
 import torch
-from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-from vllm.third_party.flash_linear_attention.ops.chunk_o import chunk_fwd_o
+
+from radiance_oracle.adapters.upstream import Upstream
+from radiance_oracle.capture.bindings import fla, vllm
 
 from .harness import Comparison, Goal, Launch, Peer, integers, random
 from .streaming import DENSE, HEAD_SIZE, MIXTURE, Layer
@@ -52,7 +53,7 @@ class Prefill:
     def chunk_o(self) -> Launch:
         chunks = self.chunk_indices()
         h = random(1, len(chunks), self.layer.value_heads, HEAD_SIZE, HEAD_SIZE)
-        return partial(chunk_fwd_o, **self.operands(), h=h, chunk_indices=chunks)
+        return partial(Upstream(*vllm.chunk_output.places), **self.operands(), h=h, chunk_indices=chunks)
 
     def whole(self) -> Launch:
         operands = self.operands()
@@ -60,7 +61,9 @@ class Prefill:
         operands["cu_seqlens"] = shared_bounds(self.lengths)
         state = random(len(self.lengths), self.layer.value_heads, HEAD_SIZE, HEAD_SIZE, dtype=torch.float32)
         beta = torch.rand_like(operands["g"])
-        return partial(chunk_gated_delta_rule, **operands, beta=beta, initial_state=state, output_final_state=True)
+        return partial(
+            Upstream(*fla.chunked.places), **operands, beta=beta, initial_state=state, output_final_state=True
+        )
 
 
 @cache

@@ -7,9 +7,9 @@ from itertools import accumulate
 from types import SimpleNamespace
 
 import torch
-from vllm.model_executor.layers.mamba.ops.causal_conv1d import causal_conv1d_fn, causal_conv1d_update
-from vllm.third_party.flash_linear_attention import ops as fla
-from vllm.third_party.flash_linear_attention.ops.layernorm_guard import layer_norm_fwd
+
+from radiance_oracle.adapters.upstream import Upstream
+from radiance_oracle.capture.bindings import vllm
 
 from .harness import Comparison, Goal, Launch, Peer, integers, random
 
@@ -70,7 +70,7 @@ class Operands:
         work = {"batch_ptr": integers([n for n, _ in tiles]), "token_chunk_offset_ptr": integers([t for _, t in tiles])}
         counts = {"tot": len(tiles), "mlist": None, "mlist_len": len(tiles), "offsetlist": None}
         return partial(
-            causal_conv1d_fn,
+            Upstream(*vllm.conv_prefill.places),
             *(self.x.T, self.weight, None, self.conv_state, integers([0, *accumulate(self.lengths)])),
             cache_indices=self.slot,
             has_initial_state=self.slot > 0,
@@ -79,17 +79,18 @@ class Operands:
 
     def conv_prep(self) -> Launch:
         conv = self.conv_prefill()
-        return lambda: fla.fused_post_conv_prep(conv().T, *self.gates, self.layer.key_heads, HEAD_SIZE, HEAD_SIZE)
+        prep = Upstream(*vllm.post_conv.places)
+        return lambda: prep(conv().T, *self.gates, self.layer.key_heads, HEAD_SIZE, HEAD_SIZE)
 
     def conv_update(self, overlaps: bool) -> Launch:
         operands = self.x, self.conv_state, self.weight, None, "silu", self.slot
-        return partial(causal_conv1d_update, *operands, enable_pdl=overlaps)
+        return partial(Upstream(*vllm.conv_update.places), *operands, enable_pdl=overlaps)
 
     def decode(self) -> Launch:
         count, heads = len(self.lengths), self.layer.value_heads
         state = random(count + 1, heads, HEAD_SIZE, HEAD_SIZE, dtype=torch.float32)
         operands = self.x, *self.gates, HEAD_SIZE**-0.5, state, random(count, 1, heads, HEAD_SIZE), self.slot
-        return partial(fla.fused_recurrent_gated_delta_rule_packed_decode, *operands, use_qk_l2norm_in_kernel=True)
+        return partial(Upstream(*vllm.packed_decode.places), *operands, use_qk_l2norm_in_kernel=True)
 
     def decode_step(self, overlaps: bool) -> Launch:
         conv, decode = self.conv_update(overlaps), self.decode()
@@ -113,7 +114,7 @@ def with_and_without_overlap(launch: Callable[..., Launch]) -> list[Callable[[Op
 
 def gated_norm(rows: int, channels: int) -> Launch:
     x, z, out = (random(rows, channels) for _ in range(3))
-    return partial(layer_norm_fwd, x, random(channels), None, 1e-6, z=z, out=out, is_rms_norm=True)
+    return partial(Upstream(*vllm.layer_norm.places), x, random(channels), None, 1e-6, z=z, out=out, is_rms_norm=True)
 
 
 def comparisons() -> Iterator[Comparison]:

@@ -71,6 +71,16 @@ def test_a_first_step_with_nothing_hooked_is_told_at_once(tmp_path):
     assert "no recorded call is of the op 'l2nrom'" in messages
 
 
+def test_a_graph_replay_is_counted(tmp_path):
+    source = """
+import contextlib, torch
+with contextlib.suppress(Exception):  # There may be no GPU.
+    torch.cuda.CUDAGraph.replay(None)
+"""
+    capture_program(tmp_path, source)
+    assert not_seen(tmp_path / "calls") == {"torch.cuda.graphs.CUDAGraph": 1}
+
+
 def test_the_program_keeps_its_memory_compilers_and_fast_paths(tmp_path):
     source = """
 import gc, weakref

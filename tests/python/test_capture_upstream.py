@@ -49,6 +49,55 @@ graph.replay()
 torch.cuda.synchronize()
 """
 
+VLLM_LAYERS = """
+from types import SimpleNamespace
+from vllm.kernels.triton.fused_sigmoid_gate_mul import fused_sigmoid_gate_mul
+from vllm.model_executor.layers.fused_qk_norm_rope import fused_qk_rmsnorm_rope_gate
+from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
+from vllm.models.qwen3_5.nvidia.ops.fused_norm_quant import gemma_add_rms_norm
+from vllm.third_party.flash_linear_attention.ops import fused_gdn_decode_post_conv_mtp as speculative
+from vllm.third_party.flash_linear_attention.ops.fused_gdn_prefill_post_conv import fused_post_conv_prep
+from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
+
+x, mixed = normal(5, 512), normal(5, 1024)
+gemma_add_rms_norm(x, normal(5, 512), normal(512), 1e-6)
+fused_sigmoid_gate_mul(x, normal(5, 512))
+fused_qk_rmsnorm_rope_gate(mixed, normal(5, 256), normal(256), normal(256), normal(99, 64), torch.randint(99, (3, 5)),
+                           1e-6, 2, 1, 256, 64, [11, 11, 10], 1.0)
+fused_post_conv_prep(mixed, a[:5], b[:5], A_log, dt_bias, 2, 128, 128, output_g_exp=True)
+speculative.fused_gdn_decode_post_conv_mtp_triton(
+    mixed, a[:5], b[:5], A_log, dt_bias, integers([[4, 2, 7], [1, 6, 3]]), integers([0, 3, 5]), integers([2, 3]),
+    torch.randn(8, 4, 128, 128) / 4, normal(5, 4, 128), normal(128), normal(5, 4, 128), 128**-0.5, 1e-6, "silu")
+fused_gdn_gated_rms_norm(x, normal(5, 512), normal(128), x, 1e-6, 4, 128, True, "silu")
+
+layer = SimpleNamespace(**dict.fromkeys(("_q_scale", "_k_scale", "_v_scale"), torch.tensor(1.0)))
+unused = ("seq_threshold_3D", "num_par_softmax_segments", "softmax_segm_output", "softmax_segm_max",
+          "softmax_segm_expsum", "mm_prefix_range_tensor", "rswa_prefix_lens", "rswa_window")
+batch = SimpleNamespace(num_actual_tokens=5, max_query_len=4, query_start_loc=integers([0, 4, 5]), max_seq_len=20,
+                        seq_lens=integers([4, 20]), block_table=integers([[3, 0], [5, 1]]), causal=True,
+                        **dict.fromkeys(unused))
+back_end, cache = TritonAttentionImpl(4, 64, 0.125, 2, None, 9, "auto"), normal(6, 2, 16, 128)
+new = normal(5, 2, 64), normal(5, 2, 64)
+back_end.do_kv_cache_update(layer, *new, cache, torch.tensor([48, 49, 50, 51, 19]))
+back_end.forward(layer, normal(5, 4, 64), *new, cache, batch, normal(5, 4, 64))
+"""
+
+SGLANG = """
+from sglang.kernels.ops.attention.fla.fused_recurrent import fused_recurrent_gated_delta_rule_packed_decode
+from sglang.kernels.ops.attention.linear.fused_gdn_gating import fused_gdn_gating
+from sglang.kernels.ops.attention.linear.fused_sigmoid_gating_recurrent import fused_sigmoid_gating_delta_rule_update
+from sglang.kernels.ops.mamba.causal_conv1d_triton import causal_conv1d_fn, causal_conv1d_update
+
+pool, weight, slots, states = normal(9, 256, 3), normal(256, 4), integers([0, 5]), torch.randn(6, 4, 128, 128) / 4
+causal_conv1d_fn(normal(12, 256).T, weight, None, pool, integers([0, 9, 12]), [9, 3], slots, slots > 0)
+causal_conv1d_update(normal(2, 256), pool, weight, None, "silu", conv_state_indices=slots)
+fused_gdn_gating(A_log, a[:2], b[:2], dt_bias)
+fused_sigmoid_gating_delta_rule_update(A_log, a[:2], dt_bias, 1.0, 20.0, q[:, :2], k[:, :2], v[:, :2], b[:2], states,
+                                       slots, None, True, integers([0, 1, 2]))
+fused_recurrent_gated_delta_rule_packed_decode(normal(2, 1024), a[:2], b[:2], A_log, dt_bias, 0.1, states,
+                                               normal(2, 1, 4, 128), slots, True)
+"""
+
 FLA = """
 from fla.modules import FusedRMSNormGated
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
@@ -79,6 +128,17 @@ def test_vllm(tmp_path):
     stages = {"l2norm": 2, "gdn_chunk_o": 1, "gdn_prefill": 1}
     assert ops == {"causal_conv1d_update": 3, "gdn_decode": 1, "gdn_gating": 1, "gated_rmsnorm": 2, **stages}
     assert "skipped 1 calls: made during graph capture" in messages
+
+
+def test_vllm_layers(tmp_path):
+    ops, messages = recorded_ops(tmp_path, "vllm", VLLM_LAYERS)
+    once = "rmsnorm act_and_mul qk_norm_rope l2norm gdn_decay gated_rmsnorm kv_cache_write paged_attention"
+    assert ops == {**dict.fromkeys(once.split(), 1), "gdn_decode_norm": 2}, messages
+
+
+def test_sglang(tmp_path):
+    ops, messages = recorded_ops(tmp_path, "sglang", SGLANG)
+    assert ops == {"causal_conv1d_prefill": 1, "causal_conv1d_update": 1, "gdn_gating": 1, "gdn_decode": 2}, messages
 
 
 def test_fla(tmp_path):

@@ -5,15 +5,16 @@ from __future__ import annotations
 import torch
 
 from ..call import Call
+from ..capture.bindings import fla as bound
 from ..declare import kernel
 from .upstream import Upstream, batch, with_pad_rows
 
-_chunked = Upstream("fla.ops.gated_delta_rule:chunk_gated_delta_rule")
-_recurrent = Upstream("fla.ops.gated_delta_rule:fused_recurrent_gated_delta_rule")
+_chunked = Upstream(*bound.chunked.places)
+_recurrent = Upstream(*bound.recurrent.places)
 _cumsum = Upstream("fla.ops.utils:chunk_local_cumsum")
 _solve_tril = Upstream("fla.ops.utils:solve_tril")
 _l2norm = Upstream("fla.modules.norm.l2norm:l2norm", "fla.modules.l2norm:l2norm")
-_gated_norm = Upstream("fla.modules.norm.fused_norm_gate:rms_norm_gated", "fla.modules.fused_norm_gate:rms_norm_gated")
+_gated_norm = Upstream(*bound.rms_norm_gated.places)
 
 
 def _live(call: Call, tensor: torch.Tensor) -> torch.Tensor:

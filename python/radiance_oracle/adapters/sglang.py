@@ -6,18 +6,17 @@ import torch
 
 from .._native import Decline
 from ..call import Call
+from ..capture.bindings import sglang as bound
 from ..declare import kernel
 from .upstream import Upstream, batch, dense, with_pad_rows
 
 Outputs = dict[str, torch.Tensor]
 
-_conv_update = Upstream("sglang.kernels.ops.mamba.causal_conv1d_triton:causal_conv1d_update")
-_gating = Upstream("sglang.kernels.ops.attention.linear.fused_gdn_gating:fused_gdn_gating")
-_decode = Upstream(
-    "sglang.kernels.ops.attention.linear.fused_sigmoid_gating_recurrent:fused_sigmoid_gating_delta_rule_update"
-)
-_l2norm = Upstream("sglang.kernels.ops.attention.fla.l2norm:l2norm_fwd")
-_prefill = Upstream("sglang.kernels.ops.attention.fla.chunk:chunk_gated_delta_rule")
+_conv_update = Upstream(*bound.conv_update.places)
+_gating = Upstream(*bound.gates.places)
+_decode = Upstream(*bound.gating_decode.places)
+_l2norm = Upstream(*bound.l2norm_fwd.places)
+_prefill = Upstream(*bound.prefill.places)
 _merge = Upstream("sglang.kernels.ops.attention.merge_state:merge_state_triton")
 
 

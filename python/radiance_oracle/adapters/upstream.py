@@ -17,6 +17,7 @@ from .._native import Decline
 class Upstream:
     """A function of another package, given as every "module:name" at which some version keeps it.
 
+    Where the capture hook binds the function, these are its binding's places.
     It is imported on first use. A call that the package's own checks refuse is declined.
     """
 

@@ -11,38 +11,32 @@ import torch
 
 from .._native import Decline
 from ..call import Call
+from ..capture.bindings import vllm as bound
 from ..declare import kernel
 from .upstream import Upstream, batch, with_pad_rows
 
 Outputs = dict[str, torch.Tensor]
 
-
-def _delta_rule_op(place: str) -> Upstream:
-    return Upstream(
-        f"vllm.third_party.flash_linear_attention.ops.{place}", f"vllm.model_executor.layers.fla.ops.{place}"
-    )
-
-
-_conv_prefill = Upstream("vllm.model_executor.layers.mamba.ops.causal_conv1d:causal_conv1d_fn")
-_conv_update = Upstream("vllm.model_executor.layers.mamba.ops.causal_conv1d:causal_conv1d_update")
+_conv_prefill = Upstream(*bound.conv_prefill.places)
+_conv_update = Upstream(*bound.conv_update.places)
 _layer_gating = Upstream(
     "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn:fused_gdn_gating",
     "vllm.model_executor.layers.mamba.gdn_linear_attn:fused_gdn_gating",
     "vllm.model_executor.models.qwen3_next:fused_gdn_gating",
 )
-_gating = _delta_rule_op("fused_gdn_prefill_post_conv:fused_post_conv_gating")
-_post_conv = _delta_rule_op("fused_gdn_prefill_post_conv:fused_post_conv_prep")
-_l2norm = _delta_rule_op("l2norm:l2norm_fwd")
-_layer_norm = _delta_rule_op("layernorm_guard:layer_norm_fwd")
-_gating_update = _delta_rule_op("fused_sigmoid_gating:fused_sigmoid_gating_delta_rule_update")
-_packed_decode = _delta_rule_op("fused_recurrent:fused_recurrent_gated_delta_rule_packed_decode")
-_cumsum = _delta_rule_op("cumsum:chunk_local_cumsum")
-_kkt = _delta_rule_op("chunk_scaled_dot_kkt:chunk_scaled_dot_kkt_fwd")
-_solve_tril = _delta_rule_op("solve_tril:solve_tril")
-_wu = _delta_rule_op("wy_fast:recompute_w_u_fwd")
-_chunk_h = _delta_rule_op("chunk_delta_h:chunk_gated_delta_rule_fwd_h")
-_chunk_o = _delta_rule_op("chunk_o:chunk_fwd_o")
-_prefill = _delta_rule_op("chunk:chunk_gated_delta_rule")
+_gating = Upstream(*bound.gates.places)
+_post_conv = Upstream(*bound.post_conv.places)
+_l2norm = Upstream(*bound.l2norm_fwd.places)
+_layer_norm = Upstream(*bound.layer_norm.places)
+_gating_update = Upstream(*bound.gating_decode.places)
+_packed_decode = Upstream(*bound.packed_decode.places)
+_cumsum = Upstream(*bound.delta_rule_op("cumsum:chunk_local_cumsum"))
+_kkt = Upstream(*bound.delta_rule_op("chunk_scaled_dot_kkt:chunk_scaled_dot_kkt_fwd"))
+_solve_tril = Upstream(*bound.delta_rule_op("solve_tril:solve_tril"))
+_wu = Upstream(*bound.delta_rule_op("wy_fast:recompute_w_u_fwd"))
+_chunk_h = Upstream(*bound.delta_rule_op("chunk_delta_h:chunk_gated_delta_rule_fwd_h"))
+_chunk_o = Upstream(*bound.chunk_output.places)
+_prefill = Upstream(*bound.prefill.places)
 
 
 def _conv_options(function: Upstream, call: Call, activation: str) -> dict[str, Any]:

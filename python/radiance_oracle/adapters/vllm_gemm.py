@@ -6,11 +6,12 @@ import torch
 
 from .._native import Decline
 from ..call import Call
+from ..capture.bindings import vllm_layers as bound
 from ..declare import kernel
 from .upstream import Upstream, dense
 
-_scaled_mm = Upstream("vllm.model_executor.layers.quantization.compressed_tensors.triton_scaled_mm:triton_scaled_mm")
-_block_mm = Upstream("vllm.model_executor.layers.quantization.utils.fp8_utils:w8a8_triton_block_scaled_mm")
+_scaled_mm = Upstream(*bound.triton_gemm.places)
+_block_mm = Upstream(*bound.block_gemm.places)
 _w4a16 = Upstream("vllm.model_executor.kernels.linear.mixed_precision.triton_w4a16:triton_w4a16_gemm")
 
 _served = kernel("scaled_gemm", a_scale_dtype="f32", b_scale_dtype="f32", alpha=1)

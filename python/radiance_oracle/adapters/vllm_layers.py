@@ -12,6 +12,7 @@ import torch
 
 from .._native import Decline
 from ..call import Call
+from ..capture.bindings import vllm_layers as bound
 from ..declare import kernel
 from .layers import HALVES, INT8, MXFP4, SECTIONS, Outputs, codes_and_scale, fp8, heads_as_rows, rotated, sections
 from .upstream import Upstream
@@ -20,18 +21,18 @@ _LAYERS = "vllm.model_executor.layers"
 _QUANT = f"{_LAYERS}.quantization.utils"
 
 _rms_norm = Upstream("vllm.model_executor.determinism.batch_invariant:rms_norm_batch_invariant")
-_add_norm = Upstream("vllm.models.qwen3_5.nvidia.ops.fused_norm_quant:gemma_add_rms_norm")
+_add_norm = Upstream(*bound.add_norm.places)
 _add_norm_quant = Upstream("vllm.models.qwen3_5.nvidia.ops.fused_norm_quant:gemma_add_rms_norm_quant")
-_sigmoid_gate = Upstream("vllm.kernels.triton.fused_sigmoid_gate_mul:fused_sigmoid_gate_mul")
+_sigmoid_gate = Upstream(*bound.sigmoid_gate.places)
 _silu_quant = Upstream(f"{_LAYERS}.fused_moe.silu_mul_token_quant:silu_mul_token_quant")
 _mrope = Upstream(f"{_LAYERS}.rotary_embedding.mrope:triton_mrope")
-_norm_rope = Upstream(f"{_LAYERS}.fused_qk_norm_rope:fused_qk_rmsnorm_rope_gate")
+_norm_rope = Upstream(*bound.norm_and_rope.places)
 _group_fp8 = Upstream(f"{_QUANT}.fp8_utils:per_token_group_quant_fp8")
 _token_int8 = Upstream(f"{_QUANT}.int8_utils:per_token_quant_int8")
 _group_int8 = Upstream(f"{_QUANT}.int8_utils:per_token_group_quant_int8")
 _mxfp = Upstream("vllm.third_party.triton_kernels.numerics_details.mxfp:downcast_to_mxfp")
 _route = Upstream(f"{_LAYERS}.fused_moe.router.rocm_sigmoid_bias_flat_topk:sigmoid_bias_flat_topk")
-_argmax = Upstream("vllm.v1.worker.gpu.sample.greedy_argmax:greedy_argmax")
+_argmax = Upstream(*bound.argmax.places)
 _top_k_top_p = Upstream("vllm.v1.sample.ops.topk_topp_triton:apply_top_k_top_p_triton")
 _top_k_top_p_torch = Upstream("vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p_pytorch")
 

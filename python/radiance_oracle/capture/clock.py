@@ -5,8 +5,10 @@ from __future__ import annotations
 import inspect
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
+
+from .call import Call
 
 
 def _layer_of_caller(callers: Sequence[types.FrameType]) -> int | None:
@@ -39,12 +41,11 @@ class Clock:
         self.step = self.marked.get("step", self.step + self._has_model)
         self._has_model = True
 
-    def tick(self, function: str, arguments: Mapping[str, Any], callers: Sequence[types.FrameType]) -> None:
-        call = arguments["call"]
+    def tick(self, call: Call, callers: Sequence[types.FrameType]) -> None:
         layer = self.marked.get("layer", call.layer)
         if not self._has_model:
             layer = self._follow(
-                function, call.weight(), _layer_of_caller(callers) if layer is None else layer, callers
+                call.name, call.weight(), _layer_of_caller(callers) if layer is None else layer, callers
             )
         self.step, self.layer = self.marked.get("step", self.step), layer
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 # Those that bindings name. The bindings themselves cannot be loaded before torch.
 PACKAGES = ("vllm", "sglang", "fla", "transformers", "transformers_modules")
 TRITON_KERNELS = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
+GRAPHS = {"torch.cuda.graphs": ("CUDAGraph", "replay"), "torch._inductor.output_code": ("CompiledFxGraph", "__call__")}
 
 
 class ImportHook:
@@ -37,9 +38,8 @@ class ImportHook:
         return any(fnmatchcase(module, glob) for glob in self._modules)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        if not (
-            name == "torch" or name in TRITON_KERNELS or name.partition(".")[0] in PACKAGES or self._is_named(name)
-        ):
+        is_of_torch = name == "torch" or name in TRITON_KERNELS or name in GRAPHS
+        if not (is_of_torch or name.partition(".")[0] in PACKAGES or self._is_named(name)):
             return None
         finders = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
@@ -58,16 +58,16 @@ class ImportHook:
 
     def hook(self, module: types.ModuleType) -> None:
         name = module.__name__
-        if name != "torch" and not self._has_torch and name not in TRITON_KERNELS:
-            return
         if name in TRITON_KERNELS:
             self._watcher.watch_launches(getattr(module, TRITON_KERNELS[name]))
+        elif name in GRAPHS:
+            self._watcher.watch_compiled(getattr(module, GRAPHS[name][0]), GRAPHS[name][1])
         elif name == "torch":
             from .torch_hooks import watch_torch
 
             self._has_torch = True
             watch_torch(self._watcher)
-        else:
+        elif self._has_torch:
             from . import bindings
 
             for owner, attribute, binding in bindings.sites_in(module, self._is_named(name)):

@@ -11,17 +11,16 @@ import shutil
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from .call import Call
 from .clock import Clock
 from .files import Unfinished
 from .plan import Plan
 from .snapshot import Snapshot
 from .status import Settings, say
 from .weights import Weights
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # What is left free on the disk, for the server's own logs and caches.
 SPARE_BYTES = 256 * 2**20
@@ -33,19 +32,6 @@ WARM_UP_FUNCTIONS = ("_dummy_run", "profile_run", "compile_or_warm_up_model", "_
 # The launcher loads this package under one name, and a program that uses the decorator may import it under another.
 process: Any = sys.modules.setdefault("_radiance_capture_process", types.ModuleType("_radiance_capture_process"))
 vars(process).setdefault("recorder", None)
-
-
-signature_of = functools.cache(inspect.signature)
-
-
-def _arguments(signature: inspect.Signature, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    bound = signature.bind(*positional, **keywords)
-    bound.apply_defaults()
-    arguments = dict(bound.arguments)
-    for name, parameter in signature.parameters.items():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            arguments |= arguments.pop(name)
-    return arguments
 
 
 def calling_frames() -> list[types.FrameType]:
@@ -85,27 +71,26 @@ class Recorder:
         os.register_at_fork(after_in_child=self._start_process)
 
     def _start_process(self) -> None:
-        self._rank: int | None = None
+        self.rank: int | None = None
         self._lock = threading.RLock()
         self._is_busy = False
         self._share = 0
 
-    def call(
-        self, function: Any, name: str, plan: Callable[[dict[str, Any]], list[Plan]], positional: Any, keywords: Any
-    ) -> Any:
+    def call(self, call: Call, plan: Callable[[], list[Plan]]) -> Any:
+        name = call.name
         # Each file is begun before the kernel runs, so a process that dies in a call leaves that behind.
         begun: list[tuple[Snapshot, Unfinished]] = []
         moment: dict[str, Any] = {}
         try:
             with self._guard(name) as is_outermost:
                 if is_outermost:
-                    for snapshot in self._before(name, _arguments(signature_of(function), positional, keywords), plan):
+                    for snapshot in self._before(call, plan):
                         begun.append((snapshot, Unfinished(self.settings.folder)))
                 moment = {"step": self.clock.step, "layer": self.clock.layer}
-            result = function(*positional, **keywords)
+            result = call.run()
             for snapshot, file in begun:
                 with self._guard(name):
-                    self._write(snapshot, file, result, {"source": f"{function.__module__}.{name}", **moment})
+                    self._write(snapshot, file, result, {"source": f"{call.package}.{name}", **moment})
             return result
         except BaseException as error:
             if begun:
@@ -133,25 +118,25 @@ class Recorder:
             finally:
                 self._is_busy = was_busy
 
-    def _before(self, name: str, arguments: dict[str, Any], plan: Callable[[Any], list[Plan]]) -> list[Snapshot]:
+    def _before(self, call: Call, plan: Callable[[], list[Plan]]) -> list[Snapshot]:
         import torch
 
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
             self.skip("made during graph capture. Replays are not seen either, so run the server eagerly")
             return []
-        callers = calling_frames()
+        # A model knows its layers, and is not watched at all during a warm-up.
+        callers = [] if call.is_in_model else calling_frames()
         if any(frame.f_code.co_name in WARM_UP_FUNCTIONS for frame in callers):
             self.skip("made on dummy data while the server warmed up")
             return []
-        self.clock.tick(name, arguments, callers)
-        first, end = self.settings.steps
-        if self.clock.step < first or (end is not None and self.clock.step >= end):
+        self.clock.tick(call, callers)
+        if not self.is_in_range():
             return []
-        plans = plan(arguments)
-        for each in plans:
-            if not self.settings.ops and not self.settings.wants(each.op):
-                self.skip(f"{each.op} is recorded only when --op asks for it")
-        return [Snapshot(each, self._weights) for each in plans if self.settings.wants(each.op)]
+        return [Snapshot(each, self._weights) for each in plan() if self.settings.wants(each.op)]
+
+    def is_in_range(self) -> bool:
+        first, end = self.settings.steps
+        return first <= self.clock.step and (end is None or self.clock.step < end)
 
     def _claim_rank(self) -> int:
         """That of torch.distributed or torchrun; if another process has it, the next that is free."""
@@ -185,17 +170,17 @@ class Recorder:
     def _write(self, snapshot: Snapshot, file: Unfinished, result: Any, meta: dict[str, Any]) -> None:
         if self.is_over:
             return
-        if self._rank is None:
-            self._rank = self._claim_rank()
+        if self.rank is None:
+            self.rank = self._claim_rank()
         gpu = next((tensor.device.index for tensor in snapshot.live.values() if tensor.is_cuda), None)
-        meta |= {"rank": self._rank, "call": self._calls, "torch": _version("torch")}
+        meta |= {"rank": self.rank, "call": self._calls, "torch": _version("torch")}
         meta |= {"device": "cpu"} if gpu is None else {**_gpu(gpu), "triton": _version("triton")}
         meta["version"] = _version(meta["source"].partition(".")[0])
         content = snapshot.complete(result, {key: value for key, value in meta.items() if value is not None})
         self._reserve(len(content))
         layer = f"-layer{meta['layer']:02}" if meta["layer"] is not None else ""
         op = re.sub(r"\W", "_", snapshot.plan.op)
-        name = f"step{meta['step']:05}-call{self._calls:06}{layer}-rank{self._rank}-{op}.safetensors"
+        name = f"step{meta['step']:05}-call{self._calls:06}{layer}-rank{self.rank}-{op}.safetensors"
         file.finish(name, content)
         self._calls += 1
 
@@ -213,30 +198,3 @@ class Recorder:
             status.ended = status.ended or reason
         if is_news:
             say(f"the capture ends here, and the program goes on: {reason}")
-
-
-def _skip_compiled(name: str) -> bool:
-    if process.recorder is not None:
-        process.recorder.skip(f"{name}: it ran under torch.compile, where only its tracing is counted")
-    return True
-
-
-# What torch.compiler.assume_constant_result does, without importing torch: the compiler calls the function in earnest,
-# and leaves it out of the graph.
-vars(_skip_compiled)["_dynamo_marked_constant"] = True
-
-
-def recorded(function: Function, plan: Callable[[dict[str, Any]], list[Plan]]) -> Function:
-    name = getattr(function, "__name__", type(function).__name__)
-
-    @functools.wraps(function)
-    def wrapper(*positional: Any, **keywords: Any) -> Any:
-        import torch
-
-        # While torch.compile traces, tensors hold no data.
-        is_compiled = torch.compiler.is_compiling() and _skip_compiled(name)
-        if is_compiled or process.recorder is None or process.recorder.is_over:
-            return function(*positional, **keywords)
-        return process.recorder.call(function, name, plan, positional, keywords)
-
-    return cast(Function, wrapper)

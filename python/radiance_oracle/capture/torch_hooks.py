@@ -14,9 +14,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from . import bindings
+from .call import Call
 from .layers import layer_numbers
 from .plan import Unsupported
-from .watcher import Call, Watcher
+from .watcher import Watcher
 
 # Torch functions that are a kernel's work. Elementwise operators and copies between kernels are not.
 HEAVY = re.compile(
@@ -76,7 +77,6 @@ class ModuleHook:
         self._watcher = watcher
         self._mode = Mode(watcher)
         self._roots: dict[int, dict[int, int]] = {}
-        self._layers: dict[int, int] = {}
         watcher.without_mode = functools.partial(self._mode.turned, False)
 
     def call(self, original: Callable[..., Any], module: nn.Module, positional: Any, keywords: Any) -> Any:
@@ -120,17 +120,18 @@ class ModuleHook:
             return result
 
         call = Call(kind.__module__, kind.__name__, run, weight=lambda: getattr(module, "weight", None))
-        is_root, is_model, ends_step = watcher.thread.call is None, False, False
+        is_root, is_repeated = watcher.thread.call is None, False
         with watcher.guard():
             if binding := bindings.of_module(kind):
                 call.plan = functools.partial(binding.plan_in_order, module, *positional, **keywords)
             if is_root:
-                ends_step = id(module) in self._roots
-                self._layers = self._layers_of(module)
-                is_model = bool(self._layers)
-            index = self._layers.get(id(module), None if self._layers else vars(module).get("layer_idx"))
+                is_repeated = id(module) in self._roots
+                watcher.thread.layers = self._layers_of(module)
+                call.is_in_model = bool(watcher.thread.layers)
+            layers = watcher.thread.layers
+            index = layers.get(id(module), None if layers else vars(module).get("layer_idx"))
             call.layer = index if isinstance(index, int) else None
-        return watcher.watch_root(call, is_model, is_model or ends_step) if is_root else watcher.watch(call)
+        return watcher.watch_root(call, call.is_in_model or is_repeated) if is_root else watcher.watch(call)
 
     def _layers_of(self, root: nn.Module) -> dict[int, int]:
         if id(root) not in self._roots:

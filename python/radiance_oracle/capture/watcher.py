@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import os
@@ -11,29 +10,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
+from .call import Call
 from .plan import Plan, Unsupported
-from .recorder import WARM_UP_FUNCTIONS, Recorder, _skip_compiled, calling_frames, process
+from .recorder import WARM_UP_FUNCTIONS, Recorder, calling_frames, process
 from .tally import Tally
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 vars(process).setdefault("watcher", None)
-
-
-@dataclasses.dataclass(slots=True)
-class Call:
-    package: str
-    name: str
-    run: Callable[[], Any]
-    plan: Callable[[], list[Plan]] | None = None
-    """Gives no plan if the call's meaning cannot be confirmed."""
-    weight: Callable[[], Any] = lambda: None
-    """Tells layers apart where nothing else does."""
-    layer: int | None = None
-    is_covered: bool = False
-    has_parts: bool = False
-    """It made calls that were recorded or counted."""
-    has_unknown_work: bool = False
 
 
 # The parent of calls that are not watched: those of a warm-up, of steps that were not asked for, and the hook's own.
@@ -43,15 +27,8 @@ UNWATCHED = Call("", "", lambda: None, is_covered=True)
 class Thread(threading.local):
     call: Call | None = None
     is_tracing = False
-
-
-@functools.cache
-def _runner(package: str) -> Callable[[Call], Any]:
-    def run(call: Call) -> Any:
-        return call.run()
-
-    run.__module__ = package
-    return run
+    layers: Mapping[int, int] = {}
+    """Those of the model that is running."""
 
 
 def _has_data(plan: Plan) -> bool:
@@ -91,42 +68,38 @@ class Watcher:
         finally:
             self.thread.call = parent
 
-    def is_in_range(self) -> bool:
-        first, end = self.recorder.settings.steps
-        return first <= self.recorder.clock.step and (end is None or self.recorder.clock.step < end)
-
     def is_wanted(self, is_stage: bool = False) -> bool:
         parent = self.thread.call
         return not self.recorder.is_over and (
             parent is None or not parent.is_covered or (is_stage and parent is not UNWATCHED)
         )
 
-    def watch_root(self, call: Call, is_model: bool, ends_step: bool) -> Any:
-        """For a module that no other has called."""
+    def watch_root(self, call: Call, ends_step: bool) -> Any:
+        """For a module or a graph that no other has called."""
         is_watched = False
         with self.guard():
             if not any(frame.f_code.co_name in WARM_UP_FUNCTIONS for frame in calling_frames()):
-                if is_model:
+                if call.is_in_model:
                     self.recorder.clock.start_model()
-                is_watched = not is_model or self.is_in_range() or "step" in self.recorder.clock.marked
+                is_watched = not call.is_in_model or self.recorder.is_in_range() or "step" in self.recorder.clock.marked
                 for action in self.before_step:
                     action()
         if not is_watched:
             with self.within(UNWATCHED):
                 return call.run()
         result = self.watch(call)
-        if ends_step and self.is_in_range():
+        if ends_step and self.recorder.is_in_range():
             self.tally.warn_if_empty(self.recorder.settings.ops)
         return result
 
     def watch(self, call: Call) -> Any:
         parent = self.thread.call
         if parent is not None:
-            call.is_covered = parent.is_covered
+            call.is_covered, call.is_in_model = parent.is_covered, parent.is_in_model
             call.layer = parent.layer if call.layer is None else call.layer
         is_planned = call.plan is None
 
-        def plan(_: Any) -> list[Plan]:
+        def plan() -> list[Plan]:
             nonlocal is_planned
             is_planned = True
             with self.within(UNWATCHED):
@@ -140,7 +113,7 @@ class Watcher:
             if call.plan is None:
                 return call.run()
             with self.without_mode():
-                return self.recorder.call(_runner(call.package), call.name, plan, (call,), {})
+                return self.recorder.call(call, plan)
         finally:
             self.thread.call = parent
             if is_planned:
@@ -161,10 +134,24 @@ class Watcher:
 
         kind.run = run
 
+    def watch_compiled(self, kind: Any, method: str) -> None:
+        """`kind` is a class of compiled or captured graphs, whose kernels run with no Python."""
+        original = getattr(kind, method)
+
+        @functools.wraps(original)
+        def run(*positional: Any, **keywords: Any) -> Any:
+            if not self.is_wanted():
+                return original(*positional, **keywords)
+            launch = functools.partial(original, *positional, **keywords)
+            call = Call(kind.__module__, kind.__name__, launch, has_unknown_work=True)
+            return self.watch(call) if self.thread.call else self.watch_root(call, ends_step=True)
+
+        setattr(kind, method, run)
+
     def _count(self, call: Call, parent: Call | None) -> None:
         if parent is not None:
             parent.has_parts = True
-        if self.is_in_range():
+        if self.recorder.is_in_range():
             if not call.is_covered and (call.has_unknown_work or not call.has_parts):
                 self.tally.not_seen[f"{call.package}.{call.name}"] += 1
             layer = self.recorder.clock.marked.get("layer", call.layer)
@@ -172,7 +159,18 @@ class Watcher:
                 self.tally.layers.add(layer)
         if parent is None:
             with self.guard():
-                self.tally.save(self.recorder._rank or 0)
+                self.tally.save(self.recorder.rank or 0)
+
+
+def _skip_compiled(name: str) -> bool:
+    if process.recorder is not None:
+        process.recorder.skip(f"{name}: it ran under torch.compile, where only its tracing is counted")
+    return True
+
+
+# What torch.compiler.assume_constant_result does, without importing torch: the compiler calls the function in earnest,
+# and leaves it out of the graph.
+vars(_skip_compiled)["_dynamo_marked_constant"] = True
 
 
 def named(signature: inspect.Signature, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import types
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -37,7 +38,9 @@ def sites_in(module: types.ModuleType, is_fork: bool) -> Iterator[tuple[Any, str
     for modules, name, binding in _places("function", "module", "patch"):
         if name == "*" or modules == "*":
             continue
-        if not (fnmatchcase(module.__name__, modules) or (is_fork and modules.startswith("vllm."))):
+        # vLLM moves its folders of ops from version to version.
+        is_there = fnmatchcase(module.__name__, re.sub(r"^vllm\..*\.ops\.", "vllm.*.ops.", modules))
+        if not (is_there or (is_fork and modules.startswith("vllm."))):
             continue
         glob, _, method = name.partition(".")
         for key, value in list(vars(module).items()):

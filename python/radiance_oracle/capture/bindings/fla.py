@@ -13,13 +13,7 @@ from .gated_delta import l2norm, normalised, scan
 from .layer_plans import first, gated_norm
 
 
-@binds(
-    "gdn_prefill",
-    "fla.ops.gated_delta_rule.chunk:chunk_gated_delta_rule",
-    "fla.ops.gated_delta_rule.fused_recurrent:fused_recurrent_gated_delta_rule",
-    harmless="output_final_state cu_seqlens_cpu chunk_indices disable_recompute",
-)
-def delta_rule(
+def _delta_rule(
     module: Any,
     q: Tensor,
     k: Tensor,
@@ -50,6 +44,14 @@ def delta_rule(
         beta = beta.float().sigmoid()
     tokens = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
     return [scan(tokens, initial_state, cu_seqlens, scale, state_v_first or transpose_state_layout)]
+
+
+_SCANS = "fla.ops.gated_delta_rule"
+_HARMLESS = "output_final_state cu_seqlens_cpu chunk_indices disable_recompute"
+chunked = binds("gdn_prefill", f"{_SCANS}.chunk:chunk_gated_delta_rule", harmless=_HARMLESS)(_delta_rule)
+recurrent = binds("gdn_prefill", f"{_SCANS}.fused_recurrent:fused_recurrent_gated_delta_rule", harmless=_HARMLESS)(
+    _delta_rule
+)
 
 
 @binds(

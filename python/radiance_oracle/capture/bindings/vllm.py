@@ -44,7 +44,11 @@ def conv_prefill(
     return [conv("causal_conv1d_prefill", inputs, lambda tensor: tensor.T, activation, null_slot)]
 
 
-@binds("causal_conv1d_update", f"{_CONV}:causal_conv1d_update", harmless="max_query_len validate_data out enable_pdl")
+@binds(
+    "causal_conv1d_update",
+    f"{_CONV}:causal_conv1d_update",
+    harmless="metadata max_query_len validate_data out enable_pdl",
+)
 def conv_update(
     x: Tensor,
     conv_state: Tensor,

@@ -14,34 +14,48 @@ from ..recorder import process
 from . import gated_delta, sglang, vllm
 from .binding import binds, require
 
-_OPS = "vllm._custom_ops"
 _FALLBACK = "vllm.model_executor.layers.mamba.ops.cpu.causal_conv1d"
 
-# By layer. vLLM packs each weight for its kernels and drops the plain one, which is the one that an op takes.
-plain_weights: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+# vLLM packs each weight for its kernels and drops the plain one, which is the one that an op takes.
+linear_weights: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+_by_packed_address: dict[int, Tensor] = {}
+
+
+def _op(name: str) -> tuple[str, str]:
+    return f"vllm._cpu_ops:{name}", f"vllm._custom_ops:{name}"
 
 
 @binds("", "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm", kind="patch")
-def keep_plain_weight(pack: Callable[..., Any]) -> Callable[..., Any]:
+def keep_linear_weight(pack: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(pack)
     def keep_and_pack(layer: Any, *positional: Any, **keywords: Any) -> Any:
         with process.watcher.guard():
-            if layer.weight.ndim == 3 or process.recorder.settings.wants("skinny_gemm"):
-                plain_weights[layer] = layer.weight.detach()
+            if process.recorder.settings.wants("skinny_gemm"):
+                linear_weights[layer] = layer.weight.detach()
         return pack(layer, *positional, **keywords)
 
     return keep_and_pack
 
 
-def _taps(weight: Tensor, is_packed: bool) -> Tensor:
-    if not is_packed:
-        return weight
-    plain = [each for layer, each in plain_weights.items() if layer.weight.data_ptr() == weight.data_ptr()]
-    require(plain, "its weight is packed")
-    return plain[0].squeeze(1)
+@binds("", *_op("causal_conv1d_weight_pack"), *_op("cpu_prepack_moe_weight"), kind="patch")
+def keep_weight(pack: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(pack)
+    def pack_and_keep(weight: Tensor, *positional: Any, **keywords: Any) -> Tensor:
+        packed = pack(weight, *positional, **keywords)
+        with process.watcher.guard():
+            if weight.ndim == 2 or process.recorder.settings.wants("moe_experts"):
+                _by_packed_address[packed.data_ptr()] = weight.detach()
+        return packed
+
+    return pack_and_keep
 
 
-@binds("causal_conv1d_prefill", f"{_OPS}:causal_conv1d_fwd_cpu")
+def plain(weight: Tensor, is_packed: bool = True) -> Tensor:
+    require(not is_packed or weight.data_ptr() in _by_packed_address, "its weight is packed")
+    return _by_packed_address[weight.data_ptr()] if is_packed else weight
+
+
+@binds("causal_conv1d_prefill", *_op("causal_conv1d_fwd_cpu"))
 def conv_prefill(
     x: Tensor,
     weight: Tensor,
@@ -54,10 +68,10 @@ def conv_prefill(
     is_weight_packed: bool,
 ) -> list[Plan]:
     batch = query_start_loc, cache_indices, has_initial_state
-    return vllm.conv_prefill.plan(x, _taps(weight, is_weight_packed), bias, conv_states, *batch, silu_activation)
+    return vllm.conv_prefill.plan(x, plain(weight, is_weight_packed), bias, conv_states, *batch, silu_activation)
 
 
-@binds("causal_conv1d_update", f"{_OPS}:causal_conv1d_update_cpu")
+@binds("causal_conv1d_update", *_op("causal_conv1d_update_cpu"))
 def conv_update(
     x: Tensor,
     conv_states: Tensor,
@@ -67,16 +81,16 @@ def conv_update(
     conv_state_indices: Tensor,
     is_weight_packed: bool,
 ) -> list[Plan]:
-    taps = _taps(weight, is_weight_packed)
+    taps = plain(weight, is_weight_packed)
     return vllm.conv_update.plan(x, conv_states, taps, bias, silu_activation, conv_state_indices)
 
 
 binds("causal_conv1d_prefill", f"{_FALLBACK}:causal_conv1d_fn_cpu")(vllm.conv_prefill.plan)
-binds("causal_conv1d_update", f"{_OPS}:causal_conv1d_update_cpu_vec")(vllm.conv_update.plan)
-binds("gdn_gating", f"{_OPS}:fused_gdn_gating_cpu")(gated_delta.gating)
+binds("causal_conv1d_update", *_op("causal_conv1d_update_cpu_vec"))(vllm.conv_update.plan)
+binds("gdn_gating", *_op("fused_gdn_gating_cpu"))(gated_delta.gating)
 
 
-@binds("gdn_decode", f"{_OPS}:fused_sigmoid_gating_delta_rule_update_cpu")
+@binds("gdn_decode", *_op("fused_sigmoid_gating_delta_rule_update_cpu"))
 def decode(
     A_log: Tensor,
     dt_bias: Tensor,
@@ -90,12 +104,14 @@ def decode(
     cu_seqlens: Tensor,
     use_qk_l2norm_in_kernel: bool,
 ) -> list[Plan]:
-    # It is SGLang's kernel, with states of [K, V].
+    # It is SGLang's kernel, with states of [K, V]. Its l2norm has an eps that no argument shows.
     batch = initial_state_source.mT, initial_state_indices, use_qk_l2norm_in_kernel, cu_seqlens
-    return sglang.gating_decode.plan(A_log, a, dt_bias, 1, 20, q, k, v, b, *batch)
+    (plan,) = sglang.gating_decode.plan(A_log, a, dt_bias, 1, 20, q, k, v, b, *batch)
+    plan.params["eps"] = 1e-5
+    return [plan]
 
 
-@binds("gdn_prefill", f"{_OPS}:chunk_gated_delta_rule_cpu", harmless="output_final_state")
+@binds("gdn_prefill", *_op("chunk_gated_delta_rule_cpu"), harmless="output_final_state")
 def prefill(
     query: Tensor,
     key: Tensor,
@@ -109,8 +125,10 @@ def prefill(
     initial_state_indices: Tensor,
     eps: float,
 ) -> list[Plan]:
-    require(not head_first, "its heads come first")
-    if use_qk_l2norm_in_kernel:
-        query, key = (gated_delta.normalised(each, eps).to(each.dtype) for each in (query, key))
-    tokens, slots = {"q": query, "k": key, "v": value, "g": g, "beta": beta}, initial_state_indices
-    return [gated_delta.scan_in_pool(tokens, initial_state.mT, slots, slots, cu_seqlens, None)]
+    if head_first or not use_qk_l2norm_in_kernel:
+        return []
+    # The kernel scales q before it rounds the normalised heads.
+    q = (gated_delta.normalised(query, eps) * query.shape[-1] ** -0.5).to(query.dtype)
+    k = gated_delta.normalised(key, eps).to(key.dtype)
+    tokens, slots = {"q": q, "k": k, "v": value, "g": g, "beta": beta}, initial_state_indices
+    return [gated_delta.scan_in_pool(tokens, initial_state.mT, slots, slots, cu_seqlens, 1)]

@@ -12,7 +12,7 @@ from ..plan import Plan
 from . import layer_plans as plans
 from .binding import binds, require
 from .traced import by_definition
-from .vllm_cpu import plain_weights
+from .vllm_cpu import linear_weights, plain
 
 _VLLM, _SGLANG = "vllm.model_executor.layers", "sglang.srt.layers"
 
@@ -31,13 +31,39 @@ def _both(place: str) -> tuple[str, str]:
 def linear(layer: Any, x: Tensor, bias: Tensor | None) -> list[Plan]:
     """Before any sum over ranks."""
     require(not getattr(layer, "use_intel_amx_backend", False), "its weight is packed")
-    weight = layer.weight if layer.weight.numel() else plain_weights.get(layer, layer.weight)
+    weight = layer.weight if layer.weight.numel() else linear_weights.get(layer, layer.weight)
     return plans.linear(x, weight, bias) if isinstance(x, Tensor) else []
 
 
 @binds("skinny_gemm", "vllm._custom_ops:wvSplitK", "vllm._custom_ops:LLMM1", harmless="cu_count rows_per_block")
 def skinny_gemm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> list[Plan]:
     return plans.linear(b, a, bias)
+
+
+def _scaled_gemm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None = None) -> list[Plan]:
+    inputs = {"a": plans.rows(a), "b": b, "a_scale": a_scale, "b_scale": b_scale, "bias": bias}
+    return [Plan("scaled_gemm", inputs, lambda out: {"out": plans.rows(out)})]
+
+
+@binds("scaled_gemm", "vllm._custom_ops:cutlass_scaled_mm", harmless="out_dtype")
+def cutlass_gemm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None) -> list[Plan]:
+    if scale_a.numel() not in (1, len(plans.rows(a))) or scale_b.numel() not in (1, b.shape[1]):
+        return []
+    return _scaled_gemm(a, b.T, scale_a.reshape(-1, 1), scale_b.reshape(-1, 1), bias)
+
+
+@binds(
+    "scaled_gemm",
+    f"{_VLLM}.quantization.compressed_tensors.triton_scaled_mm:triton_scaled_mm",
+    harmless="out_dtype block_size_m block_size_n block_size_k use_heuristic",
+)
+def triton_gemm(input: Tensor, weight: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None) -> list[Plan]:
+    return cutlass_gemm.plan(input, weight, scale_a, scale_b, bias)
+
+
+@binds("scaled_gemm", f"{_VLLM}.quantization.utils.fp8_utils:w8a8_triton_block_scaled_mm", harmless="output_dtype")
+def block_gemm(A: Tensor, B: Tensor, As: Tensor, Bs: Tensor, block_size: list[int]) -> list[Plan]:
+    return _scaled_gemm(A, B, plans.rows(As), Bs) if list(block_size) == [128, 128] else []
 
 
 @binds(
@@ -164,9 +190,15 @@ def route(gating_output: Tensor, renormalize: bool, scoring_func: str = "softmax
     return [Plan("moe_route", {"logits": gating_output}, lambda r: {"weights": r[0], "ids": r[1].int()}, params)]
 
 
+@binds("moe_route", f"{_VLLM}.fused_moe.router.cpu_router:_softmax_topk", harmless="top_k")
+def cpu_route(router_logits: Tensor, renormalize: bool) -> list[Plan]:
+    return route.plan(router_logits, renormalize)
+
+
 @binds(
     "moe_experts",
     f"{_VLLM}.fused_moe.experts.triton_moe:TritonExperts.apply",
+    f"{_VLLM}.fused_moe.experts.cpu_moe:CPUUnquantizedExperts.apply",
     harmless="global_num_experts workspace13 workspace2 expert_tokens_meta",
 )
 def experts(
@@ -185,9 +217,19 @@ def experts(
     is_clamped = getattr(self.quant_config, "gemm1_clamp_limit", None) is not None
     if apply_router_weight_on_input or is_clamped or any(each is not None for each in extras):
         return []
+    if w1.is_cpu:
+        w1, w2 = plain(w1), plain(w2)
     ids = topk_ids if expert_map is None else expert_map[topk_ids.long()].where(topk_ids >= 0, -1)
     found = plans.experts(hidden_states, ids, topk_weights, w1, w2, getattr(activation, "value", activation))
     return [dataclasses.replace(plan, outputs=lambda _: {"out": output}) for plan in found]
+
+
+@binds("argmax", "vllm.v1.worker.gpu.sample.greedy_argmax:greedy_argmax")
+def argmax(logits: Tensor) -> list[Plan]:
+    return [Plan("argmax", {"logits": logits}, lambda index: {"index": index.flatten().long()})]
+
+
+binds("argmax", "torch.ops._C:greedy_argmax", kind="torch")(argmax.plan)
 
 
 @binds("its own forward_native", "vllm.*:*", "sglang.*:*", kind="module")
