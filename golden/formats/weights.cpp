@@ -20,7 +20,7 @@ constexpr std::string_view extension = ".weight";
 // A capture that is a link may have its weights beside the link or beside the file.
 fs::path locate(const fs::path& capture, const std::string& hash) {
   const fs::path name = fs::path(folder_name) / (hash + std::string(extension));
-  const fs::path beside = capture.parent_path() / name;
+  fs::path beside = capture.parent_path() / name;
   std::error_code ignored;
   if (fs::exists(beside, ignored) || !fs::is_symlink(capture, ignored)) return beside;
   return fs::canonical(capture, ignored).parent_path() / name;
