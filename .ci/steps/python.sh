@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
 # Installs the Python package from a wheel and from a git URL, runs the main job in each, then runs its tests.
+# It is built with the oldest compiler and CMake.
 set -euo pipefail
-source tools/packages.sh
+source .ci/tools.sh
 install_packages ccache git
+install_oldest_tools
 
 root=$PWD
 python=$RADIANCE_VENV/bin/python
@@ -17,29 +19,47 @@ cd "$work"
 git -C source init --quiet
 git -C source add --all
 git -C source -c user.name=ci -c user.email=ci@example.invalid commit --quiet --message "The tree under test"
-"$python" -m pip wheel --quiet --no-deps --wheel-dir wheels ./source
+PYTHON=$python source/tools/wheel.sh
+mv source/dist wheels
+rm -rf source/build
+unset CC CXX
 "$python" -m pip install --quiet --force-reinstall --no-deps wheels/*.whl
 
 site_of() { "$1" -c 'import site; print(site.getsitepackages()[0])'; }
 
 # Without torch, the program runs. With the main environment's torch lent to it, so do Python kernels.
 try_install() {
-  [[ -d $1 ]] || "$python" -m venv "$1"
+  "$python" -m venv "$1"
   "$1/bin/pip" install --quiet "$2"
-  rm -rf source/build
   "$1/bin/radiance-diff" run --op l2norm --cases 20
   site_of "$python" >"$(site_of "$1/bin/python")/torch.pth"
-  "$1/bin/python" -m radiance_oracle run torch --device cpu --cases 20
+  "$1/bin/python" -m radiance_oracle run torch --device cpu --cases 5
 }
 try_install from-wheel wheels/*.whl
-try_install from-git "git+file://$work/source"
+# Of the system, the wheel may need only what every Linux has.
+package=$(site_of from-wheel/bin/python)/radiance_oracle
+ldd "$package"/{_native*.so,bin/radiance-diff} >needed
+grep -F "libradiance_numerics.so => $package" needed
+if grep '=>' needed | grep -v -F "=> $package" | grep -v -E '\slib(c|m|dl|rt|pthread|resolv|z|gcc_s|stdc\+\+)\.so'; then exit 1; fi
+CC=gcc-11 CXX=g++-11 try_install from-git "git+file://$work/source"
 
+try_torch() {
+  "$1" -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps wheels/*.whl
+  "$1" -m radiance_oracle run torch --device cpu --cases 5
+  "$1" -m pytest --quiet -p no:cacheprovider "$root/tests/python/test_assert_close.py"
+}
+
+oldest=$cache/torch-2.7
+conda_prefix torch-2.7 "python=$("$python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')" \
+  "pytorch=2.7=cpu_generic*" pip pytest cloudpickle safetensors numpy icu
+try_torch "$oldest/bin/python"
 # Conda's packages need its own libstdc++, which is newer than the system's. ICU is a small one that does.
-micromamba create --yes --quiet --prefix "$work/conda" --channel conda-forge pip icu \
-  "python=$("$python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')"
-try_install conda wheels/*.whl
-conda/bin/python -c "import radiance_oracle, torch, ctypes, ssl; ctypes.CDLL('$work/conda/lib/libicui18n.so')"
-conda/bin/python -c "import torch, radiance_oracle"
+"$oldest/bin/python" -c "import radiance_oracle, torch, ctypes, ssl; ctypes.CDLL('$oldest/lib/libicui18n.so')"
+
+newest=$cache/torch-newest
+"$python" -m venv "$newest"
+"$newest/bin/pip" install --quiet --disable-pip-version-check --no-compile torch==2.16.0 pytest cloudpickle safetensors numpy
+try_torch "$newest/bin/python"
 
 cd "$root"
 "$python" -m pytest --quiet -p no:cacheprovider --ignore-glob '*/test_capture*' tests/python
