@@ -25,11 +25,10 @@ gpu::Module load_module(std::string_view name) {
 Backend open_gpu(std::string_view name, gpu::Module module) {
   const Vendor vendor = name == "hip" ? Vendor::amd : Vendor::nvidia;
   try {
-    if (const std::string reason = driver::Driver::load(vendor); !reason.empty()) throw DeviceError(reason);
-    const driver::Driver driver(vendor, std::move(module.runtime));
-    const gpu::Card card = gpu::find_card(driver);
-    return {gpu::make_device(driver, card, module.scatter), std::move(module.kernels),
-            fmt::format("{}, {} GiB; {}, from {}", card.target, card.bytes >> 30, card.version, driver.path())};
+    const gpu::Card card = gpu::find_card(vendor, module.runtime);
+    if (module.runtime.empty()) driver::Driver::load(vendor);
+    return {gpu::make_device(driver::Driver(vendor, std::move(module.runtime)), card, module.scatter),
+            std::move(module.kernels), fmt::format("{}, {} GiB; {}", card.target, card.bytes >> 30, card.runtime)};
   } catch (const DeviceError& error) {
     throw NoDevice(fmt::format("there is no {} device: {}", name, error.what()));
   }

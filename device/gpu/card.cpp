@@ -38,16 +38,20 @@ struct Probe {
   char target[64]{};
   Index bytes = 0;
   int version = 0;
+  char path[4096]{};
 
-  void take(const driver::Driver& driver) {
+  void take(Vendor vendor, const driver::Linked& linked) {
     try {
+      driver::Driver::load(vendor);
+      const driver::Driver driver(vendor, linked);
+      driver.path().copy(path, sizeof path - 1);
       int count = 0;
       driver.require(driver::start, 0);
       driver.require(driver::count_devices, &count);
       driver.require(driver::get_name, name, sizeof name - 1, 0);
       driver.require(driver::get_total_bytes, &bytes, 0);
       driver.require(driver::get_version, &version);
-      (driver.vendor() == Vendor::amd ? amd_target(driver) : nvidia_target(driver)).copy(target, sizeof target - 1);
+      (vendor == Vendor::amd ? amd_target(driver) : nvidia_target(driver)).copy(target, sizeof target - 1);
       error[0] = '\0';
     } catch (const DeviceError& failure) {
       std::snprintf(error, sizeof error, "%s", failure.what());
@@ -58,18 +62,19 @@ struct Probe {
 }  // namespace
 
 // A process that has started the runtime cannot fork workers that use it, so a child looks.
-Card find_card(const driver::Driver& driver) {
+Card find_card(Vendor vendor, const driver::Linked& linked) {
   const std::shared_ptr<Probe> probe = shared_with_children<Probe>();
-  const pid_t child = runtime_has_started(driver.vendor()) ? -1 : fork();
-  if (child <= 0) probe->take(driver);
+  const pid_t child = runtime_has_started(vendor) ? -1 : fork();
+  if (child <= 0) probe->take(vendor, linked);
   if (child == 0) _exit(0);
   while (child > 0 && waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
   }
   if (probe->error[0] != '\0') throw DeviceError(probe->error);
   const int version = probe->version;
-  return {probe->name, probe->target, probe->bytes,
-          driver.vendor() == Vendor::amd ? fmt::format("HIP {}.{}", version / 10'000'000, version / 100'000 % 100)
-                                         : fmt::format("CUDA {}.{}", version / 1000, version / 10 % 100)};
+  const std::string release = vendor == Vendor::amd
+                                  ? fmt::format("HIP {}.{}", version / 10'000'000, version / 100'000 % 100)
+                                  : fmt::format("CUDA {}.{}", version / 1000, version / 10 % 100);
+  return {probe->name, probe->target, probe->bytes, release + ", from " + probe->path};
 }
 
 }  // namespace radiance::gpu

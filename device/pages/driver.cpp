@@ -36,18 +36,18 @@ Driver::Driver(Vendor vendor, Linked linked)
       path_(loaded_library(vendor)),
       library_(path_.empty() ? nullptr : dlopen(path_.c_str(), RTLD_NOW | RTLD_NOLOAD)) {}
 
-std::string Driver::load(Vendor vendor) {
-  if (!loaded_library(vendor).empty()) return {};
+void Driver::load(Vendor vendor) {
+  if (!loaded_library(vendor).empty()) return;
   const std::vector<const char*> names =
       vendor == Vendor::nvidia
           ? std::vector{"libcuda.so.1"}
           : std::vector{"libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "/opt/rocm/lib/libamdhip64.so"};
   std::string reason;
   for (const char* name : names) {
-    if (dlopen(name, RTLD_NOW | RTLD_LOCAL) != nullptr) return {};
+    if (dlopen(name, RTLD_NOW | RTLD_LOCAL) != nullptr) return;
     if (reason.empty()) reason = dlerror();
   }
-  return reason;
+  throw DeviceError(reason);
 }
 
 std::string Driver::symbol(const char* name, const char* in_cuda) const {

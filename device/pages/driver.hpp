@@ -106,8 +106,8 @@ class Driver {
  public:
   /// With the library that the process has loaded, if any. The linked functions come before its own.
   explicit Driver(Vendor vendor, Linked linked = {});
-  /// Loads the vendor's library unless the process has one. Gives the loader's reason if it cannot, else nothing.
-  static std::string load(Vendor vendor);
+  /// Loads the vendor's library unless the process has one. Throws a DeviceError if it cannot.
+  static void load(Vendor vendor);
 
   Vendor vendor() const { return vendor_; }
   const std::string& path() const { return path_; }
