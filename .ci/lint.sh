@@ -20,5 +20,8 @@ definitions=(-DOP_FILES=)
 for name in RADIANCE_VERSION RADIANCE_ORACLE_VERSION RADIANCE_DIFF RADIANCE_SOURCE_DIR PLUGIN_DIR; do
   definitions+=("-D$name=\"text\"")
 done
-git ls-files -z '*.cpp' ':!device/gpu/module' |
-  xargs -0 -P "$(nproc)" -I {} clang-tidy-19 --quiet {} -- -std=c++20 -fopenmp "${includes[@]}" "${definitions[@]}"
+# Most of the time goes to the standard headers, so sources that the build unites are checked together.
+mapfile -t units < <(grep -o '[^" ]*/Unity/unity_[^" ]*[.]cxx"' build/compile_commands.json | grep ^/ | tr -d '"' | sort -u)
+united=$(sed -n "s|^#include \"$PWD/\(.*\)\"|\1|p" /dev/null "${units[@]}")
+printf '%s\n' "${units[@]}" $(git ls-files '*.cpp' ':!device/gpu/module' | grep -v -x -F "$united") |
+  xargs -P "$(nproc)" -I {} clang-tidy-19 --quiet {} -- -std=c++20 -fopenmp "${includes[@]}" "${definitions[@]}"

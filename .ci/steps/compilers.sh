@@ -18,7 +18,7 @@ grep -F "apt-get install libhdf5-dev libcli11-dev" "$work/log"
 "$CMAKE_EXECUTABLE" "${options[@]}" -B "$work/old" >/dev/null
 # compile TARGET PATTERN COMPILER...: those of the target's C++ compilations that match, with another compiler.
 compile() {
-  ninja -C "$work/old" -t commands "$1" | grep -E "^[^ ]*$CXX .* -c " | grep -E "$2" | sed "s|^[^ ]*|${*:3}|" |
+  ninja -C "$work/old" -t commands "$1" | grep -E "^[^ ]*-11 .*[.]c(pp|xx)$" | grep -E "$2" | sed "s|^[^ ]*|${*:3}|" |
     (cd "$work/old" && xargs -d '\n' -n 1 -P "$(nproc)" sh -c)
 }
 
