@@ -59,7 +59,10 @@ Op moe_route() {
   };
   return op.reference(equations([=](Equations& e, const Frame& f) {
     const Expression scores = f.word(scoring) == "softmax" ? softmax(e[logits]) : sigmoid(e[logits]);
-    const Expression chosen = selection(f.has(bias) ? scores + e[bias] : scores, e.given(ids), false);
+    // Scores rise with their logits, so the largest logits are a legal choice.
+    const Expression chosen = !f.has(bias) && chose_largest(f, logits, ids)
+                                  ? e.given(ids)
+                                  : selection(f.has(bias) ? scores + e[bias] : scores, e.given(ids), false);
     const Expression own = gather(scores, {-1}, {chosen});
     // A row with a NaN score has no order to break ties in.
     const auto lowest = [&] {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 namespace radiance::ops {
@@ -40,7 +41,44 @@ void make_hostile(Draw& draw, std::span<double> row, Index k) {
   }
 }
 
+// A float's magnitude, with its sign, is ordered as an integer. A NaN comes out above infinity.
+template <class Bits>
+bool are_largest(std::span<const Bits> row, std::span<double> choices, Bits infinity) {
+  const auto rank = [infinity](Bits bits) {
+    const auto size = static_cast<Bits>(bits & std::numeric_limits<Bits>::max());
+    return static_cast<Bits>((bits < 0) & (size <= infinity) ? -size : size);
+  };
+  std::ranges::sort(choices);
+  if (choices.front() < 0 || choices.back() >= static_cast<double>(row.size()) ||
+      std::ranges::adjacent_find(choices) != choices.end())
+    return false;
+  const auto rank_at = [&](double place) { return rank(row[static_cast<std::size_t>(place)]); };
+  const Bits last = rank_at(std::ranges::min(choices, {}, rank_at));
+  if (last <= -infinity || rank_at(std::ranges::max(choices, {}, rank_at)) >= infinity) return false;
+  int above = 0;
+#pragma omp simd reduction(+ : above)
+  for (std::size_t i = 0; i < row.size(); ++i) above += rank(row[i]) > last ? 1 : 0;
+  return above == std::ranges::count_if(choices, [&](double place) { return rank_at(place) > last; });
+}
+
 }  // namespace
+
+bool chose_largest(const Frame& frame, Operand logits, Operand choices) {
+  const Tensor& rows = frame.input(logits);
+  if (frame.effort() != Effort::screen || rows.strides[1] != 1) return false;
+  std::vector<double> chosen = frame.call().output(choices)->values();
+  const std::size_t count = chosen.size() / rows.shape[0];
+  const auto holds_in = [&]<class Bits>(Index row, Bits) {
+    return are_largest<Bits>(
+        {reinterpret_cast<const Bits*>(rows.address(Position{row})), static_cast<std::size_t>(rows.shape[1])},
+        std::span(chosen).subspan(row * count, count), static_cast<Bits>(encode(rows.format, HUGE_VAL)));
+  };
+  bool holds = true;
+#pragma omp parallel for reduction(&& : holds) if (rows.size() > 1'000'000)
+  for (Index row = 0; row < rows.shape[0]; ++row)
+    holds = holds && (rows.format == Format::f32 ? holds_in(row, std::int32_t()) : holds_in(row, std::int16_t()));
+  return holds;
+}
 
 Fill fill_logits(const std::function<Index(const Draw&)>& count) {
   return [=](Draw& draw, std::span<double> row) {

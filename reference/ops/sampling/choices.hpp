@@ -12,6 +12,10 @@ inline Expression has_nan(Expression rows) { return max(elementwise(Kind::is_nan
 /// Without its error.
 inline Expression exactly(Expression x) { return elementwise(Kind::midpoint, {x}); }
 
+/// A first pass on the stored bits. It says yes only if each row's choices are distinct and finite, and every other
+/// logit is a number that is no larger.
+bool chose_largest(const Frame& frame, Operand logits, Operand choices);
+
 /// [rows, choices, candidates]: 1 where a candidate's value equals that of the choice.
 Expression equals_chosen(Expression values, Expression chosen);
 /// The choices, if ties among `equals` go to the lowest position.

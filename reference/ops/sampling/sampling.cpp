@@ -97,6 +97,7 @@ Op argmax() {
                               ParamType::word,
                               {"any", "wins", "loses"}});
   return op.reference(equations([=](Equations& e, const Frame& f) {
+    if (f.word(axes.ties) == "any" && chose_largest(f, logits, index)) return e.expect(index, e.given(index));
     const Expression rows = e[logits];
     const Expression is_nan = elementwise(Kind::is_nan, {rows});
     const Expression keys = f.word(nan) == "loses"
