@@ -43,6 +43,8 @@ static std::vector<Entry>& catalog() {
       BUILT_IN(gdn_wu),
       BUILT_IN(gdn_chunk_h),
       BUILT_IN(gdn_chunk_o),
+      BUILT_IN(gdn_kkt_solve),
+      BUILT_IN(gdn_chunk_scan),
       BUILT_IN(gdn_prefill),
       BUILT_IN(gdn_conv_prep),
       BUILT_IN(gdn_fused_update),

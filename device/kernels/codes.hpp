@@ -7,20 +7,66 @@
 
 namespace radiance::kernels {
 
+/// Rounds to a format of one byte or less, to nearest even.
+struct Encoder {
+  float largest;
+  int mantissa_bits;  ///< 0 for int8.
+  int least_field;    ///< The exponent field, in f32, of its smallest normal value.
+  unsigned sign_bit;
+  bool has_negative_zero;
+
+  Encoder(Format format, double qmax)
+      : largest(static_cast<float>(qmax)),
+        mantissa_bits(is_float(format) ? info(format).mantissa_bits : 0),
+        least_field(128 - info(format).bias),
+        sign_bit(is_packed(format) ? 8 : 128),
+        has_negative_zero(format != Format::e4m3fnuz) {}
+
+  // Adding a power of two whose last bit is the format's step leaves the count of steps in the sum's low bits.
+  RADIANCE_DEVICE unsigned operator()(float value) const {
+    const float magnitude = fminf(fabsf(value), largest);
+    if (mantissa_bits == 0) return gpu::bit_cast<unsigned>(copysignf(magnitude, value) + 0x1.8p23F) & 255;
+    const int field = gpu::larger(gpu::bit_cast<int>(magnitude) >> 23, least_field);
+    const int steps = gpu::bit_cast<int>(magnitude + gpu::bit_cast<float>((field + 23 - mantissa_bits) << 23)) & 255;
+    const auto code = static_cast<unsigned>(steps + ((field - least_field) << mantissa_bits));
+    return gpu::bit_cast<int>(value) < 0 && (has_negative_zero || code != 0) ? code | sign_bit : code;
+  }
+};
+
+/// Where the scales of a matrix lie: in rows, or in the tiles that matrix units want.
+struct ScaleOrder {
+  enum class Layout : std::uint8_t { linear, blocked, aiter } layout = Layout::linear;
+  int columns = 0;
+
+  ScaleOrder() = default;
+  ScaleOrder(const std::string& name, const Tensor& scales)
+      : layout(name == "blocked" ? Layout::blocked
+               : name == "aiter" ? Layout::aiter
+                                 : Layout::linear),
+        columns(static_cast<int>(scales.shape.back())) {}
+
+  /// Turns the row and column of a block into those of its stored scale.
+  RADIANCE_DEVICE void locate(int& i, int& j) const {
+    if (layout == Layout::linear) return;
+    const int place =
+        layout == Layout::blocked
+            ? i / 128 * 128 * columns + j / 4 * 512 + 16 * (i % 32) + 4 * (i % 128 / 32) + j % 4
+            : i / 32 * 32 * columns + j / 8 * 256 + 64 * (j % 4) + 4 * (i % 16) + 2 * (j % 8 / 4) + i % 32 / 16;
+    i = place / columns;
+    j = place % columns;
+  }
+};
+
 /// Of any float or code format and any strides. The last axis of a packed format counts nibbles.
 struct Coded {
   gpu::View view;
-  int mantissa_bits = 0, bias = 0;
-  float largest = 0;
-  bool is_code = false;
+  bool is_code;
+  Encoder encode;
 
-  explicit Coded(const Tensor* tensor) : view(tensor) {
-    if (tensor == nullptr || domain_of(tensor->format) != Domain::code) return;
-    is_code = true;
-    mantissa_bits = info(tensor->format).mantissa_bits;
-    bias = info(tensor->format).bias;
-    largest = static_cast<float>(largest_finite(tensor->format));
-  }
+  explicit Coded(const Tensor* tensor)
+      : view(tensor),
+        is_code(tensor != nullptr && domain_of(tensor->format) == Domain::code),
+        encode(view.format, is_code ? largest_finite(view.format) : 0) {}
 
   RADIANCE_DEVICE explicit operator bool() const { return view.data != nullptr; }
 
@@ -39,26 +85,21 @@ struct Coded {
     if (format == Format::e8m0) return code == 255 ? NAN : gpu::bit_cast<float>(code == 0 ? 1 << 22 : code << 23);
     if (format == Format::e5m2) return gpu::widen(gpu::F16{static_cast<std::uint16_t>(code << 8)});
     const int sign = is_packed ? 8 : 128;
+    const int mantissa_bits = encode.mantissa_bits;
     const int exponent = (code & (sign - 1)) >> mantissa_bits;
     const int units = (code & ((1 << mantissa_bits) - 1)) + (exponent > 0 ? 1 << mantissa_bits : 0);
-    const float size = static_cast<float>(units) * power_of_two(gpu::larger(exponent, 1) - bias - mantissa_bits);
-    const bool is_nan = size > largest || (format == Format::e4m3fnuz && code == sign);
+    const float size = static_cast<float>(units) *
+                       gpu::bit_cast<float>((gpu::larger(exponent, 1) + encode.least_field - 1 - mantissa_bits) << 23);
+    const bool is_nan = size > encode.largest || (format == Format::e4m3fnuz && code == sign);
     return is_nan ? NAN : (code & sign) != 0 ? -size : size;
   }
 
   /// An FP8 code saturates, and rounds to nearest even.
   RADIANCE_DEVICE void store(float value, Index i, Index j, Index k, Index l) const {
     if (!is_code) return view.store(value, i, j, k, l);
-    const bool is_fnuz = view.format == Format::e4m3fnuz;
-    const float size = fminf(fabsf(value), largest);
-    const int exponent = gpu::larger((gpu::bit_cast<int>(size) >> 23) - 127, 1 - bias);
-    int code = ((exponent + bias - 1) << mantissa_bits) +
-               static_cast<int>(rintf(size * power_of_two(mantissa_bits - exponent)));
-    if (gpu::bit_cast<int>(value) < 0 && (code != 0 || !is_fnuz)) code |= 128;
-    *view.at<std::uint8_t>(i, j, k, l) = static_cast<std::uint8_t>(value == value ? code : is_fnuz ? 128 : 127);
+    const unsigned nan = encode.has_negative_zero ? 127 : 128;
+    *view.at<std::uint8_t>(i, j, k, l) = static_cast<std::uint8_t>(value == value ? encode(value) : nan);
   }
-
-  static RADIANCE_DEVICE float power_of_two(int exponent) { return gpu::bit_cast<float>((exponent + 127) << 23); }
 };
 
 /// An optional operand of one element, which is 1 if absent.
@@ -68,14 +109,21 @@ RADIANCE_DEVICE float factor_of(const gpu::View& scale) { return scale ? scale(0
 struct ScaledMatrix {
   Coded codes, scales, zeros;
   int columns, block_rows, block_columns;
+  ScaleOrder order;
 
-  ScaledMatrix(const Tensor& matrix, const Tensor* scale, const Tensor* zero = nullptr)
+  ScaledMatrix(const Tensor& matrix, const Tensor* scale, const Tensor* zero = nullptr,
+               const std::string& layout = "linear")
       : codes(&matrix),
         scales(scale),
         zeros(zero),
         columns(static_cast<int>(matrix.shape.back()) * (is_packed(matrix.format) ? 2 : 1)),
         block_rows(block_size(matrix.shape.end()[-2], scale != nullptr ? scale->shape.end()[-2] : 1)),
         block_columns(block_size(columns, scale != nullptr ? scale->shape.back() : 1)) {
+    if (layout != "linear" && scale != nullptr && scale->element_bytes() == 1) {
+      order = {layout, *scale};
+      block_rows = 1;
+      block_columns = scale->format == Format::e8m0 ? 32 : 16;
+    }
     // A single matrix is a stack of one.
     for (Coded* each : {&codes, &scales, &zeros}) {
       if (matrix.rank() == 2) std::shift_right(each->view.strides, each->view.strides + 3, 1);
@@ -105,7 +153,10 @@ struct ScaledMatrix {
     return of.at(of.view.offset(matrix, row), of.view.strides[2], column);
   }
   RADIANCE_DEVICE float per_block(const Coded& of, int matrix, int row, int column) const {
-    return element(of, matrix, row / block_rows, column / block_columns);
+    row /= block_rows;
+    column /= block_columns;
+    order.locate(row, column);
+    return element(of, matrix, row, column);
   }
 
   static int block_size(Index extent, Index blocks) {

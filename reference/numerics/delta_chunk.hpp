@@ -44,8 +44,9 @@ struct ChunkKeys {
 /// The gates of one chunk and head, and the triangles that follow from them.
 template <class T>
 struct Chunk {
-  Chunk(const ChunkKeys<T>& keys, const Balls& g, const Balls& strengths)
+  Chunk(const ChunkKeys<T>& keys, const Balls& g, const Balls& strengths, const Balls& given_inverse)
       : tokens(g.size()),
+        is_solved(given_inverse.rows > 0),
         beta(strengths.mid),
         since_start(tokens),
         decay_noise(tokens),
@@ -85,7 +86,7 @@ struct Chunk {
       const double error = u * (4 * std::abs(summed) + 6 * static_cast<double>(i + 1));
       decay_noise[i] = static_cast<T>(smaller(error * error, 1));
     }
-    const Dense<double> exact = invert_unit_lower(copy_as<double>(mixing));
+    const Dense<double> exact = is_solved ? dense(given_inverse) : invert_unit_lower(copy_as<double>(mixing));
     inverse = Dense<T>::allocate(tokens, tokens);
     std::transform(exact.data, exact.data + tokens * tokens, inverse.data, audible);
   }
@@ -103,6 +104,7 @@ struct Chunk {
   }
 
   Index tokens;
+  bool is_solved;  ///< Whether the kernel is given the inverse, and so never forms A.
   const double* beta;
   std::vector<T> since_start;
   std::vector<T> decay_noise;  ///< The relative variance of a decay that ends at each token.

@@ -79,12 +79,14 @@ class Head {
   }
 
   // The keys are zero from token `sound_keys` on, since that one was not finite.
-  NoisyTile advance(const ChunkKeys<T>& keys, Index sound_keys, const Balls& given, const Balls& g, const Balls& beta) {
+  NoisyTile advance(const ChunkKeys<T>& keys, Index sound_keys, const Balls& given, const Balls& g, const Balls& beta,
+                    const Balls& inverse) {
     const Index tokens = given.rows;
     const Balls gates = g.reshaped(tokens, 1);
     const Balls strengths = beta.reshaped(tokens, 1);
     const bool has_finite_values = is_finite(given);
     sound_ = is_spoilt_ ? 0 : std::min({sound_keys, finite_rows(gates), finite_rows(strengths)});
+    if (inverse.rows > 0) sound_ = std::min(sound_, finite_rows(inverse));
     for (Index i = 0; !has_finite_values && i < sound_; ++i) {
       const double* const row = given.mid + i * values_;
       if (std::none_of(row, row + values_, [](double value) { return std::isfinite(value); })) sound_ = i;
@@ -93,7 +95,8 @@ class Head {
     if (!has_finite_values) lose_columns(given.slice({0, sound_}));
     const Balls v = zero_from(lost_.empty() ? given : with_columns(given, lost_, 0), sound_);
     const Balls sound_strengths = zero_from(strengths, sound_);
-    const Chunk<T> chunk(keys, zero_from(gates, sound_), sound_strengths);
+    const Chunk<T> chunk(keys, zero_from(gates, sound_), sound_strengths,
+                         inverse.rows > 0 ? zero_from(inverse, sound_) : inverse);
     has_fine_keys_ = keys.are_fine;
     shares_ = {};
     const Matrix recalled = recall(keys);
@@ -218,7 +221,7 @@ class Head {
       const T* const decay = chunk.decay[i];
       // Narrowing beta k moves k . k' by a share of the 2-norm of their elementwise product, which 4-norms bound.
       const T scaled_key = narrowing.relative() * static_cast<T>(chunk.beta[i] * chunk.beta[i]) * keys.key_peaks[i];
-      const T mixing_noise = chunk.over_tokens(i, [&](Index j) {
+      const T mixing_noise = chunk.over_tokens(chunk.is_solved ? 0 : i, [&](Index j) {
         const T cell = narrowing(mixing[j]) + chunk.decay_noise[i] * mixing[j] * mixing[j];
         return (cell + scaled_key * keys.key_peaks[j] * decay[j] * decay[j]) * update_energy_[j];
       });
@@ -437,9 +440,9 @@ class Scan final : public DeltaScan {
     sound_keys_ = finite_rows(keys);
     keys_ = {queries, zero_from(keys, sound_keys_)};
   }
-  NoisyTile advance(Index head, const Balls& v, const Balls& g, const Balls& beta) override {
+  NoisyTile advance(Index head, const Balls& v, const Balls& g, const Balls& beta, const Balls& inverse) override {
     [[maybe_unused]] const FlushingSubnormals flushing;
-    return heads_[head].advance(keys_, sound_keys_, v, g, beta);
+    return heads_[head].advance(keys_, sound_keys_, v, g, beta, inverse);
   }
   Noise output_noise(Index head) const override { return heads_[head].output_noise(); }
   NoisyTile state(Index head) const override { return heads_[head].state(); }

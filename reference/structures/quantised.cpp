@@ -6,8 +6,10 @@
 #include <cmath>
 
 #include "radiance/core/error.hpp"
-#include "radiance/core/structure.hpp"
+#include "radiance/core/kernel.hpp"
 #include "radiance/reference/fills.hpp"
+#include "radiance/reference/row_structure.hpp"
+#include "radiance/reference/scale_layout.hpp"
 
 namespace radiance {
 
@@ -69,15 +71,18 @@ Fill fill_scales(const QuantisedSpec& spec) {
   });
 }
 
-class Blocking final : public Structure {
+class Blocking final : public RowStructure {
  public:
   QuantisedSpec spec;
   QuantisedMatrix matrix;
   Axis packing;
 
-  void keep_rows_few(Drawing& drawing) const override {
-    if (!drawing.is_open(first_axis)) return;
-    drawing.set(first_axis, std::clamp<Index>(parse_integer(drawing.settings.at(first_axis), first_axis), 4, 32));
+  // Tiles mix the rows, so none can be run alone.
+  std::vector<Knob> draw(Drawing& drawing) const override {
+    const Settings& settings = drawing.settings;
+    if (settings.at("law") == law::batch && tiled_block(settings, format_named(settings, spec.scale_format)))
+      drawing.set("law", "none");
+    return {};
   }
 
   // Packed codes come in whole groups.
@@ -92,14 +97,17 @@ class Blocking final : public Structure {
     sizes.values[packing.id] = is_packed(format_named(settings, spec.format)) ? 2 : 1;
     if (sizes[spec.axes.back()] % sizes[packing] != 0)
       throw InputError(fmt::format("two codes of {} share a byte, so {} must be even", spec.name, last_axis));
-  }
-
-  std::vector<double> indices(const OperandSpec& /*operand*/, const Shape& /*shape*/, const Settings& /*settings*/,
-                              const Sizes& /*sizes*/, Random /*random*/) const override {
-    return {};
+    const std::optional<std::pair<Index, Index>> block =
+        tiled_block(settings, format_named(settings, spec.scale_format));
+    sizes.values[matrix.tiled.id] = block ? 1 : 0;
+    if (block && (block != block_of(settings) || settings.at("law") == law::batch))
+      throw InputError(fmt::format("tiles of scales need {}=1x{}, and no law=batch", spec.block, block->second));
   }
 
   void bind(const Op& /*op*/, const Capture& capture, Sizes& sizes, Batch& /*batch*/) const override {
+    for (const Axis axis : {matrix.block_rows, matrix.block_columns, matrix.tiled}) sizes.values[axis.id] = 0;
+    sizes.values[packing.id] = 1;
+    if (!capture.inputs.contains(spec.name)) return;
     const Tensor& codes = capture.inputs.at(spec.name);
     sizes.values[packing.id] = is_packed(codes.format) ? 2 : 1;
     const Index columns = codes.shape.back() * sizes[packing];
@@ -110,6 +118,12 @@ class Blocking final : public Structure {
     }
     wanted = columns;
     const auto scale = capture.inputs.find(spec.scale_name);
+    if (const auto block =
+            scale == capture.inputs.end() ? std::nullopt : tiled_block(capture.params, scale->second.format)) {
+      std::tie(sizes.values[matrix.block_rows.id], sizes.values[matrix.block_columns.id]) = *block;
+      sizes.values[matrix.tiled.id] = 1;
+      return;
+    }
     const auto block_along = [&](Index axis, Index extent) -> Index {
       const Index count = scale == capture.inputs.end() ? 1 : scale->second.shape[axis];
       if (count == 1) return 0;
@@ -125,9 +139,15 @@ class Blocking final : public Structure {
     sizes.values[matrix.block_columns.id] = block_along(codes.rank() - 1, columns);
   }
 
-  std::string first_axis, last_axis;
+  std::string last_axis;
 
  private:
+  // Padding hides the count of tiled scales, so their format gives the block.
+  std::optional<std::pair<Index, Index>> tiled_block(const Settings& params, Format scale) const {
+    if (!spec.may_be_tiled || params.at("scale_layout") == "linear" || info(scale).bytes > 1) return std::nullopt;
+    return std::pair<Index, Index>(1, scale == Format::e8m0 ? 32 : 16);
+  }
+
   std::pair<Index, Index> block_of(const Settings& settings) const {
     const std::string& block = settings.at(spec.block);
     if (block == "tensor" || block == "row") return {block == "row" ? 1 : 0, 0};
@@ -136,7 +156,7 @@ class Blocking final : public Structure {
   }
 };
 
-class Schemes final : public Structure {
+class Schemes final : public RowStructure {
  public:
   std::vector<Settings> schemes;
 
@@ -154,10 +174,6 @@ class Schemes final : public Structure {
   }
 
   void plan(const Op& /*op*/, const Settings& /*settings*/, Sizes& /*sizes*/) const override {}
-  std::vector<double> indices(const OperandSpec& /*operand*/, const Shape& /*shape*/, const Settings& /*settings*/,
-                              const Sizes& /*sizes*/, Random /*random*/) const override {
-    return {};
-  }
   void bind(const Op& /*op*/, const Capture& /*capture*/, Sizes& /*sizes*/, Batch& /*batch*/) const override {}
 };
 
@@ -173,7 +189,7 @@ QuantisedMatrix QuantisedMatrix::declare(OpBuilder& op, const QuantisedSpec& spe
   const auto [rows, columns] = std::pair(spec.axes[spec.axes.size() - 2], spec.axes.back());
   const auto [row_name, column_name] = std::pair(op.declared()[rows].name, op.declared()[columns].name);
   blocking->spec = spec;
-  blocking->first_axis = op.declared()[spec.axes.front()].name;
+  blocking->row_axis = op.declared()[spec.axes.front()].name;
   blocking->last_axis = column_name;
   const auto owned = [&](const char* suffix, std::string doc) {
     return op.axis({.name = spec.name + suffix, .doc = std::move(doc), .min = 0, .owner = blocking.get()});
@@ -182,20 +198,38 @@ QuantisedMatrix QuantisedMatrix::declare(OpBuilder& op, const QuantisedSpec& spe
   const Axis packing = blocking->packing = owned("_packing", "values in an element: 2 if the format is packed");
   matrix.block_rows = owned("_block_rows", "rows that share a scale; 0 for all");
   matrix.block_columns = owned("_block_columns", "values of a row that share a scale; 0 for all");
-  const auto blocks = [&](const char* suffix, const std::string& of, Axis axis, Axis block) {
-    return op.derived(spec.scale_name + suffix, "block", "blocks along " + of,
-                      [=](const Sizes& s) { return s[block] == 0 ? 1 : ceil_div(s[axis], s[block]); });
+  const Axis tiled = matrix.tiled = owned("_tiled", "1 if the scales are stored in tiles");
+  const auto blocks = [&](const char* suffix, const std::string& of, Axis axis, Axis block,
+                          Index ScaleLayout::* multiple) {
+    const std::string doc = "blocks along " + of + (spec.may_be_tiled ? ", up to whole tiles" : "");
+    return op.derived(spec.scale_name + suffix, "block", doc, [=](const Sizes& s) {
+      const Index count = s[block] == 0 ? 1 : ceil_div(s[axis], s[block]);
+      return s[tiled] == 0 ? count : round_up(count, ScaleLayout::named(s.params.at("scale_layout")).*multiple);
+    });
   };
   std::vector<Axis> axes = spec.axes;
   axes.back() = op.derived(spec.name + "_columns", "column", fmt::format("{} / {}_packing", column_name, spec.name),
                            [columns = columns, packing](const Sizes& s) { return s[columns] / s[packing]; });
   matrix.codes = op.input(spec.name, spec.doc, axes, spec.format, fill_codes(spec));
-  axes[axes.size() - 2] = blocks("_rows", row_name, rows, matrix.block_rows);
-  axes.back() = blocks("_columns", column_name, columns, matrix.block_columns);
+  axes[axes.size() - 2] = blocks("_rows", row_name, rows, matrix.block_rows, &ScaleLayout::row_multiple);
+  axes.back() = blocks("_columns", column_name, columns, matrix.block_columns, &ScaleLayout::column_multiple);
   matrix.scale = op.input(spec.scale_name, "One for each block of " + spec.name + ". Its shape gives the blocks", axes,
                           spec.scale_format, fill_scales(spec));
   op[matrix.scale].strides = Strides::transposed;
   return matrix;
+}
+
+Balls QuantisedMatrix::blocks_at(const Frame& frame, Operand per_block, Span down, Span across,
+                                 std::optional<Index> matrix) const {
+  if (frame[tiled] == 0) return frame.load(region_of(per_block, matrix, down, across));
+  const ScaleLayout layout = ScaleLayout::named(frame.call().param_or("scale_layout", ""));
+  const Tile stored = frame.memory(region_of(per_block, matrix, all, all));
+  const Balls result = Balls::allocate(down.count, across.count, 1);
+  for (Index i = 0; i < result.size(); ++i) {
+    const Index place = layout.offset(down.begin + i / across.count, across.begin + i % across.count, stored.columns);
+    result.mid[i] = decode(stored.format, load_bits(stored.address(place / stored.columns, place % stored.columns), 1));
+  }
+  return result;
 }
 
 Balls QuantisedMatrix::codes_at(const Frame& frame, Span rows, Span columns, std::optional<Index> matrix) const {
@@ -225,7 +259,7 @@ Balls QuantisedMatrix::per_code(const Frame& frame, Operand per_block, Span rows
     return Span{span.begin / size, ceil_div(span.end(), size) - span.begin / size};
   };
   const auto [down, across] = std::pair(covering(rows, height), covering(columns, width));
-  const Balls blocks = frame.load(region_of(per_block, matrix, down, across));
+  const Balls blocks = blocks_at(frame, per_block, down, across, matrix);
   const Balls result = Balls::allocate(rows.count, columns.count, 1);
   for (Index row = 0; row < rows.count; ++row) {
     const double* const from = blocks.mid + ((rows.begin + row) / height - down.begin) * across.count;

@@ -154,6 +154,8 @@ TEST(Laws, AKernelThatKeepsThemAllPassesAndEachIsTested) {
     kernel.laws = law::all();
     // A narrow state is rounded between two calls, but not within one.
     if (kernel.op == "gdn_decode") kernel.serves["state_dtype"] = {"f32"};
+    // One token cannot be split.
+    if (kernel.op == "gdn_decode") kernel.serves["mode"] = {"varlen", "speculative"};
     const Report report = run(kernel, quickly(100));
     EXPECT_TRUE(report.ok()) << to_text(report);
     for (const std::string& claimed : kernel.laws)

@@ -46,7 +46,7 @@ void launch_act_and_mul(const Launch& call) {
 }
 
 void launch_act_and_mul_quant(const Launch& call) {
-  launch_rows(call, call["up"], {"gate", "up", "out"}, Gated(call), Quantized(call), Quantized::allows_vectors(call));
+  launch_quantized(call, call["up"], {"gate", "up", "out"}, Gated(call));
 }
 
 }  // namespace
@@ -57,7 +57,7 @@ void add_act_and_mul(std::vector<Kernel>& kernels) {
                      .launch = launch_act_and_mul,
                      .recipe = "plain",
                      .laws = unsplit_laws()});
-  kernels.push_back(Quantized::kernel("act_and_mul_quant", launch_act_and_mul_quant, "plain"));
+  kernels.push_back(quantizing_kernel("act_and_mul_quant", launch_act_and_mul_quant, "plain"));
 }
 
 }  // namespace radiance::kernels

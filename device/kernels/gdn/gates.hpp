@@ -5,8 +5,8 @@
 
 namespace radiance::kernels {
 
-/// The eps of an l2norm inside another op.
-inline constexpr float fused_eps = 1e-6F;
+/// What a kernel with an l2norm inside serves.
+inline Narrowing any_eps() { return {{"eps", {"1e-06", "1e-06", "1e-05"}}}; }
 
 /// Every law but `split`, which has no meaning without state and fails where a 16-bit pool rounds between calls.
 inline std::vector<std::string> unsplit_laws() {

@@ -29,6 +29,7 @@ struct ConvPrep {
   View q, k, v, g, beta;
   Heads heads;
   int chunks, across;
+  float eps;
 
   // One head of q, k or v. Its `out` is indexed by row and element.
   struct Head {
@@ -88,7 +89,7 @@ struct ConvPrep {
       for_each_row(sequence, position, channel, [&](int i, Values values) {
         if (head.normalizes) {
           const float sum = is_any<T> ? squares[i] : lane_sum<lanes>(add_squares(0, values, width));
-          const float scale = fast_rsqrt(sum + fused_eps);
+          const float scale = fast_rsqrt(sum + eps);
           Floats<width> scaled;
           RADIANCE_UNROLL
           for (int c = 0; c < width; ++c) scaled[c] = values[c] * scale;
@@ -162,7 +163,8 @@ void launch_conv_prep(const Launch& call) {
     const int across = (2 * heads.key_heads + heads.value_heads) / Prep::block_heads;
     launch(call.stream, {chunks * (1 + across)},
            Prep{Sequences(call, "x"), Conv<T, Prep::width>(call), Gates(call), View(call["q"]), View(call["k"]),
-                View(call["v"]), View(call["g"]), View(call["beta"]), heads, chunks, across});
+                View(call["v"]), View(call["g"]), View(call["beta"]), heads, chunks, across,
+                static_cast<float>(call.real("eps"))});
   };
   constexpr int width = ConvPrep<Bf16>::width;
   bool is_served = ConvOperands::is_typed(call, width) && heads.key_size == 128 && heads.value_size == 128 &&
@@ -178,6 +180,7 @@ void add_gdn_conv_prep(std::vector<Kernel>& kernels) {
                      .op = "gdn_conv_prep",
                      .launch = launch_conv_prep,
                      .recipe = "narrow-conv",
+                     .serves = any_eps(),
                      .laws = {law::rerun, law::graph, law::padding}});
 }
 

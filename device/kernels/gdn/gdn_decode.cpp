@@ -2,6 +2,7 @@
 
 #include "../conv/conv.hpp"
 #include "../kernels.hpp"
+#include "../scratch.hpp"
 
 namespace radiance::kernels {
 namespace {
@@ -80,6 +81,50 @@ void launch_plain(const Launch& call) {
   launch_decode<FromMemory>(call, extent(call, "q", 1), is_bf16("q") && is_bf16("k") && is_bf16("v"));
 }
 
+// Not fused, since a block of the decode holds only some rows of a head. A wave takes one head of one sequence.
+struct GatedNorm {
+  static constexpr int threads = 32;
+
+  Sequences sequences;
+  View x, z, weight, out;
+  int size;
+  float eps;
+  bool is_silu;
+
+  RADIANCE_DEVICE void operator()() const {
+    const Sequence sequence = sequences[block_index().x];
+    const int head = block_index().y;
+    if (sequence.is_padded && !sequences.zeroes_pad_rows) return;
+    for (int row = sequence.begin; row < sequence.begin + sequence.length; ++row) {
+      float squares = 0;
+      for (int i = thread_index(); i < size && !sequence.is_padded; i += threads)
+        squares = multiply_add(x(row, head, i), x(row, head, i), squares);
+      const float factor = fast_rsqrt(lane_sum<threads>(squares) / static_cast<float>(size) + eps);
+      for (int i = thread_index(); i < size; i += threads)
+        out.store(sequence.is_padded ? 0 : x(row, head, i) * factor * weight(i) * gate(z(row, head, i)), row, head, i);
+    }
+  }
+
+  RADIANCE_DEVICE float gate(float value) const { return is_silu ? silu(value) : sigmoid(value); }
+};
+
+Tensor unrounded_output(const Launch& call, ScratchTensors& scratch) {
+  return call.find("z") != nullptr ? scratch.take(Format::f32, call["out"].shape) : Tensor();
+}
+
+void launch_with_norm(const Launch& call) {
+  if (call.find("z") == nullptr) return launch_plain(call);
+  ScratchTensors scratch(call);
+  Launch first = call;
+  const Tensor& rows = first.operands["out"] = unrounded_output(call, scratch);
+  launch_plain(first);
+  const Sequences sequences(call, "out");
+  launch(call.stream, {sequences.to_cover(true), extent(call, "out", 1)},
+         GatedNorm{sequences, View(rows), View(call["z"]), View(call["norm_weight"]), View(call["out"]),
+                   extent(call, "out", 2), static_cast<float>(call.real("norm_eps")),
+                   call.word("norm_activation") == "silu"});
+}
+
 int fused_key_heads(const Launch& call) {
   const int key_channels = extent(call, "x", 1) - extent(call, "state", 1) * extent(call, "state", 2);
   return key_channels / (2 * extent(call, "state", 3));
@@ -97,13 +142,22 @@ void launch_fused(const Launch& call) {
 }  // namespace
 
 void add_gdn_decode(std::vector<Kernel>& kernels) {
-  kernels.push_back(
-      {.name = "gdn_decode", .op = "gdn_decode", .launch = launch_plain, .recipe = "plain", .laws = unsplit_laws()});
+  Narrowing with_norm{
+      {"z", {"no", "no", "no", "yes"}}, {"norm_eps", {"1e-06", "1e-05"}}, {"norm_activation", {"silu", "sigmoid"}}};
+  with_norm.merge(any_eps());
+  kernels.push_back({.name = "gdn_decode",
+                     .op = "gdn_decode",
+                     .launch = launch_with_norm,
+                     .scratch_bytes = scratch_for(unrounded_output),
+                     .recipe = "plain",
+                     .serves = with_norm,
+                     .laws = unsplit_laws()});
   kernels.push_back({.name = "gdn_fused_update",
                      .op = "gdn_fused_update",
                      .launch = launch_fused,
                      .scratch_bytes = fused_scratch_bytes,
                      .recipe = "narrow-conv",
+                     .serves = any_eps(),
                      .laws = unsplit_laws()});
 }
 

@@ -56,7 +56,7 @@ struct Decode {
   int head_bands;  ///< In a value head.
   int slots;
   float scale;
-  bool normalizes;
+  KeyNorm key_norm;
   Arrivals::Word* counters;  ///< One for each sequence and key head, if the source has history.
   int first_sequence;
 
@@ -208,9 +208,9 @@ struct Decode {
       // Lanes that shuffle together skip together.
       if (is_general ? gpu::thread_index() / 32 * (32 / Rows::lanes) < own_band().rows : has_row()) {
         const bool writes = !is_general || has_row();
-        rows.update(token, normalizes, writes && slot != sequences.null_slot,
+        rows.update(token, key_norm, writes && slot != sequences.null_slot,
                     IsGuessed ? places.state : state_offset(slot));
-        const float value = rows.output(token, normalizes, scale);
+        const float value = rows.output(token, key_norm, scale);
         if (writes && Rows::has_output()) write(places.out + position * out.strides[0], value);
       }
       if (meets) gpu::sync_block();
@@ -265,7 +265,8 @@ void launch_decode(const Launch& call, int key_heads, bool is_typed) {
       gpu::launch(call.stream, {ratio * head_bands, key_heads, std::min(count - first, most_layers)},
                   Chosen{Source<T>(call), sequences, Gates(call), gpu::View(state), gpu::View(call["out"]), heads,
                          ratio, head_bands, extent(call, "state", 0), static_cast<float>(call.real("scale")),
-                         call.word("l2norm") == "1", reinterpret_cast<Arrivals::Word*>(call.scratch), first});
+                         KeyNorm{call.word("l2norm") == "1", static_cast<float>(call.real("eps"))},
+                         reinterpret_cast<Arrivals::Word*>(call.scratch), first});
     }
   };
   const auto launch_served = [&]<class State>(State) {

@@ -8,6 +8,12 @@ namespace radiance::kernels {
 /// The head size of the vector path.
 inline constexpr int served_head_size = 128;
 
+/// The l2norm of q and k.
+struct KeyNorm {
+  bool applies;
+  float eps;
+};
+
 /// One lane's share of a band of rows. A group of lanes takes a few of them, which lie `groups` apart. A row's bits
 /// are the same for every size of band, and on both paths.
 template <class State, int BandRows>
@@ -48,9 +54,9 @@ class StateRows {
   }
 
   /// If the state is kept, each row leaves as soon as it is done.
-  RADIANCE_DEVICE void update(const Token& token, bool normalizes, bool is_kept, Index first) {
+  RADIANCE_DEVICE void update(const Token& token, KeyNorm key_norm, bool is_kept, Index first) {
     const Row k = share(token.parts + most_keys);
-    const float norm = norm_factor(k, normalizes);
+    const float norm = norm_factor(k, key_norm);
     RADIANCE_UNROLL
     for (int r = 0; r < group_rows; ++r) {
       Row& row = rows_[r];
@@ -62,7 +68,7 @@ class StateRows {
     }
   }
 
-  RADIANCE_DEVICE float output(const Token& token, bool normalizes, float scale) const {
+  RADIANCE_DEVICE float output(const Token& token, KeyNorm key_norm, float scale) const {
     const Row q = share(token.parts);
     float own = 0;
     RADIANCE_UNROLL
@@ -70,7 +76,7 @@ class StateRows {
       const float sum = dot(rows_[r], q);
       if (lane() == r) own = sum;
     }
-    return own * (scale * norm_factor(q, normalizes));
+    return own * (scale * norm_factor(q, key_norm));
   }
 
  private:
@@ -116,9 +122,9 @@ class StateRows {
   }
 
   /// It scales the products of q or k, which so need not wait for it.
-  RADIANCE_DEVICE float norm_factor(const Row& row, bool normalizes) const {
-    const float factor = gpu::fast_rsqrt(dot(row, row) + fused_eps);
-    return normalizes ? factor : 1;
+  RADIANCE_DEVICE float norm_factor(const Row& row, KeyNorm key_norm) const {
+    const float factor = gpu::fast_rsqrt(dot(row, row) + key_norm.eps);
+    return key_norm.applies ? factor : 1;
   }
 
   RADIANCE_DEVICE float dot(const Row& left, const Row& right) const {

@@ -1,8 +1,9 @@
-// The stages of the chunked delta rule, one launch each.
+// The stages of the chunked delta rule, one launch each, and the ops that chain some of them.
 #include <algorithm>
 #include <array>
 
 #include "../kernels.hpp"
+#include "../scratch.hpp"
 #include "gdn_stages_output.hpp"
 #include "gdn_stages_state.hpp"
 
@@ -265,6 +266,43 @@ void launch_chunk_o(const Launch& call) {
   });
 }
 
+// The two ops that join stages are plain subjects for the oracle: they run those stages, which meet in scratch.
+
+Launch with_operands(Launch call, const Tensors& operands) {
+  for (const auto& [name, tensor] : operands) call.operands[name] = tensor;
+  return call;
+}
+
+Tensor mixing_between(const Launch& call, ScratchTensors& scratch) {
+  return scratch.take(Format::f32, call["out"].shape);
+}
+
+void launch_kkt_solve(const Launch& call) {
+  ScratchTensors scratch(call);
+  const Tensor mixing = mixing_between(call, scratch);
+  launch_kkt(with_operands(call, {{"out", mixing}}));
+  launch_solve_tril(with_operands(call, {{"A", mixing}}));
+}
+
+Tensors scan_intermediates(const Launch& call, ScratchTensors& scratch) {
+  const Shape& v = call["v"].shape;
+  const Format format = call["k"].format;
+  const Index key_size = call["k"].shape[2];
+  const Index most_chunks = v[0] / chunk_tokens + call["final_state"].shape[0];
+  return {{"w", scratch.take(format, {v[0], v[1], key_size})},
+          {"u", scratch.take(format, v)},
+          {"v_new", scratch.take(format, v)},
+          {"h", scratch.take(format, {most_chunks, v[1], v[2], key_size})}};
+}
+
+void launch_chunk_scan(const Launch& call) {
+  ScratchTensors scratch(call);
+  const Launch stages = with_operands(call, scan_intermediates(call, scratch));
+  launch_wu(stages);
+  launch_chunk_h(stages);
+  launch_chunk_o(with_operands(stages, {{"v", stages["v_new"]}}));
+}
+
 }  // namespace
 
 void add_gdn_stages(std::vector<Kernel>& kernels) {
@@ -277,6 +315,10 @@ void add_gdn_stages(std::vector<Kernel>& kernels) {
   add("gdn_wu", launch_wu, "narrow-operands");
   add("gdn_chunk_h", launch_chunk_h, "narrow-operands");
   add("gdn_chunk_o", launch_chunk_o, "narrow-scores");
+  add("gdn_kkt_solve", launch_kkt_solve, "plain");
+  kernels.back().scratch_bytes = scratch_for(mixing_between);
+  add("gdn_chunk_scan", launch_chunk_scan, "plain");
+  kernels.back().scratch_bytes = scratch_for(scan_intermediates);
 }
 
 }  // namespace radiance::kernels

@@ -35,7 +35,9 @@ void launch_gemm(const Launch& call, const ScaledMatrix& tokens, const ScaledMat
 }
 
 void launch_scaled(const Launch& call) {
-  launch_gemm(call, {call["a"], &call["a_scale"]}, {call["b"], &call["b_scale"]}, call.real("alpha"));
+  const std::string& layout = call.word("scale_layout");
+  launch_gemm(call, {call["a"], &call["a_scale"], nullptr, layout}, {call["b"], &call["b_scale"], nullptr, layout},
+              call.real("alpha"));
 }
 
 void launch_int4(const Launch& call) {
@@ -45,8 +47,12 @@ void launch_int4(const Launch& call) {
 }  // namespace
 
 void add_quantised_gemms(std::vector<Kernel>& kernels) {
-  for (const auto& [op, function] : {std::pair{"scaled_gemm", &launch_scaled}, {"int4_gemm", &launch_int4}})
-    kernels.push_back({.name = op, .op = op, .launch = function, .recipe = "plain", .laws = unsplit_laws()});
+  const auto add = [&](const char* op, void (*launcher)(const Launch&), const Narrowing& serves) {
+    kernels.push_back(
+        {.name = op, .op = op, .launch = launcher, .recipe = "plain", .serves = serves, .laws = unsplit_laws()});
+  };
+  add("scaled_gemm", launch_scaled, {{"scale_layout", {"linear", "linear", "blocked", "aiter"}}});
+  add("int4_gemm", launch_int4, {});
 }
 
 }  // namespace radiance::kernels

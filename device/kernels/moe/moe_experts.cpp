@@ -10,11 +10,42 @@ namespace {
 
 using namespace gpu;
 
+struct ExpertIds {
+  Integers<int> ids, places;
+
+  RADIANCE_DEVICE int operator()(int token, int choice) const {
+    const int id = ids(token, choice);
+    return id < 0 ? id : places.value_or(id, id);
+  }
+};
+
+// One of the two products, on its own.
+struct Stage {
+  static constexpr int threads = 64;
+
+  View x, weights, out;
+  ExpertIds ids;
+  ScaledMatrix matrix;
+  Index count;
+  int choices, width;
+
+  RADIANCE_DEVICE void operator()() const {
+    const Index item = Index{block_index().x} * threads + thread_index();
+    const int token = static_cast<int>(item / width / choices);
+    const int choice = static_cast<int>(item / width % choices);
+    const int expert = item < count ? ids(token, choice) : -1;
+    if (expert < 0) return;
+    const int row = static_cast<int>(item % width);
+    const float sum = matrix.dot(expert, row, [&](int i) { return weights ? x(token, choice, i) : x(token, i); });
+    out.store(weights ? sum * weights(token, choice) : sum, token, choice, row);
+  }
+};
+
 struct Hidden {
   static constexpr int threads = 64;
 
   View x;
-  Integers<int> ids;
+  ExpertIds ids;
   ScaledMatrix w13;
   float* hidden;
   Index count;
@@ -39,7 +70,7 @@ struct Output {
   static constexpr int threads = 64;
 
   View weights, out;
-  Integers<int> ids;
+  ExpertIds ids;
   ScaledMatrix w2;
   const float* hidden;
   Index count;
@@ -60,13 +91,22 @@ struct Output {
   }
 };
 
-Index hidden_values(const Launch& call) { return call["ids"].size() * call["w13"].shape[1] / 2; }
+Index hidden_values(const Launch& call) {
+  return call.word("stage") == "all" ? call["ids"].size() * call["w13"].shape[1] / 2 : 0;
+}
 
 void launch_experts(const Launch& call) {
   if (call.word("activation_group") != "none") throw Decline("it does not quantise its inputs");
   auto* const hidden = reinterpret_cast<float*>(call.scratch);
-  const Integers<int> ids(&call["ids"]);
+  const ExpertIds ids{Integers<int>(&call["ids"]), Integers<int>(call.find("expert_map"))};
   const int choices = extent(call, "ids", 1);
+  if (call.word("stage") != "all") {
+    const std::string name = call.word("stage") == "up" ? "w13" : "w2";
+    return launch(call.stream, {blocks_for(call["out"].size(), Stage::threads)},
+                  Stage{View(call["x"]), View(name == "w2" ? &call["weights"] : nullptr), View(call["out"]), ids,
+                        ScaledMatrix(call[name], call.find(name + "_scale")), call["out"].size(), choices,
+                        extent(call, "out", 2)});
+  }
   const std::string& activation = call.word("activation");
   launch(call.stream, {blocks_for(hidden_values(call), Hidden::threads)},
          Hidden{View(call["x"]), ids, ScaledMatrix(call["w13"], call.find("w13_scale")), hidden, hidden_values(call),
@@ -84,6 +124,7 @@ void add_moe_experts(std::vector<Kernel>& kernels) {
                      .launch = launch_experts,
                      .scratch_bytes = [](const Launch& call) { return 4 * hidden_values(call); },
                      .recipe = "plain",
+                     .serves = {{"stage", {"all", "all", "up", "down"}}, {"expert_map", {"no", "no", "yes"}}},
                      .laws = unsplit_laws()});
 }
 

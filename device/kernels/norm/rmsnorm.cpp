@@ -11,8 +11,7 @@ void launch_rmsnorm(const Launch& call) {
 }
 
 void launch_rmsnorm_quant(const Launch& call) {
-  launch_rows(call, call["x"], {"x", "residual", "weight", "out"}, Normalized(call, "x", "weight"), Quantized(call),
-              Quantized::allows_vectors(call));
+  launch_quantized(call, call["x"], {"x", "residual", "weight", "out"}, Normalized(call, "x", "weight"));
 }
 
 }  // namespace
@@ -22,8 +21,9 @@ void add_rmsnorm(std::vector<Kernel>& kernels) {
                      .op = "rmsnorm",
                      .launch = launch_rmsnorm,
                      .recipe = "narrow-residual",
+                     .serves = {{"heads", {"1", "1", "1", "3"}}},
                      .laws = unsplit_laws()});
-  kernels.push_back(Quantized::kernel("rmsnorm_quant", launch_rmsnorm_quant, "narrow-residual"));
+  kernels.push_back(quantizing_kernel("rmsnorm_quant", launch_rmsnorm_quant, "narrow-residual"));
 }
 
 }  // namespace radiance::kernels

@@ -1,40 +1,17 @@
 // The ending of a row kernel that turns its values into codes and scales.
 #pragma once
 
+#include "../codes.hpp"
 #include "../rows.hpp"
 
 namespace radiance::kernels {
 
-/// Rounds to a format of one byte or less, to nearest even.
-struct Encoder {
-  float largest;
-  int mantissa_bits;  ///< 0 for int8.
-  int least_field;    ///< The exponent field, in f32, of its smallest normal value.
-  unsigned sign_bit;
-  bool has_negative_zero;
-
-  Encoder(Format format, double qmax)
-      : largest(static_cast<float>(qmax)),
-        mantissa_bits(is_float(format) ? info(format).mantissa_bits : 0),
-        least_field(128 - info(format).bias),
-        sign_bit(is_packed(format) ? 8 : 128),
-        has_negative_zero(format != Format::e4m3fnuz) {}
-
-  // Adding a power of two whose last bit is the format's step leaves the count of steps in the sum's low bits.
-  RADIANCE_DEVICE unsigned operator()(float value) const {
-    const float magnitude = fminf(fabsf(value), largest);
-    if (mantissa_bits == 0) return gpu::bit_cast<unsigned>(copysignf(magnitude, value) + 0x1.8p23F) & 255;
-    const int field = gpu::larger(gpu::bit_cast<int>(magnitude) >> 23, least_field);
-    const int steps = gpu::bit_cast<int>(magnitude + gpu::bit_cast<float>((field + 23 - mantissa_bits) << 23)) & 255;
-    const auto code = static_cast<unsigned>(steps + ((field - least_field) << mantissa_bits));
-    return value < 0 && (has_negative_zero || code != 0) ? code | sign_bit : code;
-  }
-};
-
 class Quantized {
  public:
-  explicit Quantized(const Launch& call)
-      : codes_(call["codes"]),
+  /// `maxima` has the largest magnitude of each of `tensor_parts` parts, if the group is the tensor.
+  explicit Quantized(const Launch& call, const float* maxima = nullptr)
+      : maxima_(maxima),
+        codes_(call["codes"]),
         scale_(call.find("scale")),
         static_scale_(call.find("static_scale")),
         out_(call.find("out")),
@@ -46,8 +23,9 @@ class Quantized {
             : rule == "amax"                ? Rule::amax
                                             : Rule::power;
     const std::string& group = call.word("group");
-    if (rule_ != Rule::given && group != "token") {
-      if (!contains(block_groups(), group)) throw Decline("a group is a token, or 16, 32, 64 or 128 channels");
+    if (rule_ != Rule::given && group != "token" && group != "tensor") {
+      if (!contains({"16", "32", "64", "128"}, group))
+        throw Decline("a group is the tensor, a token, or 16, 32, 64 or 128 channels");
       group_ = static_cast<int>(call.integer("group"));
     }
     if (rule_ == Rule::given && scale_.data != nullptr) throw Decline("a static scale is not written again");
@@ -57,16 +35,14 @@ class Quantized {
              : rule == "even"    ? 1 << (22 - encode_.mantissa_bits)
              : rule == "nearest" ? 0x4AFB0C
                                  : 0;
-    const std::string& layout = call.word("scale_layout");
-    layout_ = layout == "blocked" ? Layout::blocked : layout == "aiter" ? Layout::aiter : Layout::linear;
-    if (scale_.data != nullptr) scale_columns_ = extent(call, "scale", 1);
+    if (scale_.data != nullptr) order_ = {call.word("scale_layout"), call["scale"]};
     channels_ = extent(call, "codes", 1) * (is_packed(codes_.format) ? 2 : 1);
   }
 
-  static std::vector<std::string> block_groups() { return {"16", "32", "64", "128"}; }
-  static Kernel kernel(const char* op, void (*launch)(const Launch&), const char* recipe) {
-    const Narrowing serves{{"group", {"token", "token", "16", "32", "64", "128"}}};
-    return {.name = op, .op = op, .launch = launch, .recipe = recipe, .serves = serves, .laws = unsplit_laws()};
+  static constexpr int tensor_parts = 256;
+
+  static bool spans_tensor(const Launch& call) {
+    return call.word("group") == "tensor" && call.find("scale") != nullptr;
   }
   static bool allows_vectors(const Launch& call) {
     const Tensor& codes = call["codes"];
@@ -78,10 +54,14 @@ class Quantized {
     float inverse = rule_ == Rule::given ? 1 / static_scale_(0) : 0;
     if (rule_ != Rule::given && group_ == 0) {
       float amax = 0;
-      for (int channel = place.first; channel < place.end; channel += place.step)
-        amax = fmaxf(amax, largest_magnitude(values(channel)));
-      inverse =
-          settle(place.teams.reduce(place.shared, amax, Largest()), place.row, 0, place.first == 0 && place.end > 0);
+      if (maxima_ != nullptr) {
+        for (int i = place.teams.lane(); i < tensor_parts; i += place.teams.lanes) amax = fmaxf(amax, maxima_[i]);
+      } else {
+        for (int channel = place.first; channel < place.end; channel += place.step)
+          amax = fmaxf(amax, largest_magnitude(values(channel)));
+      }
+      const bool stores = place.first == 0 && place.end > 0 && (maxima_ == nullptr || place.row == 0);
+      inverse = settle(place.teams.reduce(place.shared, amax, Largest()), place.row, 0, stores);
     }
     // Every lane takes as many turns, since a group's lanes exchange their maxima.
     for (int channel = place.first; channel - place.first < channels_; channel += place.step) {
@@ -98,22 +78,12 @@ class Quantized {
 
  private:
   enum class Rule : std::uint8_t { given, amax, power, nvfp4 };
-  enum class Layout : std::uint8_t { linear, blocked, aiter };
 
   static RADIANCE_DEVICE float largest_magnitude(const Eight& values) {
     float amax = 0;
     RADIANCE_UNROLL
     for (int i = 0; i < pack_width; ++i) amax = fmaxf(amax, fabsf(values[i]));
     return amax;
-  }
-
-  RADIANCE_DEVICE Index scale_offset(int i, int j) const {
-    if (layout_ == Layout::linear) return scale_.offset(i, j);
-    const int tiled =
-        layout_ == Layout::blocked
-            ? i / 128 * 128 * scale_columns_ + j / 4 * 512 + 16 * (i % 32) + 4 * (i % 128 / 32) + j % 4
-            : i / 32 * 32 * scale_columns_ + j / 8 * 256 + 64 * (j % 4) + 4 * (i % 16) + 2 * (j % 8 / 4) + i % 32 / 16;
-    return scale_.offset(tiled / scale_columns_, tiled % scale_columns_);
   }
 
   // Finds the scale of the group at `channel`, and returns what its values are multiplied by.
@@ -129,7 +99,9 @@ class Quantized {
       scale = gpu::bit_cast<float>(code << 20) * 0x1p120F;
     }
     if (stores) {
-      const Index offset = scale_offset(row, group_ > 0 ? channel / group_ : 0);
+      int column = group_ > 0 ? channel / group_ : 0;
+      order_.locate(row, column);
+      const Index offset = scale_.offset(row, column);
       if (scale_.format == Format::f32) {
         reinterpret_cast<float*>(scale_.data)[offset] = scale;
       } else {
@@ -157,15 +129,33 @@ class Quantized {
     }
   }
 
+  const float* maxima_;
   gpu::View codes_, scale_, static_scale_;
   RowView out_;
   Encoder encode_, encode_scale_;
   Rule rule_;
-  Layout layout_;
-  int group_ = 0;  ///< 0 for a token.
-  int channels_, scale_columns_ = 0;
+  ScaleOrder order_;
+  int group_ = 0;  ///< 0 for a token or the tensor.
+  int channels_;
   float divisor_;
   unsigned carry_;
 };
+
+/// Quantises rows that are in memory. A tensor's scale takes a launch of its own, and the start of the scratch.
+void quantize_rows(const Launch& call, const Tensor& rows);
+Kernel quantizing_kernel(const char* op, void (*launch)(const Launch&), const char* recipe);
+
+inline constexpr Index maxima_bytes = sizeof(float) * Quantized::tensor_parts;
+
+/// A fusion whose scale is the tensor's keeps its rows in the rest of the scratch, in f32.
+template <class Source>
+void launch_quantized(const Launch& call, const Tensor& like, std::initializer_list<const char*> packed,
+                      const Source& source) {
+  if (!Quantized::spans_tensor(call))
+    return launch_rows(call, like, packed, source, Quantized(call), Quantized::allows_vectors(call));
+  const Tensor rows{Format::f32, like.shape, dense_strides(like.shape), call.scratch + maxima_bytes};
+  launch_rows(call, like, {}, source, Stored{RowView(&rows)}, false);
+  quantize_rows(call, rows);
+}
 
 }  // namespace radiance::kernels

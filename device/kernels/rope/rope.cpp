@@ -1,4 +1,5 @@
 #include "../norm/rmsnorm.hpp"
+#include "../scratch.hpp"
 
 namespace radiance::kernels {
 namespace {
@@ -27,6 +28,41 @@ struct Sections {
   }
 };
 
+struct Positions {
+  Integers<int> given;  ///< If absent, each token has its own row of the table.
+  Sections sections;
+
+  RADIANCE_DEVICE int operator()(int token, int pair) const {
+    return given.column_bytes != 0 ? given(sections.row_of(pair), token) : given.value_or(token, token);
+  }
+};
+
+// Makes a table with a row for each token, for a call that has none.
+struct Waves {
+  static constexpr int threads = 128;
+
+  View frequencies, table;
+  Positions positions;
+  int tokens, pairs;
+
+  RADIANCE_DEVICE void operator()() const {
+    const int item = block_index().x * threads + thread_index();
+    const int token = item / pairs;
+    const int pair = item % pairs;
+    if (token >= tokens) return;
+    const float turns = static_cast<float>(positions(token, pair)) * frequencies(pair) * 0.15915494F;
+    const float angle = (turns - rintf(turns)) * 6.2831853F;
+    table.store(cosf(angle), token, pair);
+    table.store(sinf(angle), token, pairs + pair);
+  }
+};
+
+Tensor own_table(const Launch& call, ScratchTensors& scratch) {
+  const Tensor* const frequencies = call.find("frequencies");
+  if (frequencies == nullptr) return call["cos_sin"];
+  return scratch.take(Format::f32, {call["q"].shape[0], 2 * frequencies->shape[0]});
+}
+
 // A thread turns eight pairs of a few heads, so that it looks their angles up once.
 template <class T>
 struct Rope {
@@ -34,8 +70,7 @@ struct Rope {
   static constexpr int heads_per_thread = 4;
 
   View heads, table;
-  Integers<int> positions;
-  Sections sections;
+  Positions positions;
   int tokens, head_count, pairs;
   bool is_neox;
 
@@ -51,7 +86,7 @@ struct Rope {
     RADIANCE_UNROLL
     for (int i = 0; i < pack_width; ++i) {
       if (pair + i >= pairs) continue;
-      const int position = positions.column_bytes != 0 ? positions(sections.row_of(pair + i), token) : positions(token);
+      const int position = positions(token, pair + i);
       cos[i] = table(position, pair + i);
       sin[i] = table(position, pairs + pair + i);
     }
@@ -83,8 +118,15 @@ struct Rope {
 };
 
 void launch_rope(const Launch& call) {
-  const Sections sections(call);
-  const int pairs = extent(call, "cos_sin", 1) / 2;
+  Positions positions{Integers<int>(&call["positions"]), Sections(call)};
+  ScratchTensors scratch(call);
+  const Tensor table = own_table(call, scratch);
+  const int pairs = static_cast<int>(table.shape[1] / 2);
+  if (const Tensor* frequencies = call.find("frequencies")) {
+    launch(call.stream, {blocks_for(table.size() / 2, Waves::threads)},
+           Waves{View(frequencies), View(table), positions, extent(call, "q", 0), pairs});
+    positions.given = Integers<int>(nullptr);
+  }
   for (const Tensor* heads : {call.find("q"), call.find("k")}) {
     if (heads == nullptr) continue;
     const bool is_typed = holds_packs(heads, heads->format, pack_width) && pairs % pack_width == 0;
@@ -92,8 +134,8 @@ void launch_rope(const Launch& call) {
       const Index items =
           heads->shape[0] * ceil_div(heads->shape[1], Rope<T>::heads_per_thread) * ceil_div(pairs, pack_width);
       launch(call.stream, {blocks_for(items, Rope<T>::threads)},
-             Rope<T>{View(heads), View(call["cos_sin"]), Integers<int>(&call["positions"]), sections,
-                     extent(call, "q", 0), static_cast<int>(heads->shape[1]), pairs, call.word("style") == "neox"});
+             Rope<T>{View(heads), View(table), positions, extent(call, "q", 0), static_cast<int>(heads->shape[1]),
+                     pairs, call.word("style") == "neox"});
     });
   }
 }
@@ -113,12 +155,17 @@ void launch_qk_norm_rope(const Launch& call) {
 }  // namespace
 
 void add_rope(std::vector<Kernel>& kernels) {
-  kernels.push_back({.name = "rope", .op = "rope", .launch = launch_rope, .recipe = "plain", .laws = unsplit_laws()});
-  kernels.push_back({.name = "qk_norm_rope",
-                     .op = "qk_norm_rope",
-                     .launch = launch_qk_norm_rope,
-                     .recipe = "narrow-before-rope",
-                     .laws = unsplit_laws()});
+  const auto add = [&](const char* op, void (*launcher)(const Launch&), const char* recipe) {
+    kernels.push_back({.name = op,
+                       .op = op,
+                       .launch = launcher,
+                       .scratch_bytes = scratch_for(own_table),
+                       .recipe = recipe,
+                       .serves = {{"frequencies", {"no", "no", "yes"}}},
+                       .laws = unsplit_laws()});
+  };
+  add("rope", launch_rope, "plain");
+  add("qk_norm_rope", launch_qk_norm_rope, "narrow-before-rope");
 }
 
 }  // namespace radiance::kernels

@@ -1,5 +1,6 @@
 #include "fills.hpp"
 #include "gdn.hpp"
+#include "radiance/core/error.hpp"
 
 namespace radiance::ops {
 namespace {
@@ -16,6 +17,32 @@ std::optional<Index> destination(const Frame& f, Operand slot, Index n, Index to
     if (source_slot(f.input(slot), n, later + 1) == place) return std::nullopt;
   }
   return place == f.null_slot() ? std::nullopt : std::optional(place);
+}
+
+Decode::Ending declare_gated_norm(OpBuilder& op, std::vector<Axis> axes) {
+  const Operand z = op.optional(op.input("z", "The gate of the norm", axes, "dtype", fills::moderate(2)));
+  const Operand weight = op.input("norm_weight", "Comes with z", {axes.back()}, "dtype", fills::moderate());
+  op[z].opt_in = op[weight].opt_in = op[weight].optional = true;
+  op[weight].present = op[z].present;
+  const Param eps = op.param({.name = "norm_eps",
+                              .doc = "The eps of gated_rmsnorm",
+                              .type = ParamType::real,
+                              .values = {"1e-06", "1e-05"},
+                              .opt_in = true});
+  const Param activation = op.param({.name = "norm_activation",
+                                     .doc = "Applied to z",
+                                     .values = {"silu", "sigmoid"},
+                                     .synonyms = {{"swish", "silu"}},
+                                     .opt_in = true});
+  op->validate = [=](const Call& call) {
+    if ((call.input(z) == nullptr) != (call.input(weight) == nullptr))
+      throw InputError("the operands z and norm_weight come together, but one is missing");
+  };
+  return [=](const Frame& f, Index token, Index head, const Balls& output) {
+    if (!f.has(z)) return output;
+    const auto weigh = [&](const Balls& normalized) { return normalized * f.load(weight(all)); };
+    return gated_norm(output, f.real(eps), weigh, f.load(z(token, head, all)), f.word(activation));
+  };
 }
 
 }  // namespace
@@ -73,7 +100,7 @@ Decode Decode::declare(OpBuilder& op, const StatefulBatch& batch, const Heads& h
   return decode;
 }
 
-void Decode::expect(Frame& frame, const Source& source) const {
+void Decode::expect(Frame& frame, const Source& source, const Ending& ending) const {
   const Index value_heads = frame[heads.value_heads];
   const Format pool = frame.format(state);
   frame.parallel(std::ssize(frame.sequences()) * value_heads, [&](Frame& f, Index task) {
@@ -92,7 +119,9 @@ void Decode::expect(Frame& frame, const Source& source) const {
 
     Recurrence recurrence(f.load(state(source_slot(f.input(slot), n, accepted(f, n)), head, all, all)));
     for (Index token = 0; token < sequence.tokens.count; ++token) {
-      f.expect(out(sequence.tokens.begin + token, head, all), recurrence.step(inputs, token));
+      const Index row = sequence.tokens.begin + token;
+      const Balls output = recurrence.step(inputs, token);
+      f.expect(out(row, head, all), ending ? ending(f, row, head, output) : output);
       if (f.uses("narrow-state"))
         recurrence.restart(f.narrow(recurrence.state(), pool == Format::f32 ? Format::bf16 : pool));
       const std::optional<Index> place = destination(f, slot, n, token);
@@ -113,7 +142,8 @@ Op gdn_decode() {
       "gdn_decode", "The delta rule on a few tokens per sequence, with its gates, over a pool of states.",
       "S = state[slot[n, m - 1]];  m = num_accepted, or 1;  g and beta as in gdn_gating\n"
       "for each token t:  S = exp(g) * S;  S += beta * (v - S k) k^T;  out = S (scale * q);  state[slot[n, t]] = S\n"
-      "With one slot per sequence, that slot is read and receives the last state.");
+      "With one slot per sequence, that slot is read and receives the last state.\n"
+      "With z:  out = gated_rmsnorm(out, z, norm_weight), with no rounding in between.");
   declare_dtype(op);
   gdn_fills::declare_keys(op);
   const StatefulBatch batch = declare_decode_batch(op, true);
@@ -124,6 +154,7 @@ Op gdn_decode() {
       op.input("v", "Values", {batch.tokens, heads.value_heads, heads.value_size}, "dtype", gdn_fills::value);
   op[q].strides = op[k].strides = op[v].strides = Strides::any;
   const Decode decode = Decode::declare(op, batch, heads);
+  const Decode::Ending norm = declare_gated_norm(op, op[decode.out].forms[0].axes);
   op->recipes = {"plain", "narrow-beta"};
   op->preset = [declared = op.declared()](const Model& model, Index) {
     Settings settings = Gates::preset(model);
@@ -132,12 +163,13 @@ Op gdn_decode() {
     return head_preset(declared, model, settings);
   };
   return op.reference([=](Frame& frame) {
-    decode.expect(frame, [&](const Frame& f, Index n, Index head) {
+    const auto inputs = [&](const Frame& f, Index n, Index head) {
       const Span tokens = f.sequences()[n].tokens;
       const Index key_head = head / f[heads.ratio];
       return HeadInputs{f.load(q(tokens, key_head, all)), f.load(k(tokens, key_head, all)),
                         f.load(v(tokens, head, all))};
-    });
+    };
+    decode.expect(frame, inputs, norm);
   });
 }
 

@@ -63,6 +63,14 @@ void unit_key(const Draw& draw, Index token, Index head, Random own, std::span<d
   for (double& element : row) element /= norm;
 }
 
+// A rational stand-in for e^-g, the same on every platform.
+double growth(double g) { return 1 - g * (1 - g / 2 * (1 - g / 3)); }
+
+double solved_strength(const Draw& draw, Index token, Index head) {
+  Random random = draw.shared.fork(-9).fork(token).fork(head);
+  return strength(draw, random, head);
+}
+
 }  // namespace
 
 void declare_decay(OpBuilder& op) {
@@ -165,9 +173,7 @@ void mixing(Draw& draw, std::span<double> row) {
   double factor = strength(draw, draw.random, head);
   std::ranges::fill(row, 0);
   for (Index back = 1; back <= place && factor > 1e-60; ++back) {
-    // A rational stand-in for e^g, the same on every platform.
-    const double g = token_decay(draw, token - back + 1, head, rate);
-    factor /= 1 - g * (1 - g / 2 * (1 - g / 3));
+    factor /= growth(token_decay(draw, token - back + 1, head, rate));
     const auto other = short_key(token - back);
     row[place - back] = factor * std::inner_product(own.begin(), own.end(), other.begin(), 0.0);
   }
@@ -176,6 +182,38 @@ void mixing(Draw& draw, std::span<double> row) {
 void unit_lower(Draw& draw, std::span<double> row) {
   const Index place = draw.position % chunk_tokens;
   for (Index j = 0; j < std::ssize(row); ++j) row[j] = j < place ? 0.25 * draw.random.normal() : j == place ? 1 : 0;
+}
+
+void solved_key(Draw& draw, std::span<double> row) {
+  draw.random = draw.shared.fork(-10).fork(draw.index[0]).fork(draw.index[1]);
+  key(draw, row);
+}
+
+void solved_beta(Draw& draw, std::span<double> row) {
+  for (Index head = 0; head < std::ssize(row); ++head) row[head] = solved_strength(draw, draw.index[0], head);
+}
+
+// Back substitution: y[j] = -k[j] . (the sum over m > j of y[m] beta[m] k[m], decayed back to j).
+Fill solved_inverse(Axis key_size, Axis ratio) {
+  return [=](Draw& draw, std::span<double> row) {
+    const Index head = draw.index[1];
+    const Index place = draw.position % chunk_tokens;
+    const double rate = decay_rate(draw, head);
+    std::vector<double> own(draw.sizes[key_size]);
+    std::vector<double> later(own.size());
+    Shape index{draw.index[0], head / draw.sizes[ratio]};
+    Draw of_key{draw.settings, draw.sizes, draw.format, index, 0, draw.shared, draw.operand, draw.random};
+    std::ranges::fill(row, 0);
+    double left = 1;
+    for (Index j = place; j >= 0 && left > 1e-45; --j, --index[0]) {
+      solved_key(of_key, own);
+      row[j] = j == place ? 1 : -std::inner_product(own.begin(), own.end(), later.begin(), 0.0);
+      const double written = row[j] * solved_strength(draw, index[0], head);
+      const double decay = 1 / growth(token_decay(draw, index[0], head, rate));
+      for (std::size_t i = 0; i < own.size(); ++i) later[i] = (later[i] + written * own[i]) * decay;
+      left *= decay;
+    }
+  };
 }
 
 }  // namespace radiance::ops::gdn_fills

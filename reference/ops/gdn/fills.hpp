@@ -29,4 +29,9 @@ void mixing(Draw& draw, std::span<double> row);
 /// A row of a unit lower triangular matrix.
 void unit_lower(Draw& draw, std::span<double> row);
 
+/// Keys and strengths, and a row of the inverse of I + A that goes with them. With any other the state would diverge.
+void solved_key(Draw& draw, std::span<double> row);
+void solved_beta(Draw& draw, std::span<double> row);
+Fill solved_inverse(Axis key_size, Axis ratio);
+
 }  // namespace radiance::ops::gdn_fills

@@ -67,6 +67,10 @@ Param declare_fused_eps(OpBuilder& op) {
 
 Balls reciprocal_norms(const Balls& rows, double eps) { return rsqrt(row_sums_of_squares(rows) + Balls::scalar(eps)); }
 
+Balls inverse_rms(const Balls& rows, double eps) {
+  return rsqrt(row_sums_of_squares(rows) * Balls::scalar(1 / static_cast<double>(rows.columns)) + Balls::scalar(eps));
+}
+
 Gates Gates::declare(OpBuilder& op, Axis tokens, Axis value_heads) {
   gdn_fills::declare_decay(op);
   op.choice({"dt_bias_dtype", "The format of dt_bias", {"dtype", "f32"}});

@@ -42,6 +42,15 @@ Values log_decay(const Values& a, const Values& log_rate, const Values& bias) {
   return -exp(log_rate) * softplus(a + bias);
 }
 
+inline Expression inverse_rms(Expression rows, double eps) { return rsqrt(mean(rows * rows) + eps); }
+Balls inverse_rms(const Balls& rows, double eps);
+
+/// Of balls or of expressions. `weigh` applies the weight to the normalised rows.
+template <class Values, class Weigh>
+Values gated_norm(const Values& rows, double eps, const Weigh& weigh, const Values& z, const std::string& activation) {
+  return weigh(rows * inverse_rms(rows, eps)) * (activation == "silu" ? silu(z) : sigmoid(z));
+}
+
 /// The log decay and the write strength, from their projections.
 struct Gates {
   Operand a, b, A_log, dt_bias;
@@ -84,9 +93,11 @@ struct Decode {
 
   /// q, k and v of one sequence and value head.
   using Source = std::function<HeadInputs(const Frame&, Index sequence, Index value_head)>;
+  /// What becomes of one head's output before it is rounded.
+  using Ending = std::function<Balls(const Frame&, Index token, Index value_head, const Balls& output)>;
 
   static Decode declare(OpBuilder& op, const StatefulBatch& batch, const Heads& heads);
-  void expect(Frame& frame, const Source& source) const;
+  void expect(Frame& frame, const Source& source, const Ending& ending = {}) const;
 };
 
 }  // namespace radiance::ops

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "chunked.hpp"
 #include "fills.hpp"
 
@@ -19,10 +21,34 @@ struct Progress {
   std::vector<double> errors;  // Squared, of each head so far.
 };
 
+Balls differences(const Balls& sums) {
+  const Balls terms = Balls::allocate(sums.rows, sums.columns, 1);
+  std::adjacent_difference(sums.mid, sums.mid + sums.size(), terms.mid);
+  return terms;
+}
+
 struct Prefill {
   Heads heads;
   Operand q, k, v, g, beta, initial, out, final;
   Param scale;
+  std::optional<Operand> inverse;  // With it, g is summed.
+
+  static Prefill declare(const Chunked& stage, bool is_solved) {
+    OpBuilder& op = stage.op;
+    Prefill prefill{.heads = stage.heads};
+    prefill.q = stage.keys("q", "Queries");
+    prefill.k = stage.keys("k", "Keys, of about unit length");
+    prefill.v = stage.values("v", "Values");
+    prefill.g = is_solved ? stage.summed_decay()
+                          : op.input("g", "The log decay per token", {stage.batch.tokens, stage.heads.value_heads},
+                                     "f32", gdn_fills::log_decay);
+    prefill.beta = stage.beta();
+    prefill.initial = stage.initial_state();
+    prefill.out = op.output("out", "What each query reads", stage.per_value(), "dtype");
+    prefill.final = stage.final_state();
+    prefill.scale = declare_scale(op, stage.heads.key_size);
+    return prefill;
+  }
 
   Balls first_state(const Frame& f, Index n, Index head) const {
     return f.has(initial) ? f.load(initial(n, head, all, all))
@@ -48,8 +74,11 @@ struct Prefill {
       } else {
         f.need_soon({q(next, key_head, all), k(next, key_head, all), v(next, at.heads.begin, all)});
       }
-      const NoisyTile tile =
-          at.scan->advance(i, f.load(v(tokens, head, all)), f.load(g(tokens, head)), f.load(beta(tokens, head)));
+      const Balls gates = f.load(g(tokens, head));
+      const Balls solved =
+          inverse ? lower_triangle(f.load((*inverse)(tokens, head, Span{0, tokens.count})), 0) : Balls();
+      const NoisyTile tile = at.scan->advance(i, f.load(v(tokens, head, all)), inverse ? differences(gates) : gates,
+                                              f.load(beta(tokens, head)), solved);
       at.errors[i] += f.expect_noisy(out(tokens, head, all), tile);
     }
   }
@@ -88,6 +117,23 @@ struct Prefill {
     }
     f.expect(final(n, head, all, all), recurrence.state());
   }
+
+  void expect(Frame& frame, bool is_chunked) const {
+    const Index sequences = std::ssize(frame.sequences());
+    const Index value_heads = frame[heads.value_heads];
+    // Value heads share their key head's products, unless that would leave cores idle.
+    const bool shares = is_chunked && sequences * frame[heads.key_heads] >= Frame::threads();
+    const Index group = shares ? frame[heads.ratio] : 1;
+    std::vector<Progress> tasks;
+    for (Index first = 0; first < sequences * value_heads; first += group)
+      tasks.push_back({first / value_heads, {first % value_heads, group}});
+    frame.parallel_in_steps(std::ssize(tasks), [&](Frame& f, Index task) {
+      Progress& at = tasks[task];
+      if (is_chunked && f.sequences()[at.n].live()) return expect_within_noise(f, at);
+      for (Index head = at.heads.begin; head < at.heads.end(); ++head) expect_recurrence(f, at.n, head);
+      return false;
+    });
+  }
 };
 
 }  // namespace
@@ -96,18 +142,7 @@ Op gdn_prefill() {
   OpBuilder op("gdn_prefill", "The delta rule over whole sequences: every chunk stage, or any equivalent.",
                "S = initial_state[n], or zeros\n"
                "for each token:  S = exp(g) * S;  S += beta * (v - S k) k^T;  out = S (scale * q)\nfinal_state[n] = S");
-  const Chunked stage(op, true, true);
-  Prefill prefill{.heads = stage.heads};
-  prefill.q = stage.keys("q", "Queries");
-  prefill.k = stage.keys("k", "Keys, of about unit length");
-  prefill.v = stage.values("v", "Values");
-  prefill.g = op.input("g", "The log decay per token", {stage.batch.tokens, stage.heads.value_heads}, "f32",
-                       gdn_fills::log_decay);
-  prefill.beta = stage.beta();
-  prefill.initial = stage.initial_state();
-  prefill.out = op.output("out", "What each query reads", stage.per_value(), "dtype");
-  prefill.final = stage.final_state();
-  prefill.scale = declare_scale(op, stage.heads.key_size);
+  const Prefill prefill = Prefill::declare(Chunked(op, true, true), false);
   op.step(
       {"chunked",
        "any operand of a matrix product may be narrowed to the format of k, or to TF32; judged by the noise envelope, "
@@ -119,22 +154,24 @@ Op gdn_prefill() {
   }
   op.step({"any-chunks", "chunks have some other size, so that any token may begin one"});
   op->recipes.emplace_back("chunked+any-chunks");
-  return op.reference([=](Frame& frame) {
-    const Index sequences = std::ssize(frame.sequences());
-    const Index value_heads = frame[prefill.heads.value_heads];
-    // Value heads share their key head's products, unless that would leave cores idle.
-    const bool shares = frame.uses("chunked") && sequences * frame[prefill.heads.key_heads] >= Frame::threads();
-    const Index group = shares ? frame[prefill.heads.ratio] : 1;
-    std::vector<Progress> tasks;
-    for (Index first = 0; first < sequences * value_heads; first += group)
-      tasks.push_back({first / value_heads, {first % value_heads, group}});
-    frame.parallel_in_steps(std::ssize(tasks), [&](Frame& f, Index task) {
-      Progress& at = tasks[task];
-      if (f.uses("chunked") && f.sequences()[at.n].live()) return prefill.expect_within_noise(f, at);
-      for (Index head = at.heads.begin; head < at.heads.end(); ++head) prefill.expect_recurrence(f, at.n, head);
-      return false;
-    });
-  });
+  return op.reference([=](Frame& frame) { prefill.expect(frame, frame.uses("chunked")); });
+}
+
+Op gdn_chunk_scan() {
+  OpBuilder op("gdn_chunk_scan", "gdn_wu, gdn_chunk_h and gdn_chunk_o in one launch, judged by the noise envelope.",
+               "for each chunk:  v_new[i] = sum over j <= i of A[i, j] * beta[j] * (v[j] - exp(g[j]) * S k[j])\n"
+               "out as in gdn_chunk_o, and then S as in gdn_chunk_h");
+  const Chunked stage(op, true, false);
+  Prefill scan = Prefill::declare(stage, true);
+  scan.inverse = op.input("A", "The output of gdn_kkt_solve", stage.squares(), "dtype",
+                          gdn_fills::solved_inverse(stage.heads.key_size, stage.heads.ratio));
+  op[scan.k].fill = gdn_fills::solved_key;
+  op[scan.beta].fill = gdn_fills::solved_beta;
+  // A row of A is drawn from the keys of half a chunk.
+  op->work = [products = op->work, tokens = stage.batch.tokens, heads = stage.heads](const Sizes& s) {
+    return products(s) + s[tokens] * s[heads.value_heads] * (2 * s[heads.key_size] + 128);
+  };
+  return op.reference([=](Frame& frame) { scan.expect(frame, true); });
 }
 
 }  // namespace radiance::ops

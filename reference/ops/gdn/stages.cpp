@@ -1,4 +1,5 @@
 // The stages of the chunked delta rule. Each is bounded from its own observed inputs. i and j are places in a chunk.
+#include "block_inverse.hpp"
 #include "chunked.hpp"
 #include "fills.hpp"
 
@@ -29,23 +30,24 @@ Balls padded_with_zeros(const Balls& square) {
   return rows;
 }
 
-// Substitution on diagonal blocks of 16, then Y[i][j] = -Y[i][i] * (sum over j <= m < i of A[i][m] Y[m][j]).
-Balls blocked_inverse(const Balls& mixing) {
-  constexpr Index size = 16;
-  Balls inverse = widened(Balls::filled(mixing.rows, mixing.rows, 0), Balls::filled(1, 1, 0));
-  for (Index i = 0; i * size < mixing.rows; ++i) {
-    const Span rows = piece(i, size, mixing.rows);
-    const Span before{0, rows.begin};
-    const Balls diagonal = unit_lower_inverse(block(mixing, rows, rows));
-    paste(diagonal, inverse, rows.begin, rows.begin);
-    if (i == 0) continue;
-    const Balls sums = matrix_product(block(mixing, rows, before), block(inverse, before, before), Transpose::neither);
-    paste(-matrix_product(diagonal, sums, Transpose::neither), inverse, rows.begin, 0);
-  }
-  return inverse;
-}
+// A, from the keys and the gates.
+struct Mixing {
+  Heads heads;
+  Operand k, g, beta;
 
-Axis declare_places(OpBuilder& op) { return op.constant("places", "place", chunk_tokens); }
+  explicit Mixing(const Chunked& stage)
+      : heads(stage.heads), k(stage.keys("k", "Keys")), g(stage.summed_decay()), beta(stage.beta()) {
+    stage.op.step({"narrow-keys", "beta * k is rounded to the format of k"});
+    stage.op.step({"tf32-keys", "beta * k is truncated to TF32"});
+  }
+
+  Balls of(const Frame& f, Span tokens, Index head) const {
+    const Balls keys = f.load(k(tokens, head / f[heads.ratio], all));
+    Balls scaled = f.narrow_if("narrow-keys", keys * column(f, beta, tokens, head), f.format(k));
+    if (f.uses("tf32-keys")) scaled = truncate_to_tf32(scaled);
+    return decayed_triangle(lower_products(scaled, keys), summed_decays(f, g, tokens, head), -1);
+  }
+};
 
 }  // namespace
 
@@ -74,22 +76,12 @@ Op gdn_kkt() {
   OpBuilder op("gdn_kkt", "How the writes of a chunk interfere.",
                "out[i, j] = beta[i] * (k[i] . k[j]) * exp(g[i] - g[j]) for j < i, else 0");
   const Chunked stage(op, false, false);
-  const Heads heads = stage.heads;
-  const Operand k = stage.keys("k", "Keys");
-  const Operand g = stage.summed_decay();
-  const Operand beta = stage.beta();
-  const Operand out = op.output("out", "A, strictly lower triangular in each chunk",
-                                {stage.batch.tokens, heads.value_heads, declare_places(op)}, "f32");
-  op.step({"narrow-keys", "beta * k is rounded to the format of k"});
-  op.step({"tf32-keys", "beta * k is truncated to TF32"});
+  const Mixing mixing(stage);
+  const Operand out = op.output("out", "A, strictly lower triangular in each chunk", stage.squares(), "f32");
   op->recipes = {"plain", "tf32-keys", "narrow-keys"};
   return op.reference([=](Frame& frame) {
-    for_chunks(frame, heads.value_heads, [&](Frame& f, const Stretch& chunk, Index head) {
-      const Balls keys = f.load(k(chunk.tokens, head / f[heads.ratio], all));
-      Balls scaled = f.narrow_if("narrow-keys", keys * column(f, beta, chunk.tokens, head), f.format(k));
-      if (f.uses("tf32-keys")) scaled = truncate_to_tf32(scaled);
-      const Balls mixing = decayed_triangle(lower_products(scaled, keys), summed_decays(f, g, chunk.tokens, head), -1);
-      f.expect(out(chunk.tokens, head, all), padded_with_zeros(mixing));
+    for_chunks(frame, mixing.heads.value_heads, [&](Frame& f, const Stretch& chunk, Index head) {
+      f.expect(out(chunk.tokens, head, all), padded_with_zeros(mixing.of(f, chunk.tokens, head)));
     });
   });
 }
@@ -119,6 +111,43 @@ Op gdn_solve_tril() {
   });
 }
 
+Op gdn_kkt_solve() {
+  OpBuilder op("gdn_kkt_solve", "gdn_kkt, then gdn_solve_tril, in one launch.",
+               "A = gdn_kkt(k, g, beta);  out = inverse(I + A)");
+  const Chunked stage(op, false, false);
+  const Mixing mixing(stage);
+  const Operand out = op.output("out", "Ones on the diagonal, zeros above", stage.squares(), "dtype");
+  op.step({"narrow-mixing", "A is rounded to the format of k, as in libr4d"});
+  op.step({"narrow-blocks",
+           "diagonal blocks of 16 are inverted, and merged in any order by products whose factors are rounded to the "
+           "format of k, as in libr4d"});
+  op.step({"tf32-blocks", "the same with factors that may be truncated to TF32"});
+  op->recipes = {"plain",
+                 "narrow-mixing+narrow-blocks",
+                 "tf32-blocks",
+                 "tf32-keys+tf32-blocks",
+                 "narrow-keys+tf32-blocks",
+                 "narrow-blocks",
+                 "narrow-keys+narrow-mixing+narrow-blocks"};
+  op->work = [products = op->work, tokens = stage.batch.tokens, heads = stage.heads.value_heads](const Sizes& s) {
+    return products(s) + 8 * s[tokens] * s[heads] * chunk_tokens;
+  };
+  return op.reference([=](Frame& frame) {
+    const Format narrow = frame.format(mixing.k);
+    const bool narrows = frame.uses("narrow-blocks");
+    const Loss loss = narrows ? Loss::to_nearest(narrow) : Loss::to_tf32();
+    for_chunks(frame, mixing.heads.value_heads, [&](Frame& f, const Stretch& chunk, Index head) {
+      const Balls square = f.narrow_if("narrow-mixing", mixing.of(f, chunk.tokens, head), narrow);
+      Balls inverse = narrows                 ? merged_inverse(square, f.narrow(square, narrow), loss)
+                      : f.uses("tf32-blocks") ? merged_inverse(square, widened(square, loss.of(square)), loss)
+                                              : unit_lower_inverse(square);
+      // Blocks are kept as they were narrowed, which only an output of that format hides.
+      if (narrows && f.format(out) != narrow) inverse = widened(inverse, lower_triangle(loss.of(inverse), -1));
+      f.expect(out(chunk.tokens, head, all), padded_with_zeros(inverse));
+    });
+  });
+}
+
 Op gdn_wu() {
   OpBuilder op("gdn_wu", "Applies the inverse to the scaled keys and values.",
                "u[i] = sum over j <= i of A[i, j] * beta[j] * v[j]\nw[i] = sum over j <= i of A[i, j] * beta[j] * k[j] "
@@ -130,8 +159,7 @@ Op gdn_wu() {
   const Operand beta = stage.beta();
   const Operand g = stage.summed_decay();
   const Operand inverse =
-      op.input("A", "The output of gdn_solve_tril", {stage.batch.tokens, heads.value_heads, declare_places(op)},
-               "dtype", gdn_fills::unit_lower);
+      op.input("A", "The output of gdn_solve_tril", stage.squares(), "dtype", gdn_fills::unit_lower);
   const Operand w = op.output("w", "Mixed keys", {stage.batch.tokens, heads.value_heads, heads.key_size}, "dtype");
   const Operand u = op.output("u", "Mixed values", stage.per_value(), "dtype");
   op.step({"narrow-operands", "the scaled keys and values are rounded to their own format"});

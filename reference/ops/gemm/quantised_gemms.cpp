@@ -125,6 +125,8 @@ std::vector<Settings> scaled_schemes() {
   }
   schemes.insert(schemes.end(), {scheme("e4m3fn", "row", "f32", "e4m3fn", "tensor", "f32"),
                                  scheme("e5m2", "tensor", "f32", "e4m3fn", "tensor", "f32"),
+                                 scheme("e4m3fn", "tensor", "f32", "e5m2", "tensor", "f32"),
+                                 scheme("i8", "row", "f32", "u4x2", "1x128", "f32"),
                                  scheme("e4m3fn", "1x64", "f32", "e4m3fn", "1x64", "f32"),
                                  scheme("e4m3fn", "1x32", "e8m0", "e4m3fn", "1x32", "e8m0"),
                                  scheme("e2m1x2", "1x32", "e8m0", "e2m1x2", "1x32", "e8m0")});
@@ -136,17 +138,30 @@ std::vector<Settings> scaled_schemes() {
 }  // namespace
 
 Op scaled_gemm() {
-  OpBuilder op("scaled_gemm", "A linear layer on codes with scales: FP8, int8, MXFP4 or NVFP4.",
-               "out[i, j] = alpha * sum over k of (a[i, k] * its scale) * (b[j, k] * its scale) + bias[j]");
+  OpBuilder op("scaled_gemm", "A linear layer on codes with scales: FP8, int8, int4, MXFP4 or NVFP4.",
+               "out[i, j] = alpha * sum over k of (a[i, k] * its scale) * (b[j, k] * its scale) + bias[j]\n"
+               "a u4x2 code stands for itself less 8");
   Gemm gemm(op);
   declare_schemes(op, scaled_schemes());
   const QuantisedMatrix a = QuantisedMatrix::declare(
-      op, {"a", "The tokens", "a_scale", {gemm.m, gemm.k}, "a_dtype", "a_scale_dtype", "a_block", 1, true});
-  const QuantisedMatrix b = QuantisedMatrix::declare(
-      op,
-      {"b", "One row per output feature", "b_scale", {gemm.n, gemm.k}, "b_dtype", "b_scale_dtype", "b_block", 0.25});
+      op, {"a", "The tokens", "a_scale", {gemm.m, gemm.k}, "a_dtype", "a_scale_dtype", "a_block", 1, true, true});
+  const QuantisedMatrix b = QuantisedMatrix::declare(op, {"b",
+                                                          "One row per output feature",
+                                                          "b_scale",
+                                                          {gemm.n, gemm.k},
+                                                          "b_dtype",
+                                                          "b_scale_dtype",
+                                                          "b_block",
+                                                          0.25,
+                                                          false,
+                                                          true});
   gemm.declare_output(op);
   const Param alpha = op.param({"alpha", "Multiplies the product", ParamType::real, {"1", "1", "1", "0.5", "0.3719"}});
+  op.param(
+      {.name = "scale_layout",
+       .doc = "The order of e8m0 and e4m3fn scales, as in quantize. In tiles, each serves 32 or 16 values of a row",
+       .values = {"linear", "blocked", "aiter"},
+       .opt_in = true});
   op.step(
       {"fp8-accumulator", "sums keep 13 fraction bits, as in the FP8 matrix units of Hopper and Ada",
        [=](const Call& call) { return is_fp8(call.input(a.codes)->format) && is_fp8(call.input(b.codes)->format); }});
@@ -154,7 +169,7 @@ Op scaled_gemm() {
            [=](const Call& call) {
              return call.input(a.codes)->format == Format::e4m3fn && call.input(b.codes)->format == Format::e2m1x2 &&
                     call.input(b.scale)->format == Format::e8m0 &&
-                    call.input(b.scale)->shape[0] == call.sizes()[gemm.n];
+                    (call.sizes()[b.block_rows] == 1 || call.sizes()[gemm.n] == 1);
            }});
   op->recipes = {"plain", "narrow-before-bias", "fp8-accumulator+fold-scales",
                  "fp8-accumulator+fold-scales+narrow-before-bias"};
@@ -168,13 +183,17 @@ Op scaled_gemm() {
       LongDot dot(tokens.count, features.count, accumulation(f, f.format(gemm.out)));
       std::optional<Fp8Accumulator> losses;
       if (cuts) losses.emplace(tokens.count, features.count);
-      const std::vector<double> tops = folds ? largest_of_rows(f.load(b.scale(features, all))) : std::vector<double>();
+      const Span blocks{0, f[b.block_columns] > 0 ? ceil_div(f[gemm.k], f[b.block_columns]) : 1};
+      const std::vector<double> tops =
+          folds ? largest_of_rows(b.blocks_at(f, b.scale, features, blocks)) : std::vector<double>();
       for (Index i = 0; i * LongDot::stretch < f[gemm.k]; ++i) {
         const auto load = [&, inner = piece(i, LongDot::stretch, f[gemm.k])](const QuantisedMatrix& side, Span rows) {
           return Fp8Accumulator::Factor{side.codes_at(f, rows, inner), side.per_code(f, side.scale, rows, inner),
                                         f.format(side.codes)};
         };
         const auto [left, right] = std::pair(load(a, tokens), load(b, features));
+        for (double& code : std::span(right.codes.mid, right.format == Format::u4x2 ? right.codes.size() : 0))
+          code -= 8;
         for (double& scale : std::span(left.scales.mid, factor != 1 ? left.scales.size() : 0)) scale *= factor;
         const auto [x, weights] =
             std::pair(dequantised(left.codes, left.scales), dequantised(right.codes, right.scales));

@@ -87,10 +87,11 @@ Op gated_rmsnorm() {
   op->recipes = {"plain", "narrow-normalized"};
   return op.reference(equations([=](Equations& e, const Frame& f) {
     const auto narrow = [&](Expression row) { return e.narrow_if("narrow-normalized", row, f.format(x)); };
-    const Expression rows = e[x];
-    const Expression weighted = narrow(rows * rsqrt(mean(rows * rows) + f.real(eps))) * e[weight];
-    e.expect(out, (f.format(weight) == f.format(x) ? narrow(weighted) : weighted) *
-                      (f.word(activation) == "silu" ? silu(e[z]) : sigmoid(e[z])));
+    const auto weigh = [&](Expression normalized) {
+      const Expression weighted = narrow(normalized) * e[weight];
+      return f.format(weight) == f.format(x) ? narrow(weighted) : weighted;
+    };
+    e.expect(out, gated_norm(e[x], f.real(eps), weigh, e[z], f.word(activation)));
   }));
 }
 

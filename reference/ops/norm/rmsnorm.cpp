@@ -1,6 +1,7 @@
 #include "rmsnorm.hpp"
 
 #include "../quant/rows.hpp"
+#include "radiance/core/error.hpp"
 
 namespace radiance::ops {
 namespace {
@@ -68,8 +69,30 @@ Expression RmsNorm::operator()(Equations& e, Expression rows, Operand weight, Fo
 Op rmsnorm() {
   OpBuilder op("rmsnorm", "RMS norm, after an optional residual sum.", "");
   const Normalized normalized = declare_normalized(op);
+  const Axis heads =
+      op.axis({.name = "heads",
+               .item = "head",
+               .doc = "rows of a token. Only a kernel that declares more than 1 gets operands of three axes",
+               .infer = [](const Sizes&) { return 1; }});
+  op->preset = [flat = op->preset](const Model& model, Index length) {
+    Narrowing settings = flat(model, length);
+    settings["heads"] = {"1"};
+    return settings;
+  };
+  op->validate = [](const Call& call) {
+    for (const auto& [name, tensor] : call.capture().outputs) {
+      if (tensor.shape != call.capture().inputs.at("x").shape)
+        throw InputError("inconsistent shapes: outputs/" + name + " is " + to_string(tensor.shape) +
+                         ", unlike inputs/x");
+    }
+  };
   // It does not propagate NaN: where a residual overflows, the rest of its row is rightly 0.
-  return with_output(op, normalized.rows);
+  Op result = with_output(op, normalized.rows);
+  const auto [tokens, channels] = std::pair(normalized.rows.tokens, normalized.rows.channels);
+  for (OperandSpec& spec : result.operands) {
+    if (spec.name != "weight") spec.forms = {{{tokens, channels}, {"heads", {"1"}}}, {{tokens, heads, channels}}};
+  }
+  return result;
 }
 
 Op rmsnorm_quant() {

@@ -8,8 +8,8 @@
 
 #include "fills.hpp"
 #include "radiance/core/error.hpp"
+#include "radiance/reference/scale_layout.hpp"
 #include "rows.hpp"
-#include "scale_layouts.hpp"
 
 namespace radiance::ops {
 namespace {

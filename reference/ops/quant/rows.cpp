@@ -1,31 +1,21 @@
 #include "rows.hpp"
 
-#include <algorithm>
-
-#include "radiance/core/structure.hpp"
+#include "radiance/reference/row_structure.hpp"
 
 namespace radiance::ops {
 namespace {
 
-struct TiedAxis final : Structure {
+struct TiedAxis final : RowStructure {
   std::vector<Knob> draw(Drawing& drawing) const override {
     if (tie) tie(drawing);
     return {};
   }
-  void keep_rows_few(Drawing& drawing) const override {
-    drawing.set(rows, std::clamp<Index>(parse_integer(drawing.settings.at(rows), rows), 4, 32));
-  }
   void plan(const Op& /*op*/, const Settings& settings, Sizes& sizes) const override {
     sizes.values[axis.id] = size(settings, sizes);
-  }
-  std::vector<double> indices(const OperandSpec& /*operand*/, const Shape& /*shape*/, const Settings& /*settings*/,
-                              const Sizes& /*sizes*/, Random /*random*/) const override {
-    return {};
   }
   void bind(const Op& /*op*/, const Capture& /*capture*/, Sizes& /*sizes*/, Batch& /*batch*/) const override {}
 
   Axis axis;
-  std::string rows;
   std::function<Index(const Settings&, const Sizes&)> size;
   std::function<void(Drawing&)> tie;
 };
@@ -48,7 +38,7 @@ Axis declare_tied_axis(OpBuilder& op, const TokenRows& rows, AxisSpec spec,
   const auto tied = std::make_shared<TiedAxis>();
   spec.owner = tied.get();
   tied->axis = op.axis(std::move(spec));
-  tied->rows = op.declared()[rows.tokens].name;
+  tied->row_axis = op.declared()[rows.tokens].name;
   tied->size = std::move(size);
   tied->tie = std::move(tie);
   op->structures.push_back(tied);

@@ -1,4 +1,4 @@
-// Rotary position embedding from a table, alone and after a norm of each head.
+// Rotary position embedding, alone and after a norm of each head.
 #include <fmt/format.h>
 
 #include <cmath>
@@ -16,6 +16,7 @@ constexpr const char* rope_formula =
     "(a, b) = (a cos - b sin, b cos + a sin), for each pair i of the first `rotary` channels of a head\n"
     "pair i is channels i and i + rotary / 2 for neox, and 2 i and 2 i + 1 for interleaved\n"
     "cos = cos_sin[p, i];  sin = cos_sin[p, i + rotary / 2];  p = positions[r, token], or positions[token]\n"
+    "without a table, they are those of the angle p * frequencies[i]\n"
     "in runs, r is the section that i lies in;  cyclic, r = i % n if i < n * sections[i % n], else 0, for n sections";
 
 Shape sections_of(const std::string& text) {
@@ -51,6 +52,13 @@ void fill_table(Draw& draw, std::span<double> row) {
   }
 }
 
+// A geometric series from 1 down, as a base gives it. The ratio comes from arithmetic that is the same everywhere.
+void fill_frequencies(Draw& draw, std::span<double> row) {
+  const double ratio = 1 / (1 + draw.random.uniform(9, 16) / static_cast<double>(row.size()));
+  double frequency = 1;
+  for (double& element : row) element = std::exchange(frequency, frequency * ratio);
+}
+
 class Rotary {
  public:
   explicit Rotary(OpBuilder& op) {
@@ -63,6 +71,10 @@ class Rotary {
     positions_ = op.index("positions", "Each token's row of cos_sin, for each section", {tokens}, "i64", table_rows_);
     op[positions_].forms = {{{tokens}, {"sections", {"none"}}}, {{sections_count_, tokens}}, {{tokens}}};
     table_ = op.input("cos_sin", "The cosines, then the sines", {table_rows_, rotary_}, "table_dtype", fill_table);
+    frequencies_ = op.optional(op.input("frequencies", "Radians per position, for a kernel that has no table", {pairs_},
+                                        "f32", fill_frequencies));
+    op[frequencies_].opt_in = op[table_].optional = true;
+    op[table_].present = {"frequencies", {"no"}};
     style_ = op.param({"style", "Which channels are a pair", ParamType::word, {"neox", "interleaved"}});
     sections_ = op.param({.name = "sections",
                           .doc = "How many pairs take each row of positions",
@@ -70,8 +82,11 @@ class Rotary {
                           .parse = parse_sections});
     order_ = op.param({"section_order", "Which pairs those are", ParamType::word, {"runs", "cyclic"}});
     op.step({"narrow-table", "cos_sin is rounded to the format of q, and counts as having it",
-             [*this](const Call& call) { return call.input(table_)->format != call.input(q)->format; }});
+             [*this](const Call& call) { return table_format(call) != call.input(q)->format; }});
     op.step({"round-products", "pairs and sums are rounded to the format of cos_sin, and any product may be"});
+    op.step({"computed-frequencies",
+             "the kernel makes the frequencies from their base in f32, as in FlashInfer and ggml",
+             [*this](const Call& call) { return call.input(frequencies_) != nullptr; }});
     op->validate = [*this](const Call& call) { validate(call); };
   }
 
@@ -92,7 +107,7 @@ class Rotary {
     const Frame& f = e.frame;
     const Index pairs = f[rotary_] / 2;
     const bool is_neox = f.word(style_) == "neox";
-    const Format format = f.format(f.uses("narrow-table") ? q : table_);
+    const Format format = f.uses("narrow-table") ? f.format(q) : table_format(f.call());
     const auto narrow = [&](Expression x) {
       return x.node().holds == format ? x : e.narrow_if("round-products", x, format);
     };
@@ -153,12 +168,25 @@ class Rotary {
                                  }};
     table_rows_ =
         op.axis({.name = "table_rows", .item = "position", .doc = "P", .max = 262144, .edges = {256, 4096, 65536}});
+    // Without a table, a position may be any that f32 holds.
+    op->axes[table_rows_.id].infer = [](const Sizes&) { return 1 << 24; };
+    pairs_ = op.derived("pairs", "pair", "rotary / 2", [rotary = rotary_](const Sizes& s) { return s[rotary] / 2; });
+    op->axes[rotary_.id].infer = [pairs = pairs_](const Sizes& s) {
+      if (s[pairs] == unknown_size) throw InputError("the operand inputs/cos_sin is missing");
+      return 2 * s[pairs];
+    };
     sections_count_ = op.derived("position_rows", "section", "one for each of sections, or 1", [](const Sizes& s) {
       return std::max<Index>(std::ssize(sections_of(s.params.at("sections"))), 1);
     });
   }
 
+  Format table_format(const Call& call) const {
+    return call.input(table_) != nullptr ? call.input(table_)->format : Format::f32;
+  }
+
   void validate(const Call& call) const {
+    if (call.input(table_) != nullptr && call.input(frequencies_) != nullptr)
+      throw InputError("inputs/frequencies takes the place of inputs/cos_sin, but the call has both");
     if (call.input(k) != nullptr && call.input(k)->format != call.input(q)->format)
       throw InputError(
           fmt::format("inputs/q is {}, but inputs/k is {}", name(call.input(q)->format), name(call.input(k)->format)));
@@ -180,6 +208,17 @@ class Rotary {
     return reshape(row, {1, -1});
   }
 
+  // A fast power errs by 4 u, and by 9 u of its logarithm. Repeated multiplication by the first ratio errs by 3 u for
+  // each pair. The given frequency is itself such a power, off by 4 u and by u of the logarithm.
+  Expression frequencies(Equations& e) const {
+    const Expression given = e[frequencies_];
+    if (!e.frame.uses("computed-frequencies")) return given;
+    const Expression within_u = convert(Kind::may_round, given.real(1), Format::f32, 0x1p-24) + -1;
+    const Expression units =
+        abs(log(maximum(abs(given), given.real(1e-30)))) * 10 + e.positions(given.extent(0)) * 3 + 8;
+    return given + given * units * within_u;
+  }
+
   // Each is [tokens, 1, pairs].
   std::pair<Expression, Expression> angles(Equations& e) const {
     const Frame& f = e.frame;
@@ -187,15 +226,16 @@ class Rotary {
     const Expression given = e[positions_];
     const Expression at =
         given.rank() == 1 ? reshape(given, {-1, 1}) : gather(transpose(given), {1}, {rows_of_pairs(e)});
-    const auto half = [&](Index first) {
-      const Expression values = gather(slice(e[table_], 1, first, pairs), {0}, {at});
+    const auto half = [&](Kind wave, Index first) {
+      const Expression values = f.has(table_) ? gather(slice(e[table_], 1, first, pairs), {0}, {at})
+                                              : elementwise(wave, {at * frequencies(e)});
       return reshape(e.narrow_if("narrow-table", values, f.format(q)), {f[tokens], 1, pairs});
     };
-    return {half(0), half(pairs)};
+    return {half(Kind::cos, 0), half(Kind::sin, pairs)};
   }
 
-  Axis kv_heads_, rotary_, table_rows_, sections_count_;
-  Operand positions_, table_;
+  Axis kv_heads_, rotary_, pairs_, table_rows_, sections_count_;
+  Operand positions_, table_, frequencies_;
   Param style_, sections_, order_;
 };
 
@@ -204,7 +244,7 @@ class Rotary {
 Op rope() {
   OpBuilder op("rope", "Rotates queries and keys by their positions, in place.", rope_formula);
   const Rotary rotary(op);
-  op->recipes = {"plain", "round-products", "narrow-table", "narrow-table+round-products"};
+  op->recipes = {"plain", "round-products", "narrow-table", "narrow-table+round-products", "computed-frequencies"};
   op->preset = [](const Model& model, Index length) { return Rotary::preset(model, length, {}); };
   return op.reference(equations([=](Equations& e, const Frame& f) {
     for (const Operand heads : {rotary.q, rotary.k}) {
@@ -239,6 +279,7 @@ Op qk_norm_rope() {
     op->recipes.push_back(fmt::format("narrow-before-rope+{}", rounded));
     op->recipes.push_back(fmt::format("narrow-normalized+narrow-before-rope+{}", rounded));
   }
+  op->recipes.insert(op->recipes.end(), {"computed-frequencies", "narrow-before-rope+computed-frequencies"});
   op->preset = [](const Model& model, Index length) {
     Settings words = RmsNorm::preset(model);
     words["gate"] = model.at("attention_gates") != 0 ? "yes" : "no";

@@ -23,7 +23,13 @@ TEST(Selftest, CoversEveryOpKindAndIncident) {
     if (subject.kind) kinds.insert(*subject.kind);
     if (subject.incident) incidents.insert(*subject.incident);
     if (subject.is_fault() && subject.kernel.laws.empty()) {
-      EXPECT_TRUE(subject.kernel.serves.empty() && subject.kernel.recipe.empty())
+      // It may ask for what no kernel gets unasked.
+      const Op& op = find_op(subject.kernel.op);
+      const auto is_opt_in = [&](const auto& setting) {
+        const std::optional<Axis> axis = op.find_axis(setting.first);
+        return axis ? op[*axis].max == 1 : op.opt_in_defaults().contains(setting.first);
+      };
+      EXPECT_TRUE(std::ranges::all_of(subject.kernel.serves, is_opt_in) && subject.kernel.recipe.empty())
           << subject.kernel.name << " is given cases or a recipe of its own";
     }
   }

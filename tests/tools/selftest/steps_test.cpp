@@ -1,6 +1,7 @@
 // Each recipe step of each op has a kernel that it must admit, and one that it must not.
 #include <algorithm>
 
+#include "families/gdn/merging.hpp"
 #include "kernels.hpp"
 #include "radiance/check/execute.hpp"
 #include "radiance/core/recipe.hpp"
@@ -100,6 +101,10 @@ std::vector<StepKernels> own_steps() {
        {.token_state = to_pool_format},
        {.normalized = to_dtype, .token_state = to_pool_format}},
       {"narrow-keys", {"gdn_kkt"}, {.mixing_keys = to_dtype}, {.mixing_keys = to_dtype, .mixing = to_dtype}},
+      {"narrow-keys", {"gdn_kkt_solve"}, {.mixing_keys = to_dtype}, {.mixing_keys = to_dtype, .mixing = to_dtype}},
+      {"narrow-mixing", {}, {.mixing = to_dtype}, {.dispatch = merge_in_dtype<>, .mixing = to_dtype}},
+      {"narrow-blocks", {}, {.dispatch = merge_in_dtype<>}, {.dispatch = merge_in_dtype<>, .mixing = to_dtype}},
+      {"tf32-blocks", {}, {.solver = by_merging<Format::f32, false>}, {.solver = by_merging<Format::bf16, false>}},
       {"tf32-keys", {}, {.mixing_keys = to_tf32}, {.mixing_keys = to_bf16}},
       {"blocked",
        {},
@@ -151,12 +156,12 @@ std::vector<StepKernels> common_steps_of(const Op& op) {
   const bool rounds = output.format != "f32";
   const std::string others = op.name == "gdn_prefill" ? "chunked" : "";
   // The noise envelope sees truncation only as a gain.
-  const Narrowing many_rows = others.empty() ? Narrowing()
-                                             : Narrowing{{"key_size", {"16"}},
-                                                         {"value_size", {"16"}},
-                                                         {"key_heads", {"3"}},
-                                                         {"ratio", {"3"}},
-                                                         {"lengths", {"300"}}};
+  const Narrowing many_rows = others.empty() && op.name != "gdn_chunk_scan" ? Narrowing()
+                                                                            : Narrowing{{"key_size", {"16"}},
+                                                                                        {"value_size", {"16"}},
+                                                                                        {"key_heads", {"3"}},
+                                                                                        {"ratio", {"3"}},
+                                                                                        {"lengths", {"300"}}};
   const Narrowing exact = is_gemm ? Narrowing{{"values", {"exact"}}} : Narrowing();
   const Narrowing tiny = is_gemm ? Narrowing{{"values", {"hostile"}}, {"dtype", {"f16"}}} : Narrowing();
   return {

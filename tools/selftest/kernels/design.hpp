@@ -99,9 +99,10 @@ struct Design {
   Hook mixing = nullptr;                                ///< A
   Solver solver = by_substitution;
   Hook inverse = nullptr;
-  Hook written_keys = nullptr;  ///< beta k, on its way into w.
-  Hook operands = nullptr;      ///< What enters a matrix product: scaled keys and values, h, decayed writes.
-  Hook handed_on = nullptr;     ///< w, u and v_new, between the stages of gdn_prefill.
+  Hook written_keys = nullptr;    ///< beta k, on its way into w.
+  Hook operands = nullptr;        ///< What enters a matrix product: scaled keys and values, h, decayed writes.
+  Hook handed_on = nullptr;       ///< w, u and v_new, between the stages of gdn_prefill.
+  bool solves_residuals = false;  ///< The inverse meets beta (v - exp(g) S k), so that there is no w or u.
   bool decays_keys = false;
   Hook chunk_state = nullptr;
   bool scales_scores = false;

@@ -29,6 +29,8 @@ const Body& body_of(const std::string& op) {
                                                   {"gdn_wu", {gdn_wu, {"w", "u"}}},
                                                   {"gdn_chunk_h", {gdn_chunk_h, {"v_new"}}},
                                                   {"gdn_chunk_o", {gdn_chunk_o, {"out"}}},
+                                                  {"gdn_kkt_solve", {gdn_kkt_solve, {"out"}}},
+                                                  {"gdn_chunk_scan", {gdn_chunk_scan, {"out"}}},
                                                   {"gdn_prefill", {gdn_prefill, {"out"}}}};
   return bodies.at(op);
 }

@@ -32,7 +32,9 @@ struct Task {
 
 /// Stages that several kernels share. The convolution also updates its state.
 Matrix convolve(Task& task, Index slot);
-Matrix l2_normalized(const Task& task, const Matrix& rows, float eps = 1e-6F);
+Matrix l2_normalized(const Task& task, const Matrix& rows, float eps);
+Matrix gated_norm(const Task& task, const Matrix& rows, const Matrix& weights, const Matrix& z, float eps,
+                  const std::string& activation);
 struct Gates {
   Matrix g;
   Matrix beta;
@@ -63,6 +65,8 @@ void gdn_solve_tril(Task& task);
 void gdn_wu(Task& task);
 void gdn_chunk_h(Task& task);
 void gdn_chunk_o(Task& task);
+void gdn_kkt_solve(Task& task);
+void gdn_chunk_scan(Task& task);
 void gdn_prefill(Task& task);
 
 }  // namespace radiance::selftest

@@ -52,7 +52,8 @@ class DeltaScan {
 
   virtual void start_chunk(const Balls& queries, const Balls& keys) = 0;
   /// `v` is [tokens, V]; `g` and `beta` hold one value per token. Returns the chunk's output.
-  virtual NoisyTile advance(Index head, const Balls& v, const Balls& g, const Balls& beta) = 0;
+  /// `inverse` is the lower triangular inverse(I + A) if the kernel is given one, and else has no rows.
+  virtual NoisyTile advance(Index head, const Balls& v, const Balls& g, const Balls& beta, const Balls& inverse) = 0;
   /// Of all outputs so far.
   virtual Noise output_noise(Index head) const = 0;
   /// [K, V]

@@ -16,17 +16,22 @@ struct QuantisedSpec {
   std::vector<Axis> axes;  ///< The last two are the rows and the columns, which count values and not bytes.
   /// Each names a choice. That of the block has values such as tensor, row, 1x32 and 128x128.
   std::string format, scale_format, block;
-  double size = 1;       ///< Of a generated value, once it is scaled.
-  bool is_left = false;  ///< Exact cases keep a left factor dense, and thin out a right one.
+  double size = 1;            ///< Of a generated value, once it is scaled.
+  bool is_left = false;       ///< Exact cases keep a left factor dense, and thin out a right one.
+  bool may_be_tiled = false;  ///< Whether scales of one byte are in the order of the op's parameter scale_layout.
 };
 
 struct QuantisedMatrix {
   Operand codes, scale;
   Axis block_rows, block_columns;  ///< 0 where a block spans the whole axis.
+  Axis tiled;                      ///< 1 if the scales are stored in tiles.
 
   /// In a recorded call the shape of the scales gives the blocks.
   static QuantisedMatrix declare(OpBuilder& op, const QuantisedSpec& spec);
 
+  /// A tile of an operand that has an entry for each block.
+  Balls blocks_at(const Frame& frame, Operand per_block, Span down, Span across,
+                  std::optional<Index> matrix = {}) const;
   /// A tile of the codes' own values, and the scale of each. `matrix` picks one of a stack.
   Balls codes_at(const Frame& frame, Span rows, Span columns, std::optional<Index> matrix = {}) const;
   Balls per_code(const Frame& frame, Operand per_block, Span rows, Span columns,

@@ -1,6 +1,7 @@
 // Structures that send each token to places in a pool. `tokens` is a free axis of that name.
 #pragma once
 
+#include "radiance/core/capture.hpp"
 #include "radiance/core/op_builder.hpp"
 
 namespace radiance {
@@ -15,7 +16,9 @@ struct CacheRows {
 };
 CacheRows declare_cache_slots(OpBuilder& op, Axis tokens);
 
-/// The operand ids. Every operand whose first axis is `experts` is a pool.
+/// The operands ids and expert_map. Every operand whose first axis is `experts` is a pool.
 Operand declare_expert_ids(OpBuilder& op, Axis tokens, Axis choices, Axis experts);
+/// The place in those pools of each entry of ids, or -1.
+std::vector<double> local_experts(const Capture& capture);
 
 }  // namespace radiance

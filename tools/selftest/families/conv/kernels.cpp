@@ -57,7 +57,7 @@ void gdn_conv_prep(Task& task) {
   for (const std::string_view output : {"q", "k", "v"}) {
     for (Index head = 0; head < task.size(output, 1); ++head, channel += task.size(output, 2)) {
       const Matrix part = activated.block(all, {channel, task.size(output, 2)});
-      task.of_head(output, head).write(output == "v" ? part : l2_normalized(task, part));
+      task.of_head(output, head).write(output == "v" ? part : l2_normalized(task, part, task.real("eps")));
     }
   }
   task.for_chunks([&] {

@@ -1,4 +1,4 @@
-#include "../../subjects/table.hpp"
+#include "merging.hpp"
 
 namespace radiance::selftest {
 namespace {
@@ -117,14 +117,56 @@ void forget_between_chunks(Matrix& state, const Task& task) {
   if (task.tokens.end() < task.sequence.tokens.end()) state.clear(all);
 }
 
+void add_kkt_solve(const Table& table) {
+  table.legal("plain", {});
+  table.legal("gfx1201", {.dispatch = merge_in_dtype<>, .dot = on_rdna4, .math = fast_math(), .mixing = to_dtype});
+  table.legal("16-bit-rows-of-blocks", {.dispatch = merge_in_dtype<true>});
+  table.legal("tf32-rows-of-blocks", {.mixing_keys = to_tf32, .solver = by_merging<Format::f32, true>});
+
+  table.fault(nanmask, "overflow-in-tile-padding",
+              {.dispatch = merge_in_dtype<>, .pads_chunks = true, .mixing = to_dtype}, Incident::nan_from_tile_padding);
+  table.fault(range, "decay-factored", {.pair_decay = factored});
+  table.fault(tail, "one-cell-lost", {.dispatch = merge_in_dtype<>, .mixing = narrowed_with<lose_one_cell>});
+  table.fault(tail, "far-block-lost", {.inverse = lose_far_block});
+  table.fault(precision, "inverse-by-squaring", {.mixing = to_dtype, .solver = by_squaring});
+  table.fault(precision, "decay-sums-through-bf16",
+              {.dispatch = merge_in_dtype<>, .sums = to_bf16, .mixing = to_dtype});
+  table.fault(contract, "key-heads-interleaved", {.key_head = key_heads_interleaved});
+  table.fault(uninit, "upper-blocks-unwritten", {.operand = {.name = "out", .write = write_lower_blocks_only}});
+}
+
 // Each fault hides in the rounding noise of a 16-bit pipeline, as a real one would.
-void add_prefill(const Table& table) {
-  const auto fault = [&](Kind kind, const char* name, Design design, std::optional<Incident> incident = {}) {
+auto noisy_faults(const Table& table) {
+  return [&table](Kind kind, const char* name, Design design, std::optional<Incident> incident = {}) {
     for (Hook* hook : {&design.mixing_keys, &design.inverse, &design.operands, &design.handed_on, &design.scores}) {
       if (*hook == nullptr) *hook = to_dtype;
     }
     table.fault(kind, name, design, incident);
   };
+}
+
+void add_chunk_scan(const Table& table) {
+  table.legal("plain", {});
+  table.legal("three-stages", narrowing_pipeline({.math = fast_math()}));
+  table.legal(
+      "gfx1201",
+      narrowing_pipeline(
+          {.rounding = Rounding::ties_away, .solves_residuals = true, .decays_keys = true, .scales_scores = true}));
+
+  const auto fault = noisy_faults(table);
+  fault(abi, "scale-1-percent-off", {.launcher = [](Launch& l) { set_param(l, "scale", l.real("scale") * 1.01); }});
+  fault(range, "decay-clamped", {.sums = clamp_decay}, Incident::clamped_decay);
+  fault(range, "decay-factored", {.pair_decay = factored});
+  fault(tail, "far-block-of-the-inverse-lost", {.inverse = lose_far_block});
+  fault(tail, "one-mask-cell-lost", {.scores = narrowed_with<lose_one_cell>});
+  fault(tail, "no-carry-between-chunks", {.chunk_state = forget_between_chunks});
+  fault(precision, "state-carried-in-bf16", {.chunk_state = to_bf16});
+  fault(short_sequence, "empty-sequence-has-no-final-state", {.sequence = skip_empty_sequences});
+  fault(stride, "inverse-assumed-dense", {.launcher = [](Launch& l) { assume_dense(l, "A"); }});
+}
+
+void add_prefill(const Table& table) {
+  const auto fault = noisy_faults(table);
   fault(abi, "scale-1-percent-off", {.launcher = [](Launch& l) { set_param(l, "scale", l.real("scale") * 1.01); }});
   fault(precision, "decay-1-percent-off", {.sums = [](Matrix& sums, const Task&) { sums = sums.scaled(1.01F); }});
   fault(precision, "output-truncated", {.operand = {.name = "out", .write = write_truncated}});
@@ -149,6 +191,8 @@ void add_prefill(const Table& table) {
 void add_chunk_faults(Subjects& subjects) {
   add_first_stages(subjects);
   add_last_stages(subjects);
+  add_kkt_solve({subjects, "gdn_kkt_solve"});
+  add_chunk_scan({subjects, "gdn_chunk_scan"});
   add_prefill({subjects, "gdn_prefill"});
 }
 

@@ -35,18 +35,19 @@ Matrix mixed_keys(const Task& task, const Matrix& inverse, const Matrix& keys, c
   return mixed(task, inverse, written.scaled(mapped(sums, task.design.math.exp)));
 }
 
-// Carries the state over the chunk, and returns what each token writes.
-Matrix advance(const Task& task, Matrix& state, const Matrix& keys, const Matrix& w, const Matrix& u,
-               const Matrix& sums) {
+Matrix writes_of(const Task& task, const Matrix& state, const Matrix& w, const Matrix& u) {
+  return task.product(w.scaled(-1), task.through(task.design.operands, state), &u);
+}
+
+// Carries the state over the chunk.
+void advance(const Task& task, Matrix& state, const Matrix& keys, const Matrix& writes, const Matrix& sums) {
   const auto operand = [&](const Matrix& values) { return task.through(task.design.operands, values); };
-  Matrix writes = task.product(w.scaled(-1), operand(state), &u);
   const float last = sums[task.tokens.count - 1];
   const Matrix decays = mapped(sums, [&](float sum) { return pair_decay(task, last, sum); });
   const Matrix kept = state.scaled(task.design.math.exp(last));
   const Matrix left = operand(task.design.decays_keys ? writes : writes.scaled(decays));
   const Matrix right = task.design.decays_keys ? operand(keys.scaled(decays)) : keys;
   state = task.through(task.design.chunk_state, task.product(left.transposed(), right.transposed(), &kept));
-  return writes;
 }
 
 Matrix read_out(const Task& task, const Matrix& queries, const Matrix& keys, const Matrix& writes,
@@ -92,17 +93,24 @@ HeadInputs prefill_inputs(const Task& task, Index height) {
           own(task, "g").transposed().block(rows), own(task, "beta").transposed().block(rows)};
 }
 
-void prefill_chunk(const Task& task, Matrix& state) {
+void scan_chunk(const Task& task, Matrix& state, const HeadInputs& in, const Matrix& sums, const Matrix& inverse) {
   const auto handed_on = [&](const Matrix& values) { return task.through(task.design.handed_on, values); };
+  const Matrix writes =
+      task.design.solves_residuals
+          ? mixed(task, inverse,
+                  writes_of(task, state, in.k.scaled(mapped(sums, task.design.math.exp)), in.v).scaled(in.beta))
+          : writes_of(task, state, handed_on(mixed_keys(task, inverse, in.k, in.beta, sums)),
+                      handed_on(mixed(task, inverse, in.v.scaled(in.beta))));
+  const Matrix snapshot = task.through(task.design.operands, state);
+  advance(task, state, in.k, writes, sums);
+  task.of_head("out", task.head)
+      .write(read_out(task, in.q, in.k, handed_on(writes), snapshot, sums).block({0, task.tokens.count}));
+}
+
+void prefill_chunk(const Task& task, Matrix& state) {
   const HeadInputs in = prefill_inputs(task, task.design.pads_chunks ? task.design.chunk : task.tokens.count);
   const Matrix sums = running_sums(task, in.g);
-  const Matrix inverse = inverse_of(task, mixing_of(task, in.k, in.beta, sums));
-  const Matrix w = handed_on(mixed_keys(task, inverse, in.k, in.beta, sums));
-  const Matrix u = handed_on(mixed(task, inverse, in.v.scaled(in.beta)));
-  const Matrix snapshot = task.through(task.design.operands, state);
-  const Matrix writes = handed_on(advance(task, state, in.k, w, u, sums));
-  task.of_head("out", task.head)
-      .write(read_out(task, in.q, in.k, writes, snapshot, sums).block({0, task.tokens.count}));
+  scan_chunk(task, state, in, sums, inverse_of(task, mixing_of(task, in.k, in.beta, sums)));
 }
 
 void prefill_tokens(const Task& task, Matrix& state) {
@@ -149,8 +157,9 @@ void gdn_chunk_h(Task& task) {
   for_states(task, [&](Matrix& state) {
     task.for_chunks([&] {
       task["h"][task.sequence.first_chunk + task.chunk][task.head].write(state);
-      task.of_head("v_new", task.head)
-          .write(advance(task, state, shared(task, "k"), own(task, "w"), own(task, "u"), given_sums(task)));
+      const Matrix writes = writes_of(task, state, own(task, "w"), own(task, "u"));
+      task.of_head("v_new", task.head).write(writes);
+      advance(task, state, shared(task, "k"), writes, given_sums(task));
     });
   });
 }
@@ -160,6 +169,26 @@ void gdn_chunk_o(Task& task) {
     const Matrix snapshot = task["h"][task.sequence.first_chunk + task.chunk][task.head].read();
     task.of_head("out", task.head)
         .write(read_out(task, shared(task, "q"), shared(task, "k"), own(task, "v"), snapshot, given_sums(task)));
+  });
+}
+
+void gdn_kkt_solve(Task& task) {
+  for_heads_and_chunks(task, "g", [&] {
+    const Span rows{0, task.design.pads_chunks ? task.design.chunk : task.tokens.count};
+    const Matrix sums = task.through(task.design.sums, own(task, "g").transposed().block(rows));
+    const Matrix mixing =
+        mixing_of(task, shared(task, "k").block(rows), own(task, "beta").transposed().block(rows), sums);
+    write_square(task, inverse_of(task, mixing).block({0, task.tokens.count}));
+  });
+}
+
+void gdn_chunk_scan(Task& task) {
+  for_states(task, [&](Matrix& state) {
+    task.for_chunks([&] {
+      const HeadInputs in = prefill_inputs(task, task.tokens.count);
+      scan_chunk(task, state, in, task.through(task.design.sums, in.g),
+                 task.through(task.design.inverse, given_square(task)));
+    });
   });
 }
 

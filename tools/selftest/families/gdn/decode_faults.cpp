@@ -68,6 +68,22 @@ void add_decode(const Table& table) {
   table.fault(replay, "lengths-read-on-the-host", {.launcher = [](Launch& l) { bake(l, "cu_seqlens"); }});
 }
 
+void add_gated_norm(const Table& table) {
+  const Narrowing serves{{"z", {"yes"}},
+                         {"eps", {"1e-06", "1e-05"}},
+                         {"norm_eps", {"1e-06", "1e-05"}},
+                         {"norm_activation", {"silu", "sigmoid"}}};
+  const auto fault = [&](Kind kind, const char* name, const Design& design) {
+    table.fault(kind, name, design).kernel.serves = serves;
+  };
+  fault(precision, "norm-of-the-rounded-output", {.norm_input = to_dtype});
+  fault(contract, "norm-gate-always-silu", {.launcher = [](Launch& l) { l.params["norm_activation"] = "silu"; }});
+  fault(contract, "one-eps-for-both-norms", {.launcher = [](Launch& l) { l.params["norm_eps"] = l.word("eps"); }});
+  fault(stride, "z-takes-the-pitch-of-out", {.launcher = [](Launch& l) { borrow_pitch(l, "z", "out"); }});
+  table.legal("gated-norm", {.rounding = Rounding::ties_away, .dot = pairwise, .math = fast_math()}).kernel.serves =
+      serves;
+}
+
 void share_slot_indices(Launch& launch) {
   const Tensor& slots = launch["slot"];
   launch.operands["conv_slot"] = slots.rank() == 2 ? slots.select(1, 0) : slots;
@@ -93,6 +109,7 @@ void add_fused(const Table& table) {
 
 void add_decode_faults(Subjects& subjects) {
   add_decode({subjects, "gdn_decode"});
+  add_gated_norm({subjects, "gdn_decode"});
   add_fused({subjects, "gdn_fused_update"});
 }
 

@@ -18,7 +18,7 @@ std::optional<Index> destination(const Task& task, Index token) {
 void decode(Task& task, Index key_heads, const std::function<Matrix(std::string_view operand, Index head)>& source) {
   const Gates gates = gates_of(task);
   const auto unit = [&](const Matrix& rows) {
-    return task.launch.word("l2norm") == "1" ? l2_normalized(task, rows) : rows;
+    return task.launch.word("l2norm") == "1" ? l2_normalized(task, rows, task.real("eps")) : rows;
   };
   for (task.head = 0; task.head < gates.g.columns; ++task.head) {
     const Index key_head = task.design.key_head(task.head, key_heads, gates.g.columns);
@@ -27,7 +27,12 @@ void decode(Task& task, Index key_heads, const std::function<Matrix(std::string_
                             gates.beta.block(all, {task.head, 1})};
     Matrix state = task["state"][task.sequence.slot][task.head].read();
     for (Index token = 0; token < task.tokens.count; ++token) {
-      task.of_head("out", task.head)[token].write(recur(task, state, inputs, token));
+      Matrix out = recur(task, state, inputs, token);
+      if (task.has("z")) {
+        out = gated_norm(task, out, task["norm_weight"].read(), task.of_head("z", task.head)[token].read(),
+                         task.real("norm_eps"), task.launch.word("norm_activation"));
+      }
+      task.of_head("out", task.head)[token].write(out);
       if (const std::optional<Index> slot = destination(task, token)) task["state"][*slot][task.head].write(state);
     }
   }

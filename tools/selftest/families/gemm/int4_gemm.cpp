@@ -20,7 +20,7 @@ void multiply(const Host& host, const Knobs& knobs) {
   const ScaledMatrix matrix(host, "codes");
   const View x = host["x"], out = host["out"];
   const Index k = matrix.columns();
-  const Index group = knobs.scales_group_sums ? ScaledMatrix::block_size(k, host["scale"].size(1)) : k;
+  const Index group = knobs.scales_group_sums ? ScaledMatrix(host, "codes").block_columns("scale") : k;
   std::vector<std::vector<float>> tokens(x.size(0));
   for (Index i = 0; i < x.size(0); ++i) tokens[i] = x.row({i});
   for (Index j = 0; j < matrix.rows(); ++j) {

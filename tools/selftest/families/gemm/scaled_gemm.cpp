@@ -57,6 +57,7 @@ std::vector<Row> rows_of(const Host& host, const Knobs& knobs, const std::string
     auto& [codes, scales] = rows.emplace_back(Row{matrix.codes(i), matrix.per_column(name + "_scale", i, 1)});
     const float top = std::ranges::max(scales);
     for (Index k = 0; k < matrix.columns(); ++k) {
+      if (matrix.format() == Format::u4x2) codes[k] -= 8;
       if (folds)
         codes[k] = static_cast<float>(round_to(Format::e4m3fn, codes[k] * (std::exchange(scales[k], top) / top)));
       if (std::abs(codes[k]) < least) codes[k] = 0;
@@ -75,8 +76,10 @@ void multiply(const Host& host, const Knobs& knobs) {
   const auto is_fp8 = [](Format format) { return format == Format::e4m3fn || format == Format::e5m2; };
   const bool cuts = knobs.fp8_interval > 0 && is_fp8(formats.first) && is_fp8(formats.second);
   const Index k = host["a"].size(1);
-  const Index blocks = std::max(host["a_scale"].size(1), host["b_scale"].size(1));
-  const Index block = knobs.narrows_sums ? 16 : ScaledMatrix::block_size(k, blocks);
+  const auto block_of = [&](const std::string& name) {
+    return ScaledMatrix(host, name).block_columns(name + "_scale");
+  };
+  const Index block = knobs.narrows_sums ? 16 : std::min(block_of("a"), block_of("b"));
   const float alpha = host.real("alpha");
   for (Index i = 0; i < std::ssize(a); ++i) {
     for (Index j = 0; j < std::ssize(b); ++j) {
@@ -106,6 +109,11 @@ void scaled_gemm(OpFile& file) {
   op.legal("hopper-fast", {.fp8_interval = 1 << 20, .narrows_before_bias = true});
   op.legal("hopper-split", {.fp8_interval = 1024});
   op.legal("gfx1201", {.dot = on_rdna4, .folds_scales = true}, {.rounding = Rounding::ties_away});
+  const Narrowing tiles{{"scale_layout", {"blocked", "aiter"}}};
+  op.legal("scales-in-tiles", {.folds_scales = true}).kernel.serves = tiles;
+  op.fault(Kind::scale, "aiter-tiles-read-as-blocked", {},
+           {.launcher = [](Launch& l) { l.params["scale_layout"] = "blocked"; }})
+      .kernel.serves = tiles;
 
   op.fault(Kind::precision, "scales-in-bf16", {.narrows_scales = true});
   op.fault(Kind::precision, "16-bit-accumulator", {.narrows_sums = true});

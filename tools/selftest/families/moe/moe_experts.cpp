@@ -16,6 +16,7 @@ struct Knobs {
   bool swaps_halves = false;
   bool weighs_the_input = false;
   bool clamps_ids = false;
+  bool maps_by_remainder = false;
   bool shares_scales = false;  ///< Every expert has those of the first that is used.
   Index capacity = 1 << 30;    ///< An expert drops its later tokens.
 };
@@ -27,32 +28,47 @@ class Experts {
   Experts(const Host& host, const Knobs& knobs) : host_(host), knobs_(knobs) {}
 
   void run() const {
-    const View ids = host_["ids"], weights = host_["weights"], x = host_["x"];
-    std::map<Index, std::vector<std::pair<Index, float>>> work;
-    for (Index pair = 0, k = ids.size(1); pair < ids.size(0) * k; ++pair) {
-      const Index id = std::max<Index>(ids.integer(pair / k, pair % k), knobs_.clamps_ids ? 0 : -1);
-      if (id >= 0 && std::ssize(work[id]) < knobs_.capacity)
-        work[id].emplace_back(pair / k,
-                              host_.narrowed_if(knobs_.narrows_weights, weights(pair / k, pair % k), format_));
-    }
-    Rows sums(x.size(0), std::vector<float>(x.size(1)));
+    const View x = host_["x"], out = host_["out"];
+    const std::string& stage = host_.word("stage");
+    const std::map<Index, std::vector<Pair>> work = pairs_by_expert();
+    Rows sums(stage == "all" ? x.size(0) : 0, std::vector<float>(x.size(1)));
     for (const auto& [expert, pairs] : work) {
       const Index scaled_as = knobs_.shares_scales ? work.begin()->first : expert;
       const Rows w13 = load("w13", expert, scaled_as), w2 = load("w2", expert, scaled_as);
-      for (const auto& [token, weight] : pairs) {
-        std::vector<float> input = x.row({token});
-        for (float& value : input) value *= knobs_.weighs_the_input ? weight : 1;
-        const std::vector<float> terms = linear(w2, hidden(linear(w13, input)));
-        for (std::size_t i = 0; i < terms.size(); ++i) {
-          const float term = step(terms[i] * (knobs_.weighs_the_input ? 1 : weight));
-          sums[token][i] = host_.narrowed_if(knobs_.narrows_sums, sums[token][i] + term, format_);
-        }
+      for (const auto& [token, choice, weight] : pairs) {
+        std::vector<float> row = stage == "down" ? x.row({token, choice}) : x.row({token});
+        for (float& value : row) value *= knobs_.weighs_the_input ? weight : 1;
+        if (stage != "down") row = linear(w13, row);
+        if (stage != "up") row = linear(w2, stage == "all" ? hidden(row) : row);
+        for (float& value : row) value = step(value * (knobs_.weighs_the_input || stage == "up" ? 1 : weight));
+        if (stage != "all") out.set_row({token, choice}, row);
+        for (std::size_t i = 0; stage == "all" && i < row.size(); ++i)
+          sums[token][i] = host_.narrowed_if(knobs_.narrows_sums, sums[token][i] + row[i], format_);
       }
     }
-    for (Index token = 0; token < x.size(0); ++token) host_["out"].set_row({token}, sums[token]);
+    for (Index token = 0; token < std::ssize(sums); ++token) out.set_row({token}, sums[token]);
   }
 
  private:
+  struct Pair {
+    Index token, choice;
+    float weight;
+  };
+
+  std::map<Index, std::vector<Pair>> pairs_by_expert() const {
+    const View ids = host_["ids"], weights = host_["weights"];
+    std::map<Index, std::vector<Pair>> work;
+    for (Index pair = 0, k = ids.size(1); pair < ids.size(0) * k; ++pair) {
+      Index id = ids.integer(pair / k, pair % k);
+      if (id >= 0 && host_.has("expert_map"))
+        id = knobs_.maps_by_remainder ? id % host_["w13"].size(0) : host_["expert_map"].integer(id);
+      id = std::max<Index>(id, knobs_.clamps_ids ? 0 : -1);
+      const float weight = host_.narrowed_if(knobs_.narrows_weights, weights(pair / k, pair % k), format_);
+      if (id >= 0 && std::ssize(work[id]) < knobs_.capacity) work[id].push_back({pair / k, pair % k, weight});
+    }
+    return work;
+  }
+
   float step(float value) const { return host_.narrowed_if(knobs_.narrows_steps, value, format_); }
 
   Rows load(const std::string& name, Index expert, Index scaled_as) const {
@@ -123,6 +139,14 @@ void moe_experts(OpFile& file) {
            }});
   op.fault(Kind::stride, "weights-assumed-dense", {}, {.launcher = [](Launch& l) { assume_dense(l, "w2"); }});
   op.fault(Kind::offset32, "offsets-in-u32-bytes", {}, {.address = bytes_in_u32});
+
+  const Narrowing mapped{{"expert_map", {"yes"}}};
+  const Narrowing stages{{"stage", {"up", "down"}}};
+  op.legal("expert-parallel", {.narrows_steps = true}).kernel.serves = mapped;
+  op.legal("one-stage", {}).kernel.serves = {*stages.begin(), {"expert_map", {"no", "yes"}}};
+  op.fault(Kind::contract, "map-taken-as-a-remainder", {.maps_by_remainder = true}).kernel.serves = mapped;
+  op.fault(Kind::contract, "first-stage-weighted", {.weighs_the_input = true}).kernel.serves = stages;
+  op.fault(Kind::rounding, "stage-truncated", {}, {.rounding = Rounding::toward_zero}).kernel.serves = stages;
 
   // Each is one rounding among the many that every recipe allows.
   op.step("narrow-weights", {.narrows_weights = true}, {.weighs_the_input = true}).is_needed = false;

@@ -40,17 +40,20 @@ void l2norm(Task& task) {
   task["out"][task.tokens].write(l2_normalized(task, task["x"][task.tokens].read(), task.real("eps")));
 }
 
-void gated_rmsnorm(Task& task) {
-  const Math& math = task.design.math;
-  const Matrix weights = task["weight"].read();
-  const Matrix rows = normalized(task, task["x"][task.tokens].read(), weights.columns, task.real("eps"));
-  const Matrix gates =
-      mapped(task["z"][task.tokens].read(), task.launch.word("activation") == "silu" ? math.silu : math.sigmoid);
+Matrix gated_norm(const Task& task, const Matrix& rows, const Matrix& weights, const Matrix& z, float eps,
+                  const std::string& activation) {
+  const Matrix unit = normalized(task, rows, weights.columns, eps);
+  const Matrix gates = mapped(z, activation == "silu" ? task.design.math.silu : task.design.math.sigmoid);
   const Matrix weighted =
       task.through(task.design.weighted,
-                   tabulate(rows.rows, rows.columns, [&](Index i, Index j) { return rows(i, j) * weights[j]; }));
-  task["out"][task.tokens].write(
-      tabulate(rows.rows, rows.columns, [&](Index i, Index j) { return weighted(i, j) * gates(i, j); }));
+                   tabulate(rows.rows, rows.columns, [&](Index i, Index j) { return unit(i, j) * weights[j]; }));
+  return tabulate(rows.rows, rows.columns, [&](Index i, Index j) { return weighted(i, j) * gates(i, j); });
+}
+
+void gated_rmsnorm(Task& task) {
+  task["out"][task.tokens].write(gated_norm(task, task["x"][task.tokens].read(), task["weight"].read(),
+                                            task["z"][task.tokens].read(), task.real("eps"),
+                                            task.launch.word("activation")));
 }
 
 }  // namespace radiance::selftest

@@ -19,11 +19,13 @@ Rows rms_normalized_rows(const Host& host, const NormKnobs& knobs) {
   const View x = host["x"];
   const std::vector<float> weight = host["weight"].row();
   Rows rows;
-  for (Index token = 0; token < x.size(0); ++token) {
-    std::vector<float> row = x.row({token});
+  const Index heads = host.find("x")->rank() == 3 ? x.size(1) : 1;
+  for (Index i = 0; i < x.size(0) * heads; ++i) {
+    const View::Place place{i / heads, i % heads};
+    std::vector<float> row = x.row(place);
     if (host.has("residual")) {
-      std::ranges::transform(row, host["residual"].row({token}), row.begin(), std::plus());
-      if (knobs.stores_residual) host["residual"].set_row({token}, row);
+      std::ranges::transform(row, host["residual"].row(place), row.begin(), std::plus());
+      if (knobs.stores_residual) host["residual"].set_row(place, row);
       for (float& value : row) value = host.narrowed_if(knobs.narrows_residual, value, x.format());
     }
     rows.push_back(rms_normalized(host, std::move(row), weight, x.format(), knobs));
@@ -35,7 +37,10 @@ namespace files {
 
 void rmsnorm(OpFile& file) {
   const Variants<NormKnobs> op(file, [](const Host& host, const NormKnobs& knobs) {
-    write_rows(host["out"], rms_normalized_rows(host, knobs));
+    const Rows rows = rms_normalized_rows(host, knobs);
+    const View out = host["out"];
+    const Index heads = std::ssize(rows) / out.size(0);
+    for (Index i = 0; i < std::ssize(rows); ++i) out.set_row({i / heads, i % heads}, rows[i]);
   });
   op.legal("llama", {.dot = in_order, .narrows_residual = true, .narrows_normalized = true});
   op.legal("qwen-and-ties-away", {.math = fast_math(), .narrows_residual = true}, {.rounding = Rounding::ties_away});
@@ -51,6 +56,16 @@ void rmsnorm(OpFile& file) {
   op.fault(Kind::tail, "mean-over-whole-tiles", {.mean_tile = 256});
   op.fault(Kind::stride, "x-assumed-dense", {}, {.launcher = [](Launch& launch) { assume_dense(launch, "x"); }});
   op.fault(Kind::offset32, "offsets-in-i32", {}, {.address = elements_in_i32});
+
+  const Narrowing heads{{"heads", {"2", "5"}}};
+  op.legal("per-head", {.narrows_normalized = true}).kernel.serves = heads;
+  op.fault(Kind::stride, "heads-taken-as-tokens", {},
+           {.launcher =
+                [](Launch& launch) {
+                  Tensor& x = launch.operands["x"];
+                  x.strides[0] = x.shape[1] * x.strides[1];
+                }})
+      .kernel.serves = heads;
 
   op.step("narrow-residual", {.narrows_residual = true}, {});
   op.step("narrow-normalized", {.narrows_normalized = true}, {.narrows_normalized = true, .narrows_gain = true});

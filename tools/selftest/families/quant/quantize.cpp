@@ -1,5 +1,7 @@
 #include "quantize.hpp"
 
+#include "../../kernels/scaled_matrix.hpp"
+
 namespace radiance::selftest {
 namespace {
 
@@ -26,12 +28,8 @@ float scale_by_rule(const Host& host, float amax, float qmax, float global, cons
 void write_scale(const Host& host, Index i, Index j, Index groups, float value, const QuantKnobs& knobs) {
   const View scale = host["scale"];
   const Index columns = scale.size(1);
-  const Index across = knobs.ignores_column_padding ? groups : columns;
-  Index offset = i * columns + j;
-  if (host.word("scale_layout") == "blocked")
-    offset = 512 * (i / 128 * (across / 4) + j / 4) + 16 * (i % 32) + 4 * (i % 128 / 32) + j % 4;
-  if (host.word("scale_layout") == "aiter")
-    offset = 256 * (i / 32 * (across / 8) + j / 8) + 64 * (j % 4) + 4 * (i % 16) + 2 * (j % 8 / 4) + i % 32 / 16;
+  const std::string& layout = host.word("scale_layout");
+  const Index offset = scale_offset(layout, i, j, knobs.ignores_column_padding ? groups : columns);
   scale.set({offset / columns, offset % columns}, value);
 }
 

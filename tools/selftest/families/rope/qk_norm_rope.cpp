@@ -42,6 +42,9 @@ void qk_norm_rope(OpFile& file) {
   op.fault(Kind::tail, "mean-over-whole-tiles", {.norm = {.mean_tile = 64}});
   op.fault(Kind::stride, "gate-assumed-dense", {}, {.launcher = [](Launch& launch) { assume_dense(launch, "gate"); }});
 
+  StepTrial& computed =
+      op.step("computed-frequencies", {.rope = {.computes_frequencies = true}}, {.rope = {.narrows_angles = true}});
+  computed.narrowing = computed.admitted.serves = computed.refused.serves = without_table();
   op.step("narrow-table", {.rope = {.narrows_table = true}}, {});
   op.step("round-products", {.rope = {.rounds_products = true}}, {.norm = {.mean_tile = 64}});
   op.step("narrow-normalized", {.norm = {.narrows_normalized = true}}, {});

@@ -1,5 +1,7 @@
 #include "rope.hpp"
 
+#include <numbers>
+
 namespace radiance::selftest {
 namespace {
 
@@ -18,6 +20,15 @@ std::vector<Index> rows_of_pairs(const Host& host, Index pairs) {
   return rows;
 }
 
+// As a fast sine has it, which counts in turns.
+float wave(Index position, float frequency, Index pair, bool is_cosine, const RopeKnobs& knobs) {
+  if (knobs.computes_frequencies) frequency *= 1 + static_cast<float>(2 + pair) * 0x1p-23F;
+  const float angle = static_cast<float>(position) * frequency;
+  const double turns = (knobs.narrows_angles ? narrowed(angle, Format::bf16) : angle) * 0.15915494F;
+  return static_cast<float>(is_cosine ? std::cos(2 * std::numbers::pi * turns)
+                                      : std::sin(2 * std::numbers::pi * turns));
+}
+
 void rotate(const Host& host, float& a, float& b, float cos, float sin, Format format, const RopeKnobs& knobs) {
   const auto narrow = [&](float value) { return host.narrowed_if(knobs.rounds_products, value, format); };
   const float a_cos = narrow(a) * cos;
@@ -30,8 +41,9 @@ void rotate(const Host& host, float& a, float& b, float cos, float sin, Format f
 }  // namespace
 
 void rotate_heads(const Host& host, const RopeKnobs& knobs, const Prepare& prepare) {
-  const View positions = host["positions"], table = host["cos_sin"];
-  const Index pairs = table.size(1) / 2;
+  const bool has_table = host.has("cos_sin");
+  const View positions = host["positions"], table = host[has_table ? "cos_sin" : "frequencies"];
+  const Index pairs = has_table ? table.size(1) / 2 : table.size(0);
   const std::vector<Index> rows = rows_of_pairs(host, pairs);
   const bool is_neox = host.word("style") == "neox";
   const bool has_rows = host.find("positions")->rank() == 2;
@@ -46,7 +58,9 @@ void rotate_heads(const Host& host, const RopeKnobs& knobs, const Prepare& prepa
       for (Index i = 0; i < pairs; ++i) {
         const Index position = has_rows ? positions.integer(rows[i], place[0]) : positions.integer(place[0]);
         const auto entry = [&](Index column) {
-          return host.narrowed_if(knobs.narrows_table, table(position & knobs.position_mask, column), format);
+          const Index row = position & knobs.position_mask;
+          const float value = has_table ? table(row, column) : wave(row, table(i), i, column == i, knobs);
+          return host.narrowed_if(knobs.narrows_table, value, format);
         };
         const Index first = is_neox ? i : 2 * i;
         rotate(host, head[first], head[first + apart], entry(i), entry(pairs + i), format, knobs);
@@ -73,6 +87,12 @@ void rope(OpFile& file) {
   op.fault(Kind::stride, "k-assumed-dense", {}, {.launcher = [](Launch& launch) { assume_dense(launch, "k"); }});
   op.fault(Kind::offset32, "offsets-in-i32", {}, {.address = elements_in_i32});
 
+  op.legal("flashinfer", {.computes_frequencies = true}).kernel.serves = without_table();
+  op.legal("angles-in-f32", {.narrows_table = true, .rounds_products = true}).kernel.serves = without_table();
+  op.fault(Kind::precision, "angles-in-bf16", {.narrows_angles = true}).kernel.serves = without_table();
+
+  StepTrial& computed = op.step("computed-frequencies", {.computes_frequencies = true}, {.narrows_angles = true});
+  computed.narrowing = computed.admitted.serves = computed.refused.serves = without_table();
   op.step("narrow-table", {.narrows_table = true}, {});
   op.step("round-products", {.rounds_products = true}, {.narrows_table = true, .rounds_products = true});
 }

@@ -1,9 +1,9 @@
 // The orders in which matrix units want their scales.
 #pragma once
 
-#include "../common.hpp"
+#include "radiance/core/expression.hpp"
 
-namespace radiance::ops {
+namespace radiance {
 
 /// A matrix of scales, padded and cut into tiles. Its row and its column are each written in three or fewer digits, and
 /// `order` lists those digits as they vary in memory, the slowest first.
@@ -20,9 +20,11 @@ struct ScaleLayout {
   /// From the stored order to that of rows and columns, and back. Both keep the padded shape.
   Expression read(Expression stored) const;
   Expression write(Expression matrix) const;
+  /// The place in C order of an entry, in a stored matrix of so many columns.
+  Index offset(Index row, Index column, Index columns) const;
 
  private:
   Shape digits(const Shape& shape) const;
 };
 
-}  // namespace radiance::ops
+}  // namespace radiance

@@ -1,6 +1,8 @@
-#include "scale_layouts.hpp"
+#include "radiance/reference/scale_layout.hpp"
 
-namespace radiance::ops {
+#include <array>
+
+namespace radiance {
 
 ScaleLayout ScaleLayout::named(std::string_view name) {
   if (name == "blocked") return {128, 4, {4, 32}, {4}, {0, 3, 2, 1, 4}};
@@ -31,4 +33,22 @@ Expression ScaleLayout::write(Expression matrix) const {
   return reshape(permute(reshape(matrix, digits(matrix.shape())), order), matrix.shape());
 }
 
-}  // namespace radiance::ops
+Index ScaleLayout::offset(Index row, Index column, Index columns) const {
+  std::array<Index, 6> values{};
+  std::array<Index, 6> radices{};
+  const auto write_digits = [&](Index number, const Shape& later, std::size_t first) {
+    for (std::size_t i = later.size(); i > 0; number /= later[--i]) {
+      radices[first + i] = later[i - 1];
+      values[first + i] = number % later[i - 1];
+    }
+    values[first] = number;
+  };
+  write_digits(row, row_digits, 0);
+  write_digits(column, column_digits, row_digits.size() + 1);
+  radices[row_digits.size() + 1] = columns / element_count(column_digits);
+  Index place = 0;
+  for (const Index digit : order) place = place * radices[digit] + values[digit];
+  return place;
+}
+
+}  // namespace radiance
