@@ -13,7 +13,7 @@ namespace {
 
 std::string with_commas(Index count) {
   std::string text = std::to_string(count);
-  for (Index place = std::ssize(text) - 3; place > 0; place -= 3) text.insert(place, ",");
+  for (Index place = std::ssize(text) - 3; place > 0; place -= 3) text.insert(place, 1, ',');
   return text;
 }
 

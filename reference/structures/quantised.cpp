@@ -232,6 +232,25 @@ Balls QuantisedMatrix::blocks_at(const Frame& frame, Operand per_block, Span dow
   return result;
 }
 
+Balls QuantisedMatrix::per_row(const Frame& frame, Operand per_block, Span rows) const {
+  const Index columns = frame.input(codes).shape[1] * (is_packed(frame.format(codes)) ? 2 : 1);
+  const Span across{0, frame[block_columns] > 0 ? ceil_div(columns, frame[block_columns]) : 1};
+  if (frame[block_rows] == 1) return blocks_at(frame, per_block, rows, across);
+  const Balls result = Balls::allocate(rows.count, across.count, 1);
+  for (Index row = 0; row < rows.count; ++row) {
+    const Index down = frame[block_rows] > 0 ? (rows.begin + row) / frame[block_rows] : 0;
+    paste(blocks_at(frame, per_block, {down, 1}, across), result, row, 0);
+  }
+  return result;
+}
+
+ScaledTile QuantisedMatrix::tile(const Frame& frame, Span rows) const {
+  ScaledTile tile{.codes = frame.memory(codes(rows, all)), .scales = per_row(frame, scale, rows)};
+  tile.block = frame[block_columns] > 0 ? frame[block_columns] : 2 * tile.codes.columns;
+  if (tile.codes.format == Format::u4x2) tile.zeros = Balls::filled(rows.count, tile.scales.columns, 8);
+  return tile;
+}
+
 Balls QuantisedMatrix::codes_at(const Frame& frame, Span rows, Span columns, std::optional<Index> matrix) const {
   const Format format = frame.format(codes);
   if (!is_packed(format)) return frame.load(region_of(codes, matrix, rows, columns));

@@ -229,6 +229,8 @@ INSTANTIATE_TEST_SUITE_P(
         Family{"l2norm", {{"channels", {"128", "200"}}, {"rows", {"40", "150"}}}, true},
         Family{"gdn_conv_prep", {{"key_size", {"16"}}, {"value_size", {"128"}}, {"lengths", {"70"}}}, true},
         Family{"skinny_gemm", {{"m", {"1", "5"}}, {"n", {"130"}}, {"k", {"2048", "2100"}}}, false, 1e-3},
+        Family{"scaled_gemm", {{"m", {"1", "5"}}, {"n", {"130"}}, {"k", {"2048", "2112"}}}, false, 1e-3},
+        Family{"int4_gemm", {{"m", {"1", "5"}}, {"n", {"130"}}, {"k", {"2048", "2112"}}}, false, 1e-3},
         Family{"gdn_chunk_o",
                {{"key_size", {"32", "50"}},
                 {"value_size", {"128"}},

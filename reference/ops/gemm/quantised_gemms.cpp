@@ -56,6 +56,21 @@ struct Gemm {
     });
   }
 
+  // A small call gains nothing from a first pass, and keeps its exact figures.
+  bool may_screen(const Frame& f) const {
+    const Accumulation sums = accumulation(f, f.format(out));
+    return f.effort() == Effort::screen && f[n] * f[k] >= 1 << 18 && !sums.partials && !sums.accumulator &&
+           !(f.has(bias) && f.uses("narrow-before-bias"));
+  }
+
+  bool settle(Frame& f, Span tokens, Span features, const ScaledTile& left, const ScaledTile& right) const {
+    const Region region = out(tokens, features);
+    const std::optional<Screen> found = screen_rough_dots(left, right, f.has(bias) ? f.load(bias(features)) : Balls(),
+                                                          f.observed(region), f.rounding(out));
+    if (found) f.settle(region, *found, {.is_statistical = true, .is_rough = true});
+    return found.has_value();
+  }
+
   // A term meets up to four more roundings as its scales are applied, which count as so many more terms. The product of
   // the scales may be flushed before it meets the codes, whose products are at most `largest_term`.
   void expect(Frame& f, Span tokens, Span features, LongDot& dot, double largest_term,
@@ -180,12 +195,16 @@ Op scaled_gemm() {
     const auto [cuts, folds] = std::pair(applies("fp8-accumulator"), applies("fold-scales"));
     const double factor = static_cast<float>(frame.real(alpha));
     gemm.for_tiles(frame, [&](Frame& f, Span tokens, Span features) {
+      if (!cuts && !folds && gemm.may_screen(f)) {
+        const ScaledTile left = a.tile(f, tokens);
+        for (double& scale : std::span(left.scales.mid, left.scales.size())) scale *= factor;
+        if (gemm.settle(f, tokens, features, left, b.tile(f, features))) return;
+      }
       LongDot dot(tokens.count, features.count, accumulation(f, f.format(gemm.out)));
       std::optional<Fp8Accumulator> losses;
       if (cuts) losses.emplace(tokens.count, features.count);
-      const Span blocks{0, f[b.block_columns] > 0 ? ceil_div(f[gemm.k], f[b.block_columns]) : 1};
       const std::vector<double> tops =
-          folds ? largest_of_rows(b.blocks_at(f, b.scale, features, blocks)) : std::vector<double>();
+          folds ? largest_of_rows(b.per_row(f, b.scale, features)) : std::vector<double>();
       for (Index i = 0; i * LongDot::stretch < f[gemm.k]; ++i) {
         const auto load = [&, inner = piece(i, LongDot::stretch, f[gemm.k])](const QuantisedMatrix& side, Span rows) {
           return Fp8Accumulator::Factor{side.codes_at(f, rows, inner), side.per_code(f, side.scale, rows, inner),
@@ -226,6 +245,15 @@ Op int4_gemm() {
   op->recipes.emplace_back("narrow-before-bias");
   return op.reference([=](Frame& frame) {
     gemm.for_tiles(frame, [&](Frame& f, Span tokens, Span features) {
+      // A code times a 16-bit scale is exact in f32, so the first pass narrows a weight as the reference does.
+      const bool narrows = f.uses("narrow-weights");
+      const bool narrows_alike = f.narrowing(f.format(x)).rounding == Rounding::nearest_even && f.format(w.scale) == f.format(x);
+      if (gemm.may_screen(f) && !f.uses("narrow-zero") && (!narrows || narrows_alike)) {
+        ScaledTile weights = w.tile(f, features);
+        if (f.has(zero)) weights.zeros = w.per_row(f, zero, features);
+        if (narrows) weights.narrowed = f.format(x);
+        if (gemm.settle(f, tokens, features, {f.memory(x(tokens, all))}, weights)) return;
+      }
       LongDot dot(tokens.count, features.count, accumulation(f, f.format(x)));
       for (Index i = 0; i * LongDot::stretch < f[gemm.k]; ++i) {
         const Span inner = piece(i, LongDot::stretch, f[gemm.k]);
