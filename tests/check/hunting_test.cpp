@@ -156,7 +156,7 @@ TEST(Laws, AKernelThatKeepsThemAllPassesAndEachIsTested) {
     if (kernel.op == "gdn_decode") kernel.serves["state_dtype"] = {"f32"};
     // One token cannot be split.
     if (kernel.op == "gdn_decode") kernel.serves["mode"] = {"varlen", "speculative"};
-    const Report report = run(kernel, quickly(100));
+    const Report report = run(kernel, quickly(default_cases));
     EXPECT_TRUE(report.ok()) << to_text(report);
     for (const std::string& claimed : kernel.laws)
       EXPECT_GT(report.coverage.at(name).at("law=" + claimed), 0) << name << " " << claimed;
