@@ -230,7 +230,7 @@ class Inquiry {
       is_other_function_ = param.type == ParamType::word && failed_.comparator->wrong() >= least_rows;
       return true;
     }
-    if (!fits_coarsely_ && hint_.empty() && shows(coarse_))
+    if (!fits_coarsely_ && hint_.empty() && trials.may_tell(coarse_) && shows(coarse_))
       hint_ = fmt::format("with {} it fits the right formula, if its steps are also rounded to 16 bits", setting);
     return false;
   }

@@ -26,8 +26,10 @@ Recipe nearest(const Trials& trials, const std::vector<Recipe>& recipes) {
   const Recipe* best = nullptr;
   Index fewest = std::numeric_limits<Index>::max();
   for (const Recipe& recipe : recipes) {
-    const Index wrong = fewest > 0 ? trials.wrong_in_samples(recipe, fewest - 1) : 0;
-    if (wrong < fewest) std::tie(best, fewest) = std::pair(&recipe, wrong);
+    // A wider bound that admits a few more elements is no nearer.
+    const Index most = fewest - fewest / 16 - 1;
+    const Index wrong = fewest > 0 ? trials.wrong_in_samples(recipe, most) : 0;
+    if (wrong <= most) std::tie(best, fewest) = std::pair(&recipe, wrong);
   }
   return *best;
 }

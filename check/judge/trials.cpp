@@ -2,14 +2,16 @@
 
 #include <algorithm>
 
+#include "inconclusive.hpp"
 #include "tensor_tests.hpp"
 
 namespace radiance {
 namespace {
 
 constexpr Index endless = std::numeric_limits<Index>::max();
-// In output elements. A smaller call is hardly more than its part in focus.
+// In output elements. A smaller call is hardly more than its part in focus, unless an input is large.
 constexpr Index least_focused = 1 << 12;
+constexpr Index large_input = 1 << 18;
 constexpr Index least_sampled = 1 << 17;
 constexpr std::size_t most_suspects = 3;
 
@@ -59,6 +61,11 @@ bool Trials::may_fit(const Recipe& recipe, Variation variation) const {
   });
 }
 
+bool Trials::may_tell(const Recipe& recipe) const {
+  return std::ranges::all_of(
+      suspects_, [&](const Focus& suspect) { return why_inconclusive(call_, *attempt(recipe, {suspect}, 0)).empty(); });
+}
+
 Fit Trials::until_wrong(const Recipe& recipe, const Variation& variation) {
   Fit whole = fit(recipe, variation, 0);
   if (!whole.holds()) remember(whole);
@@ -80,7 +87,8 @@ Fit Trials::in_full(const Recipe& recipe) {
 // What only a whole tensor shows is spread all over it.
 void Trials::remember(const Fit& failed) {
   has_noise_ |= failed.comparator->has_noise();
-  if (elements_ < least_focused) return;
+  const auto is_large = [](const auto& input) { return input.second.size() >= large_input; };
+  if (elements_ < least_focused && std::ranges::none_of(call_.capture().inputs, is_large)) return;
   const Focus place = failed.comparator->worst_place().value_or(sample(0.5));
   std::erase_if(suspects_,
                 [&](const Focus& other) { return other.share == place.share && other.index == place.index; });

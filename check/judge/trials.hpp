@@ -38,9 +38,11 @@ class Trials {
 
   /// False if the recipe fails where an earlier one did.
   bool may_fit(const Recipe& recipe, Variation variation = {}) const;
+  /// False if its bounds are too wide to show anything there.
+  bool may_tell(const Recipe& recipe) const;
   /// Stops at the first wrong element.
   Fit until_wrong(const Recipe& recipe, const Variation& variation = {});
-  /// Both of those. Nothing unless the recipe holds.
+  /// `may_fit`, then `until_wrong`. Nothing unless the recipe holds.
   std::optional<Fit> fitting(const Recipe& recipe, const Variation& variation = {});
   /// Finds every wrong element.
   Fit in_full(const Recipe& recipe);

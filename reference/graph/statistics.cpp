@@ -6,8 +6,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
+
+#include "memo.hpp"
 
 namespace radiance {
 namespace {
@@ -69,56 +70,24 @@ class GainLimit {
   double drift_ = 0;
 };
 
-// All that a part's values depend on, apart from the call. Many recipes give one graph.
-std::string key_of(const Frame& frame, const Graph& graph, const Output& output, const Box& box,
-                   Arithmetic arithmetic) {
-  Random digest(graph.size());
-  const auto add = [&](const auto& numbers) {
-    for (const Index number : numbers) digest = digest.fork(number);
-  };
-  for (int id = 0; id <= output.node(); ++id) {
-    const Node& node = graph[id];
-    const Rounding rounding = node.kind == Kind::round ? arithmetic.rounding : Rounding::nearest_even;
-    digest = digest.fork(name(node.kind)).fork(node.name).fork(name(node.format));
-    add(Shape{std::bit_cast<Index>(node.number), static_cast<Index>(rounding)});
-    add(node.arguments);
-    add(node.integers);
-  }
-  add(box.begin);
-  add(box.count);
-  return fmt::format("{} {}", digest.bits(), frame.uses(step::flush_f16));
-}
-
-std::vector<Block> remembered(const Frame& frame, const std::string& key,
-                              const std::function<std::vector<Block>()>& make) {
-  constexpr std::size_t most_kept = 24;
-  auto* const memory = frame.variation().memory;
-  if (memory == nullptr) return make();
-  if (!memory->contains(key)) {
-    if (memory->size() == most_kept) memory->clear();
-    memory->emplace(key, std::make_shared<const std::vector<Block>>(make()));
-  }
-  return *static_cast<const std::vector<Block>*>(memory->at(key).get());
-}
-
 // A part of an output, with its errors as a kernel made them and as the probes do.
 class SecondOpinion {
  public:
-  SecondOpinion(Frame& frame, const Graph& graph, const Output& output, const Box& box, Arithmetic arithmetic)
+  SecondOpinion(Frame& frame, const Graph& graph, const Output& output, const Box& box, Arithmetic arithmetic,
+                const Memo& memo)
       : output_(output), length_(row_length(box)), observed_(output.observed(box)), plausible_(box.size()) {
     const auto evaluate = [&](Frame& own, std::optional<int> probe) {
       const bool is_rough = probe && output.rounding().format != Format::f32;
       return Evaluator(own, graph, {{output.node(), box}}, {arithmetic, is_rough, probe}).whole(own);
     };
-    const std::string key = key_of(frame, graph, output, box, arithmetic);
-    const Block exact = remembered(frame, key, [&] { return std::vector{evaluate(frame, std::nullopt)}; })[0];
+    const Block exact = memo.get(memo.key("exact", output, box), [&] { return evaluate(frame, std::nullopt); });
     expected_ = Block::allocate(box);
     copy(exact, expected_);
     rows_ = errors(observed_, output.rounding(), HUGE_VAL);
     for (const Round round : probe_rounds) {
       if (has_wrong_elements()) return;
       const Index first = std::ssize(probes_);
-      const std::vector<Block> more = remembered(frame, fmt::format("{} {}", key, first), [&] {
+      const std::vector<Block> more = memo.get(memo.key(std::to_string(first), output, box), [&] {
         std::vector<Block> made(round.probes - first);
         frame.parallel(std::ssize(made),
                        [&](Frame& own, Index i) { made[i] = evaluate(own, static_cast<int>(first + i)); });
@@ -207,12 +176,22 @@ struct Doubt {
   double weight = 0;
 };
 
+// The row of a strip that has the most elements outside their bounds.
+Box worst_row(const Box& strip, const std::vector<Errors>& rows) {
+  Box box = strip;
+  Index row = std::ranges::max_element(rows, {}, &Errors::outside) - rows.begin();
+  for (int axis = box.rank - 2; axis >= 0 && rows.size() > 1; row /= strip.count[axis--])
+    box = box.with(axis, {strip.begin[axis] + row % strip.count[axis], 1});
+  return box;
+}
+
 // What the first look at one tile found.
 struct Sighting {
   Index output = 0;
   Errors total;
   std::vector<Doubt> doubts;
   Doubt most_gain;
+  Doubt worst_row;
 };
 
 // Many rows and many columns, since errors are shared along both.
@@ -235,8 +214,22 @@ class StatisticalJudge {
         graph_(graph),
         outputs_(outputs),
         arithmetic_(options.arithmetic),
-        evaluator_(frame, graph, targets_of(outputs), options),
-        sightings_(evaluator_.tiles()) {}
+        memo_(frame, graph, arithmetic_) {
+    const auto start = [&] { evaluator_.emplace(frame, graph, targets_of(outputs), options); };
+    // Few values are worth keeping.
+    if (outputs.size() > 1 || outputs[0].box().size() > 1 << 13) {
+      start();
+    } else {
+      const std::string what = fmt::format("look {} {}", options.is_rough, options.fuses_attention);
+      kept_ = memo_.get(memo_.key(what, outputs[0], outputs[0].box()), [&] {
+        start();
+        std::vector<std::vector<Block>> strips(evaluator_->tiles());
+        evaluator_->run(frame, [&](Frame&, Index tile, Index, const Block& strip) { strips[tile].push_back(strip); });
+        return strips;
+      });
+    }
+    sightings_.resize(kept_.empty() ? evaluator_->tiles() : kept_.size());
+  }
 
   // Doubtful elements are admitted at first. If one is then found wrong, they are all handed over again as they are.
   void run() {
@@ -249,8 +242,15 @@ class StatisticalJudge {
   }
 
  private:
+  void for_each_strip(Frame& frame, const Evaluator::Take& take) const {
+    if (kept_.empty()) return evaluator_->run(frame, take);
+    for (Index tile = 0; tile < std::ssize(kept_); ++tile) {
+      for (const Block& strip : kept_[tile]) take(frame, tile, 0, strip);
+    }
+  }
+
   void look(Frame& frame, bool admits) {
-    evaluator_.run(frame, [&](Frame& own, Index tile, Index target, const Block& strip) {
+    for_each_strip(frame, [&](Frame& own, Index tile, Index target, const Block& strip) {
       const Output& output = outputs_[target];
       if (strip.radius == nullptr) return output.expect(own, strip, nullptr);
       const Block plausible = Block::allocate(strip.box, true);
@@ -267,6 +267,8 @@ class StatisticalJudge {
         sighting.doubts.push_back({target, strip.box, total.outside + noise});
       if (const double weight = std::abs(total.along); weight > sighting.most_gain.weight)
         sighting.most_gain = {target, strip.box, weight};
+      if (total.outside > sighting.worst_row.weight)
+        sighting.worst_row = {target, worst_row(strip.box, rows), total.outside};
     });
   }
 
@@ -275,25 +277,33 @@ class StatisticalJudge {
     std::vector<Doubt> doubts;
     std::map<int, Sighting> by_operand;
     double outside = 0;
+    Doubt worst;
     for (const Sighting& sighting : sightings_) {
       doubts.insert(doubts.end(), sighting.doubts.begin(), sighting.doubts.end());
       outside += sighting.total.outside;
+      if (sighting.worst_row.weight > worst.weight) worst = sighting.worst_row;
       Sighting& sum = by_operand[outputs_[sighting.output].operand().id];
       sum.total += sighting.total;
       if (sighting.most_gain.weight > sum.most_gain.weight) sum.most_gain = sighting.most_gain;
     }
     if (outside > 0 && frame_.variation().is_hasty) return false;
+    // One row shows a gross fault, at a small share of the cost.
+    if (worst.weight >= many_outside && ask(outputs_[worst.output], worst.box).has_wrong_elements()) return false;
     std::ranges::stable_sort(doubts, std::greater(), &Doubt::weight);
     // A gain says more about a fault than the elements that it moves.
     for (const auto& [operand, sum] : by_operand) test_gain(sum);
     for (const Doubt& doubt : doubts) {
       if (!reports_.empty()) break;
       const Output& output = outputs_[doubt.output];
-      SecondOpinion opinion(frame_, graph_, output, doubt.box, arithmetic_);
+      SecondOpinion opinion = ask(output, doubt.box);
       if (opinion.has_wrong_elements() && outside > 0) return false;
       report(output, "noise", opinion.has_wrong_elements() ? far_off : opinion.noise());
     }
     return reports_.empty() || outside == 0;
+  }
+
+  SecondOpinion ask(const Output& output, const Box& box) const {
+    return {frame_, graph_, output, box, arithmetic_, memo_};
   }
 
   void test_gain(const Sighting& sum) {
@@ -302,7 +312,7 @@ class StatisticalJudge {
     const GainLimit limit(graph_, output);
     if (std::abs(sum.total.along / sum.total.size) <= limit(unsuspicious_gain_deviations / std::sqrt(sum.total.size)))
       return;
-    SecondOpinion opinion(frame_, graph_, output, grown_for_gain(sum.most_gain.box, output.box()), arithmetic_);
+    SecondOpinion opinion = ask(output, grown_for_gain(sum.most_gain.box, output.box()));
     if (!opinion.has_wrong_elements()) return report(output, "gain", opinion.gain(limit));
     if (sum.total.outside == 0) report(output, "noise", far_off);
   }
@@ -311,13 +321,16 @@ class StatisticalJudge {
     if (!summary.empty()) reports_.emplace_back(output.operand(), kind, summary);
   }
 
+  static constexpr double many_outside = 8;
   static constexpr const char* far_off = "some elements are further off than a right kernel's rounding explains";
 
   Frame& frame_;
   const Graph& graph_;
   const std::vector<Output>& outputs_;
   Arithmetic arithmetic_;
-  Evaluator evaluator_;
+  Memo memo_;
+  std::optional<Evaluator> evaluator_;
+  std::vector<std::vector<Block>> kept_;  ///< By tile.
   std::vector<Sighting> sightings_;
   std::vector<std::tuple<Operand, std::string, std::string>> reports_;
 };
@@ -340,6 +353,8 @@ bool needs_statistics(const Graph& graph) {
 }
 
 void expect_statistically(Frame& frame, const Graph& graph, const std::vector<Output>& outputs, Arithmetic arithmetic) {
+  // What is kept must be whole.
+  if (frame.satisfied()) return;
   const bool is_rough = frame.effort() == Effort::screen;
   try {
     StatisticalJudge(frame, graph, outputs, {arithmetic, is_rough, std::nullopt, is_rough}).run();

@@ -78,9 +78,8 @@ void lose_terms(Graph& graph, Node& node, LostTerms lost) {
 }
 
 // Cuts the expectation down to whole rows around the element. False if it does not hold that.
-bool bring_into_focus(Graph& graph, Expectation& expectation, const Shape& index) {
+bool bring_into_focus(Graph& graph, Expectation& expectation, const Shape& index, Index room) {
   Expression part{&graph, expectation.node};
-  Index room = elements_in_focus;
   for (Index axis = part.rank() - 1; axis >= 0; --axis) {
     const Index extent = part.extent(axis);
     const Index at = axis < std::ssize(index) ? index[axis] - expectation.origin[axis] : 0;
@@ -120,7 +119,8 @@ std::optional<Graph> varied(const Graph& graph, const Frame& frame, std::vector<
     // Those that are out of focus still decide how the graph is judged.
     result.expect(expectation);
     const std::optional<Focus>& focus = variation.focus;
-    if (!focus || (focus->operand.id == operand && bring_into_focus(result, expectation, focus->index)))
+    const Index room = std::clamp<Index>(frame.call().output({operand})->size() / 8, 1, elements_in_focus);
+    if (!focus || (focus->operand.id == operand && bring_into_focus(result, expectation, focus->index, room)))
       kept.push_back(std::move(expectation));
   }
   wanted = std::move(kept);

@@ -203,8 +203,7 @@ Op scaled_gemm() {
       LongDot dot(tokens.count, features.count, accumulation(f, f.format(gemm.out)));
       std::optional<Fp8Accumulator> losses;
       if (cuts) losses.emplace(tokens.count, features.count);
-      const std::vector<double> tops =
-          folds ? largest_of_rows(b.per_row(f, b.scale, features)) : std::vector<double>();
+      const std::vector<double> tops = folds ? largest_of_rows(b.per_row(f, b.scale, features)) : std::vector<double>();
       for (Index i = 0; i * LongDot::stretch < f[gemm.k]; ++i) {
         const auto load = [&, inner = piece(i, LongDot::stretch, f[gemm.k])](const QuantisedMatrix& side, Span rows) {
           return Fp8Accumulator::Factor{side.codes_at(f, rows, inner), side.per_code(f, side.scale, rows, inner),
@@ -247,7 +246,8 @@ Op int4_gemm() {
     gemm.for_tiles(frame, [&](Frame& f, Span tokens, Span features) {
       // A code times a 16-bit scale is exact in f32, so the first pass narrows a weight as the reference does.
       const bool narrows = f.uses("narrow-weights");
-      const bool narrows_alike = f.narrowing(f.format(x)).rounding == Rounding::nearest_even && f.format(w.scale) == f.format(x);
+      const bool narrows_alike =
+          f.narrowing(f.format(x)).rounding == Rounding::nearest_even && f.format(w.scale) == f.format(x);
       if (gemm.may_screen(f) && !f.uses("narrow-zero") && (!narrows || narrows_alike)) {
         ScaledTile weights = w.tile(f, features);
         if (f.has(zero)) weights.zeros = w.per_row(f, zero, features);
