@@ -73,12 +73,21 @@ std::vector<std::vector<double>> shares_before(const Tensor& tensor, const Rows&
   return shares;
 }
 
-double correlation(const std::vector<double>& left, const std::vector<double>& right) {
-  const auto covariance = [](const std::vector<double>& a, const std::vector<double>& b) {
-    return std::inner_product(a.begin(), a.end(), b.begin(), 0.0) -
-           std::reduce(a.begin(), a.end()) * std::reduce(b.begin(), b.end()) / static_cast<double>(a.size());
+// The means go first: rows of poison have equal shares, and cancellation would make up a correlation.
+double covariance(const std::vector<double>& a, const std::vector<double>& b) {
+  const auto mean = [](const auto& all) {
+    return std::reduce(all.begin(), all.end()) / static_cast<double>(all.size());
   };
-  return covariance(left, right) / std::sqrt(covariance(left, left) * covariance(right, right));
+  const auto product = [left = mean(a), right = mean(b)](double x, double y) { return (x - left) * (y - right); };
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0, std::plus(), product);
+}
+
+// A share that is lost or repeated moves its row by half as much. One row of few values correlates too, but with a
+// slope of one rounding.
+double correlation(const std::vector<double>& gains, const std::vector<double>& shares) {
+  const double joint = std::abs(covariance(gains, shares));
+  const double spread = covariance(shares, shares);
+  return joint >= spread / 8 ? joint / std::sqrt(covariance(gains, gains) * spread) : 0;
 }
 
 // Whether losing those shares of their sums gives the rows their very outputs, and many need that. An eps may spoil a
@@ -129,7 +138,7 @@ std::optional<Span> terms_lost_by_a_norm(const Trials& trials, const Recipe& rec
           std::ranges::transform(shares, lost.begin(),
                                  [&](const auto& row) { return row[first + count] - row[first]; });
           if (is_matched(sink.rows, lost)) return Span{first, count};
-          if (const double r = std::abs(correlation(gains, lost)); r > best)
+          if (const double r = correlation(gains, lost); r > best)
             std::tie(best, found) = std::pair(r, Span{first, count});
         }
       }

@@ -200,6 +200,21 @@ def chunk_o(call: Call) -> Outputs:
     return {"out": _chunk_o(*operands, scale=call.scale, cu_seqlens=call.cu_seqlens)[0]}
 
 
+@kernel("gdn_kkt_solve", name="vllm.kkt_then_solve")
+def kkt_then_solve(call: Call) -> Outputs:
+    mixing = _kkt(k=batch(call.k), g=batch(call.g), beta=batch(call.beta), cu_seqlens=call.cu_seqlens)
+    return {"out": _solve_tril(A=mixing, cu_seqlens=call.cu_seqlens, output_dtype=call.out.dtype)[0]}
+
+
+@kernel("gdn_chunk_scan", name="vllm.wu_then_scan")
+def wu_then_scan(call: Call) -> Outputs:
+    q, k, v, beta, g, inverse = map(batch, (call.q, call.k, call.v, call.beta, call.g, call.A))
+    state = None if call.initial_state is None else call.initial_state.contiguous()
+    w, u = _wu(k, v, beta, g, inverse, cu_seqlens=call.cu_seqlens)
+    h, v_new, last = _chunk_h(k, w, u, g, initial_state=state, output_final_state=True, cu_seqlens=call.cu_seqlens)
+    return {"out": _chunk_o(q, k, v_new, h, g, scale=call.scale, cu_seqlens=call.cu_seqlens)[0], "final_state": last}
+
+
 @kernel("gdn_prefill", name="vllm.chunk_gated_delta_rule", dtype=("bf16", "f16"))
 def prefill(call: Call) -> Outputs:
     out, final_state = _prefill(
