@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from peers import matrix, streaming
+from peers import rows as row_kernels
 from peers.harness import Comparison, copy_bandwidth, microseconds_per_launch
 from table import NOT_TUNED, Row, goal, heading
 
@@ -28,7 +29,7 @@ def bench(program: Path, comparisons: list[Comparison], **environment: str) -> l
     return results
 
 
-def row(comparison: Comparison, timed: dict[str, Any], without_overlap: float, bandwidth: float) -> Row:
+def row(comparison: Comparison, timed: dict[str, Any], overlapping: float, bandwidth: float) -> Row:
     ours, moved = timed["microseconds"], timed["bytes"]
     share = moved / ours / 1000 / bandwidth
     peers = [(microseconds_per_launch(peer, moved), peer.name) for peer in comparison.peers]
@@ -37,7 +38,7 @@ def row(comparison: Comparison, timed: dict[str, Any], without_overlap: float, b
     return Row(
         f"`{comparison.kernel}`",
         comparison.shape + ("" if comparison.tuned else NOT_TUNED),
-        f"{ours:.2f} ({without_overlap:.2f}) us",
+        f"{ours:.2f} ({overlapping:.2f}) us",
         peer,
         f"{theirs:.2f} us" if peers else "",
         f"{theirs / ours:.2f}x; {share:.0%}" if peers else f"{share:.0%}",
@@ -48,11 +49,11 @@ def row(comparison: Comparison, timed: dict[str, Any], without_overlap: float, b
 def rows(program: Path, only: str) -> Iterator[Row]:
     if not torch.cuda.is_available():
         sys.exit("torch finds no GPU")
-    everything = [*streaming.comparisons(), *matrix.comparisons()]
+    everything = [*streaming.comparisons(), *row_kernels.comparisons(), *matrix.comparisons()]
     bandwidth = copy_bandwidth(1 << 30)
     yield heading("Kernels", f"{torch.cuda.get_device_name()}, where a copy moves {bandwidth:.0f} GB/s")
     for _, group in groupby((each for each in everything if fnmatch(each.kernel, only)), lambda each: each.kernel):
         comparisons = list(group)
         results = bench(program, comparisons), bench(program, comparisons, RADIANCE_NO_OVERLAP="1")
         for comparison, overlapping, apart in zip(comparisons, *results, strict=True):
-            yield row(comparison, overlapping, apart["microseconds"], bandwidth)
+            yield row(comparison, apart, overlapping["microseconds"], bandwidth)
