@@ -28,6 +28,10 @@ def norm(call: ro.Call) -> torch.Tensor:
     return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + call.eps) * call.weight.float() * gate).to(call.x.dtype)
 
 
+def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.silu(gate) * up
+
+
 def actions(program: Path, folder: Path, rows: int, channels: int) -> dict[str, Action]:
     def command(line: str, status: int = 0) -> Action:
         def run() -> None:
@@ -41,6 +45,9 @@ def actions(program: Path, folder: Path, rows: int, channels: int) -> dict[str, 
         write_capture(folder / f"{name}.h5", gated_norm(rows, channels))
     with h5py.File(folder / "wrong.h5", "r+") as file:
         file["outputs/out"][rows // 2] = 0
+    command("golden add right.h5 --name whole --dir kept")()
+    tensor = torch.randn(rows, channels).bfloat16()
+    traced = ro.op(swiglu, gate="rows channels", up="rows channels", rows=rows, channels=channels)
     inputs = " ".join(f"--input {name}=right.h5:inputs/{name}" for name in ("x", "z", "weight"))
     case = f"{OP} rows={rows} channels={channels}"
     sizes = f"--set rows={rows} --set channels={channels} --cases 1"
@@ -51,13 +58,18 @@ def actions(program: Path, folder: Path, rows: int, channels: int) -> dict[str, 
         "`compare`, one row differs": command("compare right.h5 wrong.h5", 1),
         "`pack`": command(f"pack --op {OP} {inputs} --output out=right.h5:outputs/out -o packed.h5 --force"),
         "`golden add --shrink`": command("golden add wrong.h5 --shrink --known-bad --name bug --dir . --force"),
+        "`golden verify`": command("golden verify --dir kept"),
         "`replay`": command("replay right.h5"),
         "`run`, one case": command(f"run --op {OP} {sizes}"),
         "`same-bits`, one case": command(f"same-bits {OP} {OP} {sizes}"),
         "`ro.check`": partial(ro.check, folder / "right.h5"),
+        "`ro.compare`": partial(ro.compare, tensor, tensor.clone()),
         "`ro.record`": lambda: ro.record(OP, norm, case, folder / f"{uuid.uuid4()}.h5"),
         "`ro.replay`": partial(ro.replay, OP, norm, folder / "right.h5"),
         "`ro.run`, one case": partial(ro.assert_correct, OP, norm, case=case),
+        "`ro.assert_fixtures`": partial(ro.assert_fixtures, folder / "kept", ro.kernel(OP)(norm)),
+        "`ro.assert_same_bits`, one case": partial(ro.assert_same_bits, OP, norm, norm, case=case),
+        "`ro.op` of SwiGLU, one case": partial(ro.assert_correct, traced, lambda c: swiglu(c.gate, c.up), cases=1),
     }
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from table import NOT_TUNED, Row, duration, goal, heading, median_seconds
+from table import NOT_TUNED, Row, duration, heading, median_seconds
 from torch import Tensor
 from verdict_cases import normal
 
@@ -71,6 +71,5 @@ def rows(_: Path, only: str) -> Iterator[Row]:
     for name, function, shapes in CALLS:
         if fnmatch(name, only):
             ours, theirs = measure(function, shapes)
-            target = goal("20 ms", ours < 0.02) if shapes[0] == (48, 128) else goal("1x", ours <= theirs)
             sizes = "; ".join(dict.fromkeys(" x ".join(map(str, shape)) for shape in shapes[:2]))
-            yield Row(name, sizes, duration(ours), "PyTorch", duration(theirs), f"{theirs / ours:.1f}x", target)
+            yield Row(name, sizes, duration(ours), "PyTorch", duration(theirs), f"{theirs / ours:.1f}x")

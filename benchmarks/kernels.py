@@ -14,7 +14,7 @@ import torch
 from peers import matrix, streaming
 from peers import rows as row_kernels
 from peers.harness import Comparison, copy_bandwidth, microseconds_per_launch
-from table import NOT_TUNED, Row, goal, heading
+from table import NOT_TUNED, Row, heading
 
 
 def bench(program: Path, comparisons: list[Comparison], **environment: str) -> list[dict[str, Any]]:
@@ -34,7 +34,6 @@ def row(comparison: Comparison, timed: dict[str, Any], overlapping: float, bandw
     share = moved / ours / 1000 / bandwidth
     peers = [(microseconds_per_launch(peer, moved), peer.name) for peer in comparison.peers]
     theirs, peer = min(peers, default=(0.0, ""))
-    target = comparison.goal
     return Row(
         f"`{comparison.kernel}`",
         comparison.shape + ("" if comparison.tuned else NOT_TUNED),
@@ -42,7 +41,6 @@ def row(comparison: Comparison, timed: dict[str, Any], overlapping: float, bandw
         peer,
         f"{theirs:.2f} us" if peers else "",
         f"{theirs / ours:.2f}x; {share:.0%}" if peers else f"{share:.0%}",
-        goal(str(target), target.is_met(ours, theirs, share)) if target else "",
     )
 
 

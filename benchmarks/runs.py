@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from table import Row, duration, goal, heading, seconds_of
+from table import Row, duration, heading, seconds_of
 
 import radiance_oracle as ro
 
@@ -17,8 +17,8 @@ SMALL = {
     "skinny_gemm": ["k=256", "n=48"],
     "causal_conv1d_prefill": ["channels=256", "lengths=5,20,3"],
 }
-# Cases, rows and channels; the goal on the CPU, as a multiple of the loop's time; that on a GPU, in seconds a case.
-PYTHON_RUNS = [(300, 48, 128, 4, 1 / 600), (10, 20_000, 256, 1, 0.03)]
+# Cases, rows and channels.
+PYTHON_RUNS = [(300, 48, 128), (10, 20_000, 256)]
 
 
 def gated_norm(x: torch.Tensor, z: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
@@ -59,18 +59,16 @@ def times_of(action: Callable[[], object]) -> tuple[float, float]:
 
 
 def python_rows(device: str) -> Iterator[Row]:
-    for cases, count, channels, most_ratio, most_seconds in PYTHON_RUNS:
+    for cases, count, channels in PYTHON_RUNS:
         shape = f"{cases} cases of {count} x {channels}"
         ours, our_cpu = times_of(partial(by_oracle, device, cases, count, channels))
         if device == "cuda":
-            wanted = goal(f"{duration(most_seconds)} a case", ours / cases <= most_seconds)
-            yield Row("`ro.run`, GPU", shape, duration(ours), result=f"{duration(ours / cases)} a case", goal=wanted)
+            yield Row("`ro.run`, GPU", shape, duration(ours), result=f"{duration(ours / cases)} a case")
             continue
         by_hand(device, 1, count, channels)
         theirs, their_cpu = times_of(partial(by_hand, device, cases, count, channels))
         result = f"{ours / theirs:.1f}x its time, {our_cpu / their_cpu:.1f}x its CPU time"
-        wanted = goal(f"{most_ratio}x", ours <= most_ratio * theirs)
-        yield Row("`ro.run`, CPU", shape, duration(ours), "Draw, run, `assert_close`", duration(theirs), result, wanted)
+        yield Row("`ro.run`, CPU", shape, duration(ours), "Draw, run, `assert_close`", duration(theirs), result)
 
 
 def rows(program: Path, _only: str) -> Iterator[Row]:
@@ -81,10 +79,8 @@ def rows(program: Path, _only: str) -> Iterator[Row]:
     device = listing.splitlines()[-1].partition(" on ")[2]
     is_emulated = "emulator" in device
     yield heading("Generated cases", f"{device}, {len(os.sched_getaffinity(0))} cores")
-    seconds, limit = timed("run"), 120 if is_emulated else 60
-    yield Row("`run`", "The whole catalogue", duration(seconds), goal=goal(f"{limit} s", seconds < limit))
-    seconds = timed("scenario")
-    yield Row("`scenario`", "Every line-up", duration(seconds), goal="" if is_emulated else goal("5 s", seconds < 5))
+    yield Row("`run`", "The whole catalogue", duration(timed("run")))
+    yield Row("`scenario`", "Every line-up", duration(timed("scenario")))
     yield from python_rows("cpu")
     if is_emulated:
         return
@@ -93,6 +89,4 @@ def rows(program: Path, _only: str) -> Iterator[Row]:
         seconds = timed("run", f"--kernel={kernel}", f"--cases={SMALL_CASES}", *(f"--set={text}" for text in settings))
         rate = SMALL_CASES / seconds
         shape = f"{SMALL_CASES:,} cases, {' '.join(settings)}"
-        yield Row(
-            f"`run`, `{kernel}`", shape, duration(seconds), result=f"{rate:.0f}/s", goal=goal("1000/s", rate >= 1000)
-        )
+        yield Row(f"`run`, `{kernel}`", shape, duration(seconds), result=f"{rate:.0f}/s")

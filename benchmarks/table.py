@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-HEADER = "| What | Shape | Ours | Peer | Its time | Result | Goal |\n|---|---|--:|---|--:|--:|---|"
+HEADER = "| What | Shape | Ours | Peer | Its time | Result |\n|---|---|--:|---|--:|--:|"
 NOT_TUNED = " †"
 
 
@@ -17,7 +17,6 @@ class Row:
     peer: str = ""
     theirs: str = ""
     result: str = ""
-    goal: str = ""
 
     def __str__(self) -> str:
         return f"| {' | '.join(vars(self).values())} |"
@@ -25,10 +24,6 @@ class Row:
 
 def heading(text: str, machine: str) -> Row:
     return Row(f"**{text}**", f"**{machine}**")
-
-
-def goal(text: str, is_met: bool) -> str:
-    return text if is_met else f"{text}: **missed**"
 
 
 def duration(seconds: float) -> str:

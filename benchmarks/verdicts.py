@@ -10,7 +10,7 @@ from pathlib import Path
 
 import h5py
 import torch
-from table import NOT_TUNED, Row, duration, goal, heading, median_seconds
+from table import NOT_TUNED, Row, duration, heading, median_seconds
 from verdict_cases import SERVING, SMALLER, UNTUNED, Tensors, Workload
 from verdict_model_cases import LARGE_OPS
 
@@ -81,9 +81,7 @@ def rows(program: Path, only: str) -> Iterator[Row]:
             gains.append(theirs / ours)
             shape = workload.shape + (NOT_TUNED if workloads is UNTUNED else "")
             times = f"{duration(ours)} ({duration(failing)})", "PyTorch", duration(theirs)
-            target = goal("2x", gains[-1] >= 2) if workloads in (SERVING, LARGE_OPS) else ""
-            yield Row(f"`{workload.op}`", shape, *times, f"{gains[-1]:.1f}x", target)
+            yield Row(f"`{workload.op}`", shape, *times, f"{gains[-1]:.1f}x")
         if len(gains) == len(workloads):
             mean = statistics.geometric_mean(gains)
-            target = goal("4x", mean >= 4) if workloads in (SERVING, LARGE_OPS) else ""
-            yield Row("*Geometric mean*", f"*{kind}*", result=f"*{mean:.1f}x*", goal=target)
+            yield Row("*Geometric mean*", f"*{kind}*", result=f"*{mean:.1f}x*")

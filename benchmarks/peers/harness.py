@@ -22,23 +22,6 @@ class Peer:
 
 
 @dataclass(frozen=True)
-class Goal:
-    """One of: the most microseconds, the least speed-up, or the least share of a copy's bandwidth."""
-
-    microseconds: float = math.inf
-    speed_up: float = 0
-    share: float = 0
-
-    def is_met(self, ours: float, theirs: float, share: float) -> bool:
-        return ours <= self.microseconds and theirs >= self.speed_up * ours and share >= self.share
-
-    def __str__(self) -> str:
-        if self.speed_up:
-            return f"{self.speed_up:g}x"
-        return f"{self.share:.0%}" if self.share else f"{self.microseconds:g} us"
-
-
-@dataclass(frozen=True)
 class Comparison:
     kernel: str
     """One of our kernels, as `radiance-diff kernels` lists it."""
@@ -49,7 +32,6 @@ class Comparison:
     peers: tuple[Peer, ...] = ()
     """The table shows the fastest."""
     tuned: bool = True
-    goal: Goal | None = None
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:

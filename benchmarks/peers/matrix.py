@@ -10,13 +10,13 @@ import torch
 from radiance_oracle.adapters.upstream import Upstream
 from radiance_oracle.capture.bindings import fla, vllm
 
-from .harness import Comparison, Goal, Launch, Peer, integers, random
+from .harness import Comparison, Launch, Peer, integers, random
 from .streaming import DENSE, HEAD_SIZE, MIXTURE, Layer
 
 CHUNK_TOKENS = 64
-SPEED_UPS = {(48, 5120): 2, (96, 5120): 2, (256, 2048): 2, (1280, 5120): 1.5}
-GEMM_GOALS = {(m, *weights): Goal(speed_up=speed_up) for weights, speed_up in SPEED_UPS.items() for m in (6, 16)}
-TUNED_GEMMS = [*GEMM_GOALS, (32, 1280, 5120), (64, 1280, 5120), (12, 512, 4096), (12, 4096, 4096), (64, 4096, 4096)]
+SERVED_WEIGHTS = [(48, 5120), (96, 5120), (256, 2048), (1280, 5120)]
+TUNED_GEMMS = [(m, *weights) for weights in SERVED_WEIGHTS for m in (6, 16)]
+TUNED_GEMMS += [(32, 1280, 5120), (64, 1280, 5120), (12, 512, 4096), (12, 4096, 4096), (64, 4096, 4096)]
 OTHER_GEMMS = [(12, 32, 1024), (12, 64, 2048), (64, 256, 2048), (8, 3584, 3584), (24, 7168, 2048), (48, 1024, 3072)]
 
 
@@ -29,12 +29,12 @@ class Prefill:
     layer: Layer
     lengths: tuple[int, ...]
 
-    def comparison(self, kernel: str, peer: Peer, tuned: list["Prefill"], goal: Goal, settings: str = "") -> Comparison:
+    def comparison(self, kernel: str, peer: Peer, tuned: list["Prefill"], settings: str = "") -> Comparison:
         layer, lengths = self.layer, ",".join(map(str, self.lengths))
         sizes = f"key_size={HEAD_SIZE} value_size={HEAD_SIZE} key_heads={layer.key_heads}"
         case = f"{kernel} {sizes} ratio={layer.value_heads // layer.key_heads} lengths={lengths} {settings}"
         shape = f"{layer.name}, {len(self.lengths)} x {self.lengths[0]} tokens"
-        return Comparison(kernel, shape, case, (peer,), self in tuned, goal if self == tuned[0] else None)
+        return Comparison(kernel, shape, case, (peer,), self in tuned)
 
     def operands(self) -> dict[str, torch.Tensor]:
         tokens, heads = sum(self.lengths), self.layer.value_heads
@@ -78,11 +78,9 @@ def comparisons() -> Iterator[Comparison]:
     for m, n, k in TUNED_GEMMS + OTHER_GEMMS:
         peers = (Peer("cuBLAS", partial(linear, m, n, k)),)
         case = f"skinny_gemm m={m} n={n} k={k} bias=no"
-        yield Comparison(
-            "skinny_gemm", f"M {m}, ({n}, {k})", case, peers, (m, n, k) in TUNED_GEMMS, GEMM_GOALS.get((m, n, k))
-        )
+        yield Comparison("skinny_gemm", f"M {m}, ({n}, {k})", case, peers, (m, n, k) in TUNED_GEMMS)
     for prefill in [*PREFILLS, Prefill(MIXTURE, (333,) * 5)]:
-        yield prefill.comparison("gdn_chunk_o", Peer("vLLM", prefill.chunk_o), PREFILLS, Goal(microseconds=36))
+        yield prefill.comparison("gdn_chunk_o", Peer("vLLM", prefill.chunk_o), PREFILLS)
     for prefill in PREFILLS:
         peer = Peer("flash-linear-attention", prefill.whole)
-        yield prefill.comparison("gdn_prefill", peer, PREFILLS[:1], Goal(speed_up=2), "initial_state=yes")
+        yield prefill.comparison("gdn_prefill", peer, PREFILLS[:1], "initial_state=yes")

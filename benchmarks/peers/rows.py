@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from .harness import Comparison, Goal
+from .harness import Comparison
 
 GATES = "channels=8704 gate.layout=pitch:17408 up.layout=pitch:17408"
 ROPE = "query_heads=12 kv_heads=2 head_size=256 rotary=64 table_rows=32768 k=yes sections=11,11,10 section_order=cyclic"
@@ -22,4 +22,4 @@ SETTINGS = {
 
 def comparisons() -> Iterator[Comparison]:
     for op, settings in SETTINGS.items():
-        yield Comparison(op, "27B TP2, 3296 tokens", f"{op} tokens=3296 {settings}", goal=Goal(share=0.8))
+        yield Comparison(op, "27B TP2, 3296 tokens", f"{op} tokens=3296 {settings}")

@@ -11,7 +11,7 @@ import torch
 from radiance_oracle.adapters.upstream import Upstream
 from radiance_oracle.capture.bindings import vllm
 
-from .harness import Comparison, Goal, Launch, Peer, integers, random
+from .harness import Comparison, Launch, Peer, integers, random
 
 HEAD_SIZE = 128
 TAPS = 4
@@ -40,15 +40,6 @@ class Layer:
 DENSE = Layer("27B TP2", 8, 24, 8192)
 PADDED = Layer("27B TP2, pitch 8320", 8, 24, 8320)
 MIXTURE = Layer("35B-A3B TP1", 16, 32, 12288)
-
-# By kernel, layer and number of sequences.
-GOALS = {
-    ("causal_conv1d_prefill", DENSE, 1): Goal(microseconds=26),
-    ("causal_conv1d_prefill", PADDED, 1): Goal(microseconds=26),
-    ("causal_conv1d_update", DENSE, 8): Goal(speed_up=1),
-    ("gdn_fused_update", DENSE, 1): Goal(speed_up=2),
-    ("gdn_fused_update", DENSE, 8): Goal(speed_up=1.3),
-}
 
 
 class Operands:
@@ -105,7 +96,7 @@ def beside_vllm(
 
     shape = f"{layer.name}, {len(lengths)} x {lengths[0]} tokens"
     case = f"{kernel} {settings} lengths={','.join(map(str, lengths))}"
-    return Comparison(kernel, shape, case, tuple(map(peer, launches)), tuned, GOALS.get((kernel, layer, len(lengths))))
+    return Comparison(kernel, shape, case, tuple(map(peer, launches)), tuned)
 
 
 def with_and_without_overlap(launch: Callable[..., Launch]) -> list[Callable[[Operands], Launch]]:
@@ -143,9 +134,7 @@ def comparisons() -> Iterator[Comparison]:
     for rows, channels, tuned in [(3296 * 24, 128, True), (8 * 24, 128, False), (20000, 256, False)]:
         case = f"gated_rmsnorm rows={rows} channels={channels}"
         peer = Peer("vLLM", partial(gated_norm, rows, channels))
-        yield Comparison(
-            "gated_rmsnorm", f"{rows} x {channels}", case, (peer,), tuned, Goal(speed_up=1) if tuned else None
-        )
+        yield Comparison("gated_rmsnorm", f"{rows} x {channels}", case, (peer,), tuned)
 
     for m, k, batches, tuned in [
         (7168, 16384, 1, True),
@@ -154,6 +143,4 @@ def comparisons() -> Iterator[Comparison]:
         (5000, 5120, 3, False),
     ]:
         case = f"nvfp4_gemv m={m} k={k} batches={batches}"
-        yield Comparison(
-            "nvfp4_gemv", f"M {m}, K {k}, L {batches}", case, (), tuned, Goal(share=0.8) if tuned else None
-        )
+        yield Comparison("nvfp4_gemv", f"M {m}, K {k}, L {batches}", case, (), tuned)
