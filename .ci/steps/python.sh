@@ -45,7 +45,8 @@ CC=gcc-11 CXX=g++-11 try_install from-git "git+file://$work/source"
 
 try_torch() {
   "$1" -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps wheels/*.whl
-  "$1" -m radiance_oracle run torch --device cpu --cases 5
+  # The oldest has no scaled_mm on the CPU.
+  "$1" -m radiance_oracle run torch --kernel 'torch.[!s]*' --device cpu --cases 5
   "$1" -m pytest --quiet -p no:cacheprovider "$root/tests/python/test_assert_close.py"
 }
 

@@ -116,7 +116,7 @@ std::optional<Span> terms_lost_by_a_norm(const Trials& trials, const Recipe& rec
   RowGains sink(call, output);
   for (Index part = 0; part < wanted_rows && std::ssize(sink.rows) < wanted_rows; ++part) {
     Focus focus{(static_cast<double>(part) + 0.5) / wanted_rows, output, Shape(shape.size())};
-    auto row = static_cast<Index>(focus.share * static_cast<double>(element_count(shape) / shape.back()));
+    Index row = (2 * part + 1) * (element_count(shape) / shape.back()) / (2 * wanted_rows);
     for (Index axis = std::ssize(shape) - 2; axis >= 0; row /= shape[axis--]) focus.index[axis] = row % shape[axis];
     const Variation variation{focus};
     Frame frame(call, recipe, sink, Effort::exact, variation);

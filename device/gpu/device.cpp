@@ -98,7 +98,8 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
     constexpr Index most_spare_bytes = Index{512} << 20;
     Index total = 0;
     std::erase_if(spare_, [&](const auto& spare) {
-      if ((total += spare.first) <= most_spare_bytes) return false;
+      total += spare.first;
+      if (total <= most_spare_bytes) return false;
       // An upload may be bound for it.
       copies().flush();
       driver_.call(driver::release, spare.second);

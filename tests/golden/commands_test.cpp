@@ -128,8 +128,9 @@ TEST_F(Golden, ShrinksACaptureThatCarriesItsGraphButNotThroughItsSum) {
                               R"(]}, {"kind": "sum", "of": [0]}, {"kind": "multiply", "of": [0, 1]})";
     std::vector<double> x(rows * columns), out(x.size());
     for (Index i = 0; i < std::ssize(x); ++i) {
-      x[i] = i % 2 == 0 ? 1 : static_cast<double>(i / columns);
-      out[i] = x[i] * static_cast<double>((1 + i / columns) * columns / 2);
+      const Index row = i / columns;
+      x[i] = i % 2 == 0 ? 1 : static_cast<double>(row);
+      out[i] = x[i] * static_cast<double>((1 + row) * columns) / 2;
     }
     return Capture{
         .op = "scaled",

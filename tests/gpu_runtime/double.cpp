@@ -83,7 +83,9 @@ bool is_on_device(const void* address, std::size_t bytes) {
 
 bool loses_store(void* address) {
   Mapping* const mapping = mapping_at(address);
-  return mapping != nullptr && mapping->stores_to_lose > 0 && mapping->stores_to_lose-- > 0;
+  if (mapping == nullptr || mapping->stores_to_lose == 0) return false;
+  --mapping->stores_to_lose;
+  return true;
 }
 
 int enqueue(std::function<void()> work) {

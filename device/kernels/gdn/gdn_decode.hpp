@@ -265,7 +265,7 @@ void launch_decode(const Launch& call, int key_heads, bool is_typed) {
       gpu::launch(call.stream, {ratio * head_bands, key_heads, std::min(count - first, most_layers)},
                   Chosen{Source<T>(call), sequences, Gates(call), gpu::View(state), gpu::View(call["out"]), heads,
                          ratio, head_bands, extent(call, "state", 0), static_cast<float>(call.real("scale")),
-                         KeyNorm{call.word("l2norm") == "1", static_cast<float>(call.real("eps"))},
+                         KeyNorm{call.word("l2norm") == "1" ? static_cast<float>(call.real("eps")) : -1},
                          reinterpret_cast<Arrivals::Word*>(call.scratch), first});
     }
   };

@@ -8,10 +8,9 @@ namespace radiance::kernels {
 /// The head size of the vector path.
 inline constexpr int served_head_size = 128;
 
-/// The l2norm of q and k.
+/// The l2norm of q and k. It is one word, since the general kernel has no scalar register to spare on RDNA.
 struct KeyNorm {
-  bool applies;
-  float eps;
+  float eps;  ///< Negative if there is no norm.
 };
 
 /// One lane's share of a band of rows. A group of lanes takes a few of them, which lie `groups` apart. A row's bits
@@ -124,7 +123,7 @@ class StateRows {
   /// It scales the products of q or k, which so need not wait for it.
   RADIANCE_DEVICE float norm_factor(const Row& row, KeyNorm key_norm) const {
     const float factor = gpu::fast_rsqrt(dot(row, row) + key_norm.eps);
-    return key_norm.applies ? factor : 1;
+    return key_norm.eps >= 0 ? factor : 1;
   }
 
   RADIANCE_DEVICE float dot(const Row& left, const Row& right) const {

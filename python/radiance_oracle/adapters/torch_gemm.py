@@ -34,7 +34,8 @@ def _multiply(call: Call, *, fast: bool) -> torch.Tensor:
     try:
         return torch._scaled_mm(a, b.T, a_scale, b_scale, bias=bias, out_dtype=call.out.dtype, use_fast_accum=fast)
     except RuntimeError as error:
-        if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error) and "only support" not in str(error):
+        is_refused = any(words in str(error) for words in ("CUBLAS_STATUS_NOT_SUPPORTED", "only support"))
+        if not is_refused and not isinstance(error, NotImplementedError):
             raise
         raise Decline("this device has no kernel for this call") from error
 

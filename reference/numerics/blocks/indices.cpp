@@ -78,7 +78,7 @@ Block gathered(const Node& node, std::span<const Block> arguments, const Box& bo
                                    std::none_of(all.mid, all.mid + all.box.size(), [](double at) { return at != at; });
                           });
   const Index bytes = info(source.format).bytes;
-  const Block result = moves_bits ? raw_block(box, source.format) : Block::allocate(box);
+  Block result = moves_bits ? raw_block(box, source.format) : Block::allocate(box);
   std::vector<Place> strides{result.strides};
   for (const Block& argument : arguments) strides.push_back(broadcast_to(argument, box).strides);
   for (const Index axis : axes) strides[1][axis] = 0;
