@@ -30,7 +30,7 @@ std::optional<Finding> noise_finding(const Call& call, Operand operand, const Co
     const std::string place = describe_place(call, operand, faults.worst.index);
     finding.summary = fmt::format("the error of the {} {} {} is {}", level == "group" ? "whole head" : level,
                                   level == "group" ? "that starts at" : "that holds", place, faults.detail);
-    finding.worst->place = place;
+    finding.worst->place = place.empty() ? "the only element" : place;
     if (level == "group") finding.worst.reset();
     return finding;
   }

@@ -23,6 +23,20 @@ _ON_VALUES = "control flow or a shape depends on a tensor's values; use torch.wh
 _PLAIN = (int, float, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
+def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """Torch 2.7's own reads the values."""
+    if num_classes < 0:
+        raise InputError("give num_classes, since the shape would depend on a tensor's values")
+    return (tensor[..., None] == torch.arange(num_classes, device="cpu")).long()
+
+
+_STAND_INS: dict[Any, Callable[..., Any]] = {
+    torch.nn.functional.scaled_dot_product_attention: attention,
+    torch.nn.functional.one_hot: _one_hot,
+    torch.Tensor.cuda: torch.Tensor.cpu,
+}
+
+
 def _users_line() -> str:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
@@ -84,22 +98,13 @@ class Recording(TorchFunctionMode):
         name = getattr(func, "__name__", str(func))
         place = f"{_users_line()} {name}"
         own_args, own_kwargs = pytree.tree_map(self._on_cpu, (args, kwargs or {}))
-        own = (
-            attention
-            if func is torch.nn.functional.scaled_dot_product_attention
-            else torch.Tensor.cpu
-            if func is torch.Tensor.cuda
-            else func
-        )
+        own = _STAND_INS.get(func, func)
         try:
             if name in _READERS:
                 raise DataDependentOutputException(func)  # type: ignore[arg-type]
             result = own(*own_args, **own_kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
-            raise refusal(
-                place,
-                _ON_VALUES,
-            ) from None
+            raise refusal(place, _ON_VALUES) from None
         except (InputError, RuntimeError) as error:
             raise refusal(place, error) from None
         for node in reversed(get_proxy_mode().tracer.graph.nodes):  # type: ignore[union-attr]
