@@ -47,6 +47,9 @@ own golden add swiglu.h5 --name own --dir kept --source test
 own golden verify --dir kept
 
 # A plug-in needs the headers alone.
+cmake -S examples/plugins -B smallest -G Ninja -DCMAKE_PREFIX_PATH="$prefix"
+cmake --build smallest
+ctest --test-dir smallest --output-on-failure --no-tests=error
 cc -std=c99 -Wall -Wextra -pedantic -Werror -shared -fPIC -I"$prefix/include" examples/plugins/l2norm.c -o l2norm.so -lm
 "$prefix/bin/radiance-diff" run --plugin l2norm.so
 

@@ -111,7 +111,10 @@ class Inquiry {
     if (has_other_formula && (spans_rows() || is_other_function_ || !may_be_coarse)) return;
     if (!hint_.empty()) note(hint_);
     if (!may_be_coarse) return;
-    if (hint_.empty()) note("it fits the right formula if its steps are rounded or truncated to 16 bits");
+    if (hint_.empty())
+      note(
+          "it fits the formula if its steps are rounded or truncated to 16 bits. A slip in the formula that is as "
+          "small, such as an approximate GELU or a misplaced eps, would fit too");
     call_it_coarse();
   }
 

@@ -30,7 +30,7 @@ std::optional<Finding> noise_finding(const Call& call, Operand operand, const Co
     const std::string place = describe_place(call, operand, faults.worst.index);
     finding.summary = fmt::format("the error of the {} {} {} is {}", level == "group" ? "whole head" : level,
                                   level == "group" ? "that starts at" : "that holds", place, faults.detail);
-    finding.worst->place = place.empty() ? "the only element" : place;
+    finding.worst->place = place;
     if (level == "group") finding.worst.reset();
     return finding;
   }
@@ -66,7 +66,7 @@ std::string describe_place(const Call& call, Operand operand, const Shape& index
     const std::string text = spec.owner != nullptr ? spec.owner->describe(call, operand, axis, index[place]) : "";
     parts.push_back(text.empty() ? fmt::format("{} {}", spec.item, index[place]) : text);
   }
-  return join(parts, ", ");
+  return parts.empty() ? "the only element" : join(parts, ", ");
 }
 
 OutputSummary summarise(const std::string& operand, const Comparison& compared, Index checked) {

@@ -29,10 +29,18 @@ bool holds_only_bf16(const Tensor& tensor) {
   return only_bf16 && any;
 }
 
-void note_widened_tensors(const Call& call, Verdict& verdict) {
+void note_odd_outputs(const Call& call, Verdict& verdict) {
   for (const Finding& finding : verdict.findings) {
     if (finding.kind != "value" && finding.kind != "noise") continue;
-    if (!holds_only_bf16(call.capture().outputs.at(finding.operand))) continue;
+    const Tensor& output = call.capture().outputs.at(finding.operand);
+    const auto before = call.capture().inputs.find(finding.operand);
+    if (before != call.capture().inputs.end() && before->second.format == output.format &&
+        same_bits(before->second, output)) {
+      verdict.notes.push_back(
+          fmt::format("{} is as it was before the call, so the kernel neither wrote nor returned it", finding.operand));
+      continue;
+    }
+    if (!holds_only_bf16(output)) continue;
     verdict.notes.push_back(
         fmt::format("{} is f32, but its every value is a bf16. If it was widened for saving, give it the dtype bf16; "
                     "if not, it passed through bf16",
@@ -91,7 +99,7 @@ Verdict judge(const Call& call, const JudgeOptions& options) {
     weakest = Basis::statistical;
   }
   if (verdict.is_wrong()) {
-    note_widened_tensors(call, verdict);
+    note_odd_outputs(call, verdict);
     return verdict;
   }
   verdict.basis = weakest;

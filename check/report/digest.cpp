@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "radiance/check/call_order.hpp"
+#include "radiance/fixtures/coverage.hpp"
 
 namespace radiance {
 namespace {
@@ -28,7 +29,7 @@ std::string where_of(const Result& result) {
   for (const Finding& finding : result.verdict.findings) {
     if (finding.worst) return by_request(finding.operand, finding.worst->place);
   }
-  if (result.verdict.findings.empty() || !result.other.empty()) return "";
+  if (result.verdict.findings.empty() || !result.other.empty() || result.verdict.status == Status::crashed) return "";
   const Finding& finding = result.verdict.findings.front();
   return by_request("", finding.operand + ": " + finding.summary);
 }
@@ -41,8 +42,9 @@ std::string cause_of(const Result& result) {
     });
     return has_values ? "the inputs still agreed, so the two kernels differ" : result.verdict.findings.front().summary;
   }
+  if (result.verdict.status == Status::crashed) return "this kernel crashed";
   if (result.bad_input.empty() && !result.verdict.is_broken())
-    return "16-bit arithmetic in the right formula explains it. No call is wrong";
+    return "a loss of precision, or a slip in the formula that is as small. No call is further off";
   if (result.bad_input.empty()) return "this kernel broke it: its outputs do not follow from its inputs";
   return fmt::format(
       "bad input arrived: {}. {}", result.bad_input,
@@ -202,6 +204,10 @@ std::vector<std::string> coverage_gaps(const Report& report, const std::string& 
   for (const auto& [feature, cases] : features->second) {
     if (cases == 0) gaps.push_back(feature);
   }
+  // Single features say most, and the count of further pairs least.
+  std::ranges::stable_sort(gaps, {}, [](const std::string& gap) {
+    return gap.ends_with(further_pairs) ? 2 : gap.starts_with(pair_prefix) ? 1 : 0;
+  });
   return gaps;
 }
 

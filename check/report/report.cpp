@@ -44,7 +44,7 @@ std::vector<std::string> Report::shortfalls() const {
     open += result.recorded && verdict.status == Status::inconclusive ? 1 : 0;
   }
   std::vector<std::string> reasons;
-  if (is_cut_short) reasons.emplace_back("the work was cut short, so some of it was never judged");
+  if (is_cut_short) reasons.emplace_back("the work was cut short or is missing, so some of it was never judged");
   for (const auto& [kernel, is_decided] : kernels) {
     if (!is_decided) reasons.push_back(kernel.first + " passed no case" + (shard.count > 1 ? " of this shard" : ""));
   }

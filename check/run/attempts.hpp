@@ -29,7 +29,6 @@ class Attempts {
   const KernelRun& run;
   Workers& workers;
   bool survives_faults = true;  ///< As the device says.
-  bool has_met_coarse = false;  ///< Among the cases of the run itself.
 
  private:
   std::vector<std::string> earlier_requests() const;

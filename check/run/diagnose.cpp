@@ -59,7 +59,8 @@ class Diagnosis {
     }
   }
 
-  // A size is blamed only if several multiples pass, since one could do so by luck.
+  // A size is blamed only if several multiples pass and the sizes between them do not, since other values could pass by
+  // luck.
   void try_whole_tiles(const Case& failing) {
     for (const AxisSpec& axis : failing.op->axes) {
       if (!axis.is_free() || axis.max < 64) continue;
@@ -70,6 +71,10 @@ class Diagnosis {
         };
         if (tile > axis.max / 2 || tile % axis.multiple != 0 || size % tile == 0 || !passes_at(0) || !passes_at(1))
           continue;
+        const auto passes_beyond = [&](Index tiles) {
+          return passes_with(failing, axis.name, std::to_string(size + tiles * tile));
+        };
+        if (passes_beyond(1) || passes_beyond(2)) continue;
         notes.push_back(fmt::format(
             "passes when {} is a multiple of {}, so look at the last partial tile, or at the alignment of rows",
             axis.name, tile));

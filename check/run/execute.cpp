@@ -115,9 +115,7 @@ class Examination {
     marks_.emplace_back(mark);
     notes_.push_back(std::move(text));
   }
-  void blame_the_first_launch() {
-    note(mark::first_launch, "that was the first launch, on other values than the case's");
-  }
+  void blame_the_first_launch() { marks_.emplace_back(mark::first_launch); }
 
   void launch_directly() {
     const LaidOut own(fixture_, device_);
@@ -152,7 +150,7 @@ class Examination {
       const std::vector<Execution> executions = perform(device_, {&first, &second}, scratch, both, false);
       review(executions[1], own_, run_name(round));
       if (wrong_) return;
-      review(executions[0], other_, "the call that comes first");
+      review(executions[0], other_, "the launch that comes first, with other values");
       if (wrong_ && round == 0) blame_the_first_launch();
     }
   }
@@ -171,10 +169,10 @@ class Examination {
     scratch.soil(fixture_);
     const std::function<void()> direct = [&] { kernel_.launch(buffers.launch()); };
     try {
-      review(perform(device_, {&buffers}, scratch, direct)[0], other_,
-             "the warm-up before the capture, with " + contents);
+      review(perform(device_, {&buffers}, scratch, direct)[0], other_, "the launch that comes first, with " + contents);
     } catch (const Decline& decline) {
-      note(mark::not_capturable, fmt::format("not capturable: the warm-up was declined: {}", decline.what()));
+      note(mark::not_capturable,
+           fmt::format("no CUDA or HIP graph was tried: the warm-up was declined: {}", decline.what()));
       return launch_directly();
     }
     if (wrong_) return blame_the_first_launch();
@@ -196,7 +194,7 @@ class Examination {
   // The kernel has just run directly, so if it fails now, the capture is what it cannot do. That is no wrong result.
   std::function<void()> capture(DeviceBuffers& buffers, Scratch& scratch, const std::function<void()>& direct) {
     std::function<void()> graph;
-    std::string reason = "the device has no graphs";
+    std::string reason = "the device has none";
     const auto record = [&] {
       try {
         graph = device_.capture(direct);
@@ -208,7 +206,7 @@ class Examination {
     };
     const Execution after = perform(device_, {&buffers}, scratch, record)[0];
     if (!graph) {
-      note(mark::not_capturable, "not capturable: " + reason);
+      note(mark::not_capturable, "no CUDA or HIP graph was tried: " + reason);
     } else if (!same_outputs(after.call, after.call.capture().inputs)) {
       fail({}, after.call,
            {{"stream", "",

@@ -55,10 +55,9 @@ class Explanation {
   }
 
  private:
-  // In a smaller case a fault may hide within the coarse bounds. It is still that fault, unless the kernel is coarse
-  // too.
+  // In a smaller case a fault may hide within the coarse bounds, and its rerun would then offer to accept it.
   bool fails(const Verdict& verdict) const {
-    if (keeps_status_ && verdict.is_broken() != failure_.verdict.is_broken()) return false;
+    if (verdict.is_broken() != failure_.verdict.is_broken()) return false;
     return std::ranges::any_of(verdict.findings,
                                [&](const Finding& finding) { return kind_of(verdict, finding) == kind_; });
   }
@@ -121,9 +120,19 @@ class Explanation {
     return verdict.status == Status::pass && !contains(verdict.marks, mark::law_not_tested);
   }
 
+  // What fails in the launch that comes first needs that launch's values, and neither a graph nor a second call.
+  Case as_one_launch() {
+    const Case direct = reseeded(failing_).with("launch", "eager");
+    const bool is_first = contains(failure_.verdict.marks, mark::first_launch);
+    const std::vector<std::string>* const served = allowed_values(serves_, "launch");
+    return is_first && (served == nullptr || contains(*served, "eager")) && fails(verdict_on(direct)) ? direct
+                                                                                                      : failing_;
+  }
+
   void shrink_and_diagnose() {
     deadline_ = std::chrono::steady_clock::now() + longest_costly_shrinking;
-    Case smallest = shrink(failing_, [&](const Case& candidate) { return fails(verdict_on(candidate)); }, serves_);
+    Case smallest =
+        shrink(as_one_launch(), [&](const Case& candidate) { return fails(verdict_on(candidate)); }, serves_);
     Verdict verdict = tried_.at(smallest.settings);
     if (!workers_.has_lost_device() && (!is_hang(verdict) || smallest.settings != failing_.settings)) {
       std::optional<Verdict> again = workers_.run_afresh({attempts_.request(smallest)});
@@ -173,7 +182,6 @@ class Explanation {
   }
 
   Attempts& attempts_;
-  bool keeps_status_ = attempts_.has_met_coarse;
   Workers& workers_;
   const Attempt& failure_;
   const Case& failing_;

@@ -129,7 +129,7 @@ class Campaign {
       failures_ += result.verdict.is_broken() || !options_.judge.explain ? 1 : 0;
       if (attempts_.is_unsafe_to_repeat(result.verdict)) return end_at_fault(attempt, result);
       const bool gets_rerun =
-          result.verdict.is_broken() ? failures_ <= most_reruns : !std::exchange(attempts_.has_met_coarse, true);
+          result.verdict.is_broken() ? failures_ <= most_reruns : !std::exchange(has_met_coarse_, true);
       const bool shrinks = options_.shrink &&
                            kinds_shrunk_.insert(result.verdict.is_broken() ? kind_of(result.verdict) : "coarse").second;
       if (shrinks || (!options_.rerun_command.empty() && gets_rerun)) {
@@ -240,6 +240,7 @@ class Campaign {
   Attempts attempts_;
   Index failures_ = 0;
   bool has_faulted_ = false;
+  bool has_met_coarse_ = false;
   Narrowing serves_;
   std::optional<Series> series_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();

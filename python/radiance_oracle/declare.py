@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -31,6 +32,8 @@ def narrowing(op: str, settings: Mapping[str, Values]) -> Narrowing:
 
     result = {}
     for name, values in settings.items():
+        if name in ("atol", "rtol") and name not in params:
+            raise InputError(f"leave out {name}: the bounds follow from the op and its inputs")
         listed = [values] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
         if not listed:
             raise InputError(f"{name} is given no value")
@@ -81,6 +84,13 @@ def kernel(
     def declare(function: Function) -> Kernel:
         if not callable(function):
             raise TypeError(f"a kernel is a function of one argument, not {type(function).__name__}")
+        if inspect.isfunction(function):
+            try:
+                inspect.signature(function, follow_wrapped=False).bind(None)
+            except TypeError:
+                raise TypeError(
+                    f"{function.__name__} must take one argument, `call`, which holds the operands"
+                ) from None
         bare = Kernel(op, function, getattr(function, "__name__", type(function).__name__))
         earlier = function if isinstance(function, Kernel) else bare
         if earlier.op != op:

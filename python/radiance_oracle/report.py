@@ -118,7 +118,7 @@ class Report:
 
     @property
     def coarse(self) -> list[Result]:
-        """Those that 16-bit arithmetic in the right formula explains."""
+        """Those that are no further off than 16-bit arithmetic can leave them."""
         return [result for result in self.results if result.status == "coarse"]
 
     def complaint(self) -> str:
@@ -148,11 +148,16 @@ class Report:
         return f"<Report: {', '.join(f'{count} {status}' for status, count in self.counts.items() if count)}>"
 
 
+def _briefly(features: list[str]) -> str:
+    singles = [feature for feature in features if "pair" not in feature.split() and not feature.endswith(" pairs")]
+    return "; ".join(singles + ["some pairs, which report.not_covered lists"] * (len(singles) < len(features)))
+
+
 def warn_under_pytest(report: Report) -> Report:
     """Pytest shows nothing else of a test that passes."""
     if not report.ok or "PYTEST_CURRENT_TEST" not in os.environ:
         return report
-    gaps = [f"{kernel}: not covered: {'; '.join(features)}" for kernel, features in report.not_covered.items()]
+    gaps = [f"{kernel}: not covered: {_briefly(features)}" for kernel, features in report.not_covered.items()]
     remarks = collections.Counter(
         f"{result.status}: {note}" for result in report.results for note in result.details["notes"]
     )

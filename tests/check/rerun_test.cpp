@@ -32,6 +32,15 @@ TEST(Rerun, AFailureThatNeedsAnEarlierCallComesWithIt) {
   EXPECT_EQ(exit_code({case_of(earlier), case_of(result.subject)}), 1);
 }
 
+TEST(Rerun, AFaultInTheValuesOfAWarmUpShrinksToOneLaunch) {
+  const Case graph = case_of("l2norm launch=graph seed=7");
+  const double trigger = make_fixture(reseeded(graph)).call.capture().inputs.at("x").value({0, 0});
+  const Kernel kernel = followed_by("l2norm", [=](const Launch& launch) {
+    if (launch["x"].value({0, 0}) == trigger) spoil(launch);
+  });
+  EXPECT_FALSE(mentions(run_case(graph, kernel, *emulated().device).shrunk.value().line, "launch="));
+}
+
 TEST(Rerun, AWrongFirstCallIsShrunkInFreshProcesses) {
   const Kernel kernel = followed_by("l2norm", [calls = std::make_shared<int>()](const Launch& launch) {
     if (++*calls == 1) spoil(launch);

@@ -164,3 +164,18 @@ def test_a_capture_carries_its_graph(tmp_path):
     assert "First bad call: step 0, layer 2, rank 0, gate" in checked.stdout
     assert "3 passed, 1 failed" in checked.stdout
     assert program("compare", tmp_path / "calls", tmp_path / "calls").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda: ro.op(layer_norm, x=(4, 8), weight=(8,), bias=(8,)), "its shape as a string"),
+        (lambda: ro.assert_close(torch.ones(2), lambda x: x, torch.ones(2), rtol=0.1), "leave out rtol"),
+        (lambda: ro.assert_correct("l2norm", lambda call: call.x, atol=0.1), "leave out atol"),
+        (lambda: ro.assert_correct("l2norm", lambda x, eps: x), "must take one argument"),
+        (lambda: ro.assert_correct("l2norm", lambda call: None, cases=1), "neither wrote nor returned it"),
+    ],
+)
+def test_a_newcomers_mistake_is_named(mistake, words):
+    with pytest.raises((ro.InputError, TypeError, AssertionError), match=words):
+        mistake()

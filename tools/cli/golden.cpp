@@ -135,6 +135,10 @@ struct AddCommand {
     std::FILE* const stream = reports.text_stream();
     fmt::print(stream, "added {} ({}, {})\n", printable(path.string()), kilobytes(path), expectation(fixture));
     if (!kept.description.empty()) fmt::print(stream, "  kept: {}\n", kept.description);
+    if (fixture.graph) {
+      fmt::print(stream, "  to replay it, give ro.op a function named {}, with the inputs that `golden show` lists\n",
+                 printable(fixture.op));
+    }
     if (fs::file_size(path) > comfortable_bytes) {
       fmt::print(stream, "  this is large for git{}\n",
                  shrink ? ", but no further cut keeps the verdict" : "; try --shrink");

@@ -172,7 +172,8 @@ def _finish(settings: Settings, exit_code: int, received: Sequence[int]) -> None
     folder = Path(settings.folder)
     open_calls = remove_unfinished(folder)
     sizes = [file.stat().st_size for file in folder.glob("*.safetensors")]
-    say(f"recorded {len(sizes)} calls ({(sum(sizes) + stored_bytes(folder)) / 1e6:.1f} MB) in {folder}")
+    megabytes = (sum(sizes) + stored_bytes(folder)) / 1e6
+    say(f"recorded {len(sizes)} call{'s' * (len(sizes) != 1)} ({megabytes:.1f} MB) in {folder}")
     death = exit_code - 128
     with settings.status() as status:
         status.finished = True
@@ -193,7 +194,8 @@ def _finish(settings: Settings, exit_code: int, received: Sequence[int]) -> None
     if status.ended:
         say(f"ended early: {status.ended}")
     elif not sizes and not status.skipped:
-        say("no hooked function ran within --op and --steps. `capture --list` shows what can be hooked")
+        within = " within --op and --steps" if settings.ops or tuple(settings.steps) != (0, None) else ""
+        say(f"no hooked function ran{within}. `capture --list` shows what can be hooked")
 
 
 def _sources() -> dict[str, bytes]:

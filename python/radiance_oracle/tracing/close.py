@@ -10,7 +10,7 @@ import torch
 from .. import _native
 from .._native import InputError
 from ..report import Report
-from .trace import Trace, name_of, named_leaves, native, trace
+from .trace import Trace, name_of, named_leaves, native, signature_of, trace
 
 
 def outputs_among(actual: Any, traced: Trace, name: str) -> dict[str, torch.Tensor]:
@@ -64,6 +64,9 @@ def judge(
     kwargs: Mapping[str, Any],
     accept: Sequence[str] = (),
 ) -> Report:
+    for keyword in ("atol", "rtol"):
+        if keyword in kwargs and keyword not in signature_of(reference).parameters:
+            raise InputError(f"leave out {keyword}: the bounds follow from the function and its arguments")
     traced, inputs = trace(reference, args, kwargs)
     name = name_of(reference)
     outputs = outputs_among(actual, traced, name)

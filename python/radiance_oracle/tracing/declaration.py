@@ -89,6 +89,8 @@ class TracedOp(str):
                 self._operands[name] = Operand(value) if isinstance(value, str) else value
             else:
                 self._params[name] = value if isinstance(value, list) and name in self._arguments else [value]
+        if not self._operands:
+            raise InputError(f'{self} has no tensor argument; give each its shape as a string, such as "rows hidden"')
         self._shapes = {name: shape_of(operand.shape) for name, operand in self._operands.items()}
         extents = [
             *itertools.chain(*self._shapes.values()),

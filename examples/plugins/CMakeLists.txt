@@ -1,0 +1,7 @@
+cmake_minimum_required(VERSION 3.22)
+project(my-kernels LANGUAGES C)
+find_package(radiance-oracle REQUIRED)
+enable_testing()
+add_library(l2norm MODULE l2norm.c)
+target_link_libraries(l2norm PRIVATE radiance::plugin m)
+radiance_add_kernel_tests(l2norm PLUGIN l2norm BACKEND host)
