@@ -5,7 +5,7 @@ set -euo pipefail
 
 program=${RADIANCE_DIFF:-$(dirname "$0")/../build/bin/radiance-diff}
 seed=${1:-$(date +%s)}
-parts=${2:-5}
+parts=${2:-4}
 folder=$(mktemp -d)
 trap 'rm -r "$folder"' EXIT
 
