@@ -45,23 +45,23 @@ CC=gcc-11 CXX=g++-11 try_install from-git "git+file://$work/source"
 
 try_torch() {
   "$1" -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps wheels/*.whl
-  # The oldest has no scaled_mm on the CPU.
-  "$1" -m radiance_oracle run torch --kernel 'torch.[!s]*' --device cpu --cases 5
-  "$1" -m pytest --quiet -p no:cacheprovider "$root/tests/python/test_assert_close.py" "${@:2}"
+  "$1" -m radiance_oracle run torch --kernel "$2" --device cpu --cases 5
+  "$1" -m pytest --quiet -p no:cacheprovider "$root/tests/python/test_assert_close.py" "${@:3}"
 }
 
 oldest=$cache/torch-2.7
 conda_prefix torch-2.7 "python=$("$python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')" \
   "pytorch=2.7=cpu_generic*" pip pytest cloudpickle safetensors numpy icu
-# Its own dot product in bf16 is coarse, as the oracle says.
-try_torch "$oldest/bin/python" --deselect 'tests/python/test_assert_close.py::test_an_operator_means_what_it_does_in_torch[x.flatten() @ y.flatten()]'
+# It has no scaled_mm on the CPU, and its own dot product in bf16 is coarse, as the oracle says.
+try_torch "$oldest/bin/python" 'torch.[!s]*' \
+  --deselect 'tests/python/test_assert_close.py::test_an_operator_means_what_it_does_in_torch[x.flatten() @ y.flatten()]'
 # Conda's packages need its own libstdc++, which is newer than the system's. ICU is a small one that does.
 "$oldest/bin/python" -c "import radiance_oracle, torch, ctypes, ssl; ctypes.CDLL('$oldest/lib/libicui18n.so')"
 
 newest=$cache/torch-newest
 "$python" -m venv "$newest"
 "$newest/bin/pip" install --quiet --disable-pip-version-check --no-compile torch==2.16.0 pytest cloudpickle safetensors numpy
-try_torch "$newest/bin/python"
+try_torch "$newest/bin/python" 'torch.*'
 
 cd "$root"
 "$python" -m pytest --quiet -p no:cacheprovider --ignore-glob '*/test_capture*' tests/python
