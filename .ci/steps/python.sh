@@ -23,11 +23,11 @@ PYTHON=$python source/tools/wheel.sh
 mv source/dist wheels
 rm -rf source/build
 unset CC CXX
-"$python" -m pip install --quiet --force-reinstall --no-deps wheels/*.whl
 
 site_of() { "$1" -c 'import site; print(site.getsitepackages()[0])'; }
 
-# Without torch, the program runs. With the main environment's torch lent to it, so do Python kernels.
+# The package goes into new environments only, since pip writes through whatever links a kept one holds.
+# Without torch, the program runs. With the kept environment's torch lent to it, so do Python kernels.
 try_install() {
   "$python" -m venv "$1"
   "$1/bin/pip" install --quiet "$2"
@@ -43,10 +43,11 @@ grep -F "libradiance_numerics.so => $package" needed
 if grep '=>' needed | grep -v -F "=> $package" | grep -v -E '\slib(c|m|dl|rt|pthread|resolv|z|gcc_s|stdc\+\+)\.so'; then exit 1; fi
 CC=gcc-11 CXX=g++-11 try_install from-git "git+file://$work/source"
 
+"$python" -m pip install --quiet --no-deps --target lent wheels/*.whl
+with_package() { PYTHONPATH=$work/lent "$@"; }
 try_torch() {
-  "$1" -m pip install --quiet --disable-pip-version-check --force-reinstall --no-deps wheels/*.whl
-  "$1" -m radiance_oracle run torch --kernel "$2" --device cpu --cases 5
-  "$1" -m pytest --quiet -p no:cacheprovider "$root/tests/python/test_assert_close.py" "${@:3}"
+  with_package "$1" -m radiance_oracle run torch --kernel "$2" --device cpu --cases 5
+  with_package "$1" -m pytest --quiet -p no:cacheprovider "$root/tests/python/test_assert_close.py" "${@:3}"
 }
 
 oldest=$cache/torch-2.7
@@ -56,7 +57,7 @@ conda_prefix torch-2.7 "python=$("$python" -c 'import sys; print("%d.%d" % sys.v
 try_torch "$oldest/bin/python" 'torch.[!s]*' \
   --deselect 'tests/python/test_assert_close.py::test_an_operator_means_what_it_does_in_torch[x.flatten() @ y.flatten()]'
 # Conda's packages need its own libstdc++, which is newer than the system's. ICU is a small one that does.
-"$oldest/bin/python" -c "import radiance_oracle, torch, ctypes, ssl; ctypes.CDLL('$oldest/lib/libicui18n.so')"
+with_package "$oldest/bin/python" -c "import radiance_oracle, torch, ctypes, ssl; ctypes.CDLL('$oldest/lib/libicui18n.so')"
 
 newest=$cache/torch-newest
 "$python" -m venv "$newest"
@@ -64,4 +65,6 @@ newest=$cache/torch-newest
 try_torch "$newest/bin/python" 'torch.*'
 
 cd "$root"
-"$python" -m pytest --quiet -p no:cacheprovider --ignore-glob '*/test_capture*' tests/python
+export PYTHON=$work/from-wheel/bin/python
+"$PYTHON" -m pytest --quiet -rs -p no:cacheprovider tests/python
+examples/server/walkthrough.sh "$work/calls" --cpu
