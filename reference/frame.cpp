@@ -145,12 +145,11 @@ void Frame::expect_zeros(const Region& output) {
   expecting().expect_bits(output, {shape.format, zero.data(), shape.rows, shape.columns, 0, 0});
 }
 
-bool Frame::tentatively(const std::function<bool(Frame&)>& attempt) {
+void Frame::all_or_nothing(const std::function<void(Frame&)>& attempt) {
   const std::unique_ptr<Sink> sink = sink_.fork();
   Frame frame(call_, recipe_, *sink, effort_, variation_);
-  const bool stands = attempt(frame);
-  if (stands) sink_.join(*sink);
-  return stands;
+  attempt(frame);
+  sink_.join(*sink);
 }
 
 Index Frame::threads() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }

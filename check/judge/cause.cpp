@@ -36,6 +36,10 @@ bool look_like_rounding(const Verdict& verdict) {
     const bool is_near = finding.kind == "value" && (output.ulps <= most_steps || !is_float(finding.worst->format));
     const double most = most_steps * Leeway::of_16_bits * (output.checked >= least_averaged ? 1 : 4);
     if (!is_near && !(output.relative_l2 <= most)) return false;
+    // Only near ties change places, and those are few.
+    if (finding.kind == "value" && !is_float(finding.worst->format) && info(finding.worst->format).bytes > 1 &&
+        finding.count > 1 + output.checked / 8)
+      return false;
     if (finding.kind != "value" || !is_float(finding.worst->format)) continue;
     moved += finding.worst->format == Format::f32 ? finding.count : std::max(finding.count, output.misrounded);
     checked += output.checked;
@@ -107,7 +111,8 @@ class Inquiry {
     const bool has_other_parameter = fits_other_parameter();
     // No rounded factor matches one of a few values to the last bits of f32.
     if (has_other_parameter && call_.capture().outputs.at(verdict_.findings[0].operand).format == Format::f32) return;
-    const bool has_other_formula = has_other_parameter || (spans_rows() && has_other_factor_or_terms());
+    const bool has_other_formula =
+        has_other_parameter || (spans_rows() && (is_small_ || is_widespread()) && has_other_factor_or_terms());
     if (has_other_formula && (spans_rows() || is_other_function_ || !may_be_coarse)) return;
     if (!hint_.empty()) note(hint_);
     if (!may_be_coarse) return;
@@ -133,6 +138,14 @@ class Inquiry {
       const Index computed = (*failed_.comparator)[call_.op().find_operand(finding.operand).value()].computed;
       return computed >= least_rows * (shape.size() > 1 ? shape.back() : 1);
     });
+  }
+
+  // As a gain is that no rounding comes near.
+  bool is_widespread() const {
+    return trials_.has_noise() || std::ranges::any_of(verdict_.findings, [&](const Finding& finding) {
+             const Screen& screen = (*failed_.comparator)[call_.op().find_operand(finding.operand).value()].screen;
+             return finding.kind != "value" || 16 * screen.outside >= screen.telling;
+           });
   }
 
   // A step that only widens the bounds admits many faults, and is no more than a hint. One that the kernel takes moves
@@ -273,7 +286,9 @@ class Inquiry {
 
   // A term of a long sum weighs less than a 16-bit rounding, so no bound can tell the two apart.
   bool loses_end_terms() {
-    for (const Index tile : Shape{1, LostTerms::first, LostTerms::only_in_count, 4, 8, 16, 32, 64, 128}) {
+    if (call_.op()[call_.op().find_operand(verdict_.findings[0].operand).value()].indexes) return false;
+    for (const Index tile :
+         Shape{1, LostTerms::first, LostTerms::only_in_count, 4, 8, 16, 32, 64, 128, 1024, 4096, 8192, 16384}) {
       const auto fits = [&](const Recipe& recipe) {
         return trials_.fitting(recipe, {.lost = LostTerms{tile}}).has_value();
       };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <ranges>
 
 #include "coverage.hpp"
@@ -240,9 +241,12 @@ void Comparator::expect_bits(const Region& region, const Tile& source) {
 void Comparator::compare_bits(const std::string& kind, const Region& region, const Tile& source) {
   const Tile tile = open(region, source.rows, source.columns);
   const Index width = info(tile.format).bytes;
-  bool is_telling = false;
+  bool is_telling = outputs_[region.operand].copies_tell;
   std::vector<Index> wrong;
+  const bool is_dense = tile.column_stride == width && source.column_stride == width;
   for (Index row = 0; row < tile.rows; ++row) {
+    if (is_telling && is_dense && std::memcmp(source.address(row, 0), tile.address(row, 0), tile.columns * width) == 0)
+      continue;
     for (Index column = 0; column < tile.columns; ++column) {
       const std::uint64_t expected = load_bits(source.address(row, column), width);
       is_telling |= expected != 0;

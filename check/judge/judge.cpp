@@ -74,9 +74,9 @@ Verdict judge(const Call& call, const JudgeOptions& options) {
                                *options.max_ulp)});
     }
     if (summary.unbounded > 0) {
-      verdict.notes.push_back(
-          fmt::format("{} elements of {} have no bound: their inputs are not finite, or f32 may overflow",
-                      summary.unbounded, summary.operand));
+      verdict.notes.push_back(fmt::format(
+          "{} elements of {} have no bound: their inputs are not finite, f32 may overflow, or a tie leaves them open",
+          summary.unbounded, summary.operand));
     }
     verdict.margin = std::min(verdict.margin, summary.margin);
     weakest = std::max(weakest, comparator[operand].basis);

@@ -35,8 +35,12 @@ Recipe nearest(const Trials& trials, const std::vector<Recipe>& recipes) {
 }
 
 Fit search(Trials& trials, const std::vector<Recipe>& recipes, bool are_open) {
-  if (std::optional<Fit> fit = first_fit(trials, recipes, are_open)) return std::move(*fit);
-  return trials.in_full(nearest(trials, are_open ? with_either_tie_rule(recipes) : recipes));
+  Fit first = trials.until_wrong(recipes.front(), {}, trials.few_wrong());
+  if (first.holds() || first.is_truncated()) return first;
+  if (std::optional<Fit> fit = first_fit(trials, recipes, are_open, &first)) return std::move(*fit);
+  const Recipe best = nearest(trials, are_open ? with_either_tie_rule(recipes) : recipes);
+  const bool is_whole = best.steps == first.recipe.steps && first.comparator->wrong() <= trials.few_wrong();
+  return is_whole ? std::move(first) : trials.in_full(best);
 }
 
 // The default admits plain arithmetic, so a step that all known recipes have can only loosen a recipe.
@@ -91,16 +95,20 @@ std::vector<Recipe> allowed_recipes(const Call& call, const JudgeOptions& option
   return recipes;
 }
 
-std::optional<Fit> first_fit(Trials& trials, const std::vector<Recipe>& recipes, bool are_open) {
+std::optional<Fit> first_fit(Trials& trials, const std::vector<Recipe>& recipes, bool are_open, const Fit* failed) {
   for (const Recipe& recipe : are_open ? with_either_tie_rule(recipes) : recipes) {
     // The tie rule makes no difference to noise.
     if (are_open && trials.has_noise() && recipe.has(step::ties_away)) continue;
     // A sigmoid through tanh only widens a bound, so what rules that out rules out both forms.
     const Recipe wider = are_open ? recipe.with(step::tanh_sigmoid) : recipe;
-    if (!trials.may_fit(wider)) continue;
-    Fit fit = trials.until_wrong(recipe);
-    if (fit.holds() || fit.is_truncated()) return fit;
-    if (wider.steps == recipe.steps || fit.comparator->wrong() == 0 || trials.has_noise()) continue;
+    Fit fit;
+    if (failed == nullptr || failed->recipe.steps != recipe.steps) {
+      if (!trials.may_fit(wider)) continue;
+      fit = trials.until_wrong(recipe);
+      if (fit.holds() || fit.is_truncated()) return fit;
+    }
+    const Index wrong = (fit.comparator ? fit : *failed).comparator->wrong();
+    if (wider.steps == recipe.steps || wrong == 0 || trials.has_noise()) continue;
     if (std::optional<Fit> through_tanh = trials.fitting(wider)) return through_tanh;
   }
   return std::nullopt;

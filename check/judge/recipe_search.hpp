@@ -13,8 +13,9 @@ std::vector<Recipe> known_recipes(const Call& call, std::string_view profile);
 std::vector<Recipe> allowed_recipes(const Call& call, const JudgeOptions& options);
 
 /// The first of `recipes` that holds, or that shows a truncated output. With `are_open`, each stands for either tie
-/// rule and either form of the sigmoid.
-std::optional<Fit> first_fit(Trials& trials, const std::vector<Recipe>& recipes, bool are_open);
+/// rule and either form of the sigmoid. `failed` is not tried again.
+std::optional<Fit> first_fit(Trials& trials, const std::vector<Recipe>& recipes, bool are_open,
+                             const Fit* failed = nullptr);
 
 /// The first allowed recipe that the call fits; failing that, the first of those that fewest elements miss.
 Fit best_fit(Trials& trials);

@@ -19,6 +19,8 @@ constexpr std::size_t most_suspects = 3;
 
 Trials::Trials(const Call& call, const JudgeOptions& options) : call_(call), options_(options) {
   for (const Operand operand : outputs_of(call)) elements_ += call.output(operand)->size();
+  has_large_input_ =
+      std::ranges::any_of(call.capture().inputs, [](const auto& input) { return input.second.size() >= large_input; });
 }
 
 // First passes settle clear passes. What they leave open is judged again in fp64, and noise near its limit with an
@@ -66,8 +68,8 @@ bool Trials::may_tell(const Recipe& recipe) const {
       suspects_, [&](const Focus& suspect) { return why_inconclusive(call_, *attempt(recipe, {suspect}, 0)).empty(); });
 }
 
-Fit Trials::until_wrong(const Recipe& recipe, const Variation& variation) {
-  Fit whole = fit(recipe, variation, 0);
+Fit Trials::until_wrong(const Recipe& recipe, const Variation& variation, Index most_wrong) {
+  Fit whole = fit(recipe, variation, most_wrong);
   if (!whole.holds()) remember(whole);
   return whole;
 }
@@ -78,17 +80,15 @@ std::optional<Fit> Trials::fitting(const Recipe& recipe, const Variation& variat
   return whole.holds() ? std::optional(std::move(whole)) : std::nullopt;
 }
 
-Fit Trials::in_full(const Recipe& recipe) {
-  Fit whole = fit(recipe, {}, endless);
-  if (!whole.holds()) remember(whole);
-  return whole;
-}
+Fit Trials::in_full(const Recipe& recipe) { return until_wrong(recipe, {}, endless); }
+
+// Another recipe's outputs reach this count within a small share of the call.
+Index Trials::few_wrong() const { return has_large_input_ ? std::max<Index>(elements_ >> 12, 256) : 0; }
 
 // What only a whole tensor shows is spread all over it.
 void Trials::remember(const Fit& failed) {
   has_noise_ |= failed.comparator->has_noise();
-  const auto is_large = [](const auto& input) { return input.second.size() >= large_input; };
-  if (elements_ < least_focused && std::ranges::none_of(call_.capture().inputs, is_large)) return;
+  if (elements_ < least_focused && !has_large_input_) return;
   const Focus place = failed.comparator->worst_place().value_or(sample(0.5));
   std::erase_if(suspects_,
                 [&](const Focus& other) { return other.share == place.share && other.index == place.index; });
@@ -113,7 +113,8 @@ std::vector<std::optional<Focus>> Trials::samples() const {
 
 Index Trials::wrong_in_samples(const Recipe& recipe, Index most) const {
   Index wrong = 0;
-  for (const std::optional<Focus>& focus : samples()) {
+  const bool has_costly_outputs = has_large_input_ && elements_ < least_sampled;
+  for (const std::optional<Focus>& focus : has_costly_outputs ? std::vector{std::optional(sample(0.5))} : samples()) {
     if (wrong <= most) wrong += attempt(recipe, {focus}, most - wrong)->wrong();
   }
   return wrong;

@@ -40,8 +40,10 @@ class Trials {
   bool may_fit(const Recipe& recipe, Variation variation = {}) const;
   /// False if its bounds are too wide to show anything there.
   bool may_tell(const Recipe& recipe) const;
-  /// Stops at the first wrong element.
-  Fit until_wrong(const Recipe& recipe, const Variation& variation = {});
+  /// Stops once more than `most_wrong` elements are wrong.
+  Fit until_wrong(const Recipe& recipe, const Variation& variation = {}, Index most_wrong = 0);
+  /// So many are worth going on for, since a local fault then needs no second pass.
+  Index few_wrong() const;
   /// `may_fit`, then `until_wrong`. Nothing unless the recipe holds.
   std::optional<Fit> fitting(const Recipe& recipe, const Variation& variation = {});
   /// Finds every wrong element.
@@ -62,6 +64,7 @@ class Trials {
   const Call& call_;
   const JudgeOptions& options_;
   Index elements_ = 0;
+  bool has_large_input_ = false;
   bool has_noise_ = false;
   bool is_hasty_ = false;
   mutable std::map<std::string, std::shared_ptr<const void>> memory_;

@@ -221,6 +221,7 @@ std::string describe_value(const Element& element) {
   const std::string range = element.low == element.high || element.low != element.low
                                 ? show(element.low)
                                 : fmt::format("[{}, {}]", show(element.low), show(element.high));
+  if (!is_float(element.format)) return fmt::format("value {}, accepted {}", show(element.value()), range);
   const std::string distance =
       element.ulps ? fmt::format("{} ULP{} from", *element.ulps, *element.ulps == 1 ? "" : "s") : "against";
   return fmt::format("value {} (0x{:0{}x}), accepted {}, {} the reference {:.9g}", show(element.value()), element.bits,

@@ -27,8 +27,10 @@ std::string map_text(const CellMap& map) {
   const auto first = [](Index cell, Index cells, Index extent) {
     return ceil_div(std::min(cell, cells) * extent, cells);
   };
-  std::string text = fmt::format("    bad cells, by {} (down) and {} (0 to {} across):\n", printable(map.row_label),
-                                 printable(map.column_label), map.column_extent - 1);
+  const std::string across = map.column_label.empty() ? ""
+                                                      : fmt::format(" and {} (0 to {} across)",
+                                                                    printable(map.column_label), map.column_extent - 1);
+  std::string text = fmt::format("    bad cells, by {} (down){}:\n", printable(map.row_label), across);
   for (Index top = 0; top < map.rows; top += per_line) {
     const Index height = first(top + per_line, map.rows, map.row_extent) - first(top, map.rows, map.row_extent);
     text += fmt::format("    {:>6} ", first(top, map.rows, map.row_extent));
@@ -218,7 +220,11 @@ std::string first_of(std::vector<std::string> items, Index most, std::string_vie
 }
 
 std::string labelled_lines(const std::string& label, const std::vector<std::string>& lines, Index most) {
-  return lines.empty() ? "" : label + first_of(lines, most, "\n" + label) + "\n";
+  std::string text;
+  const Index shown = std::ssize(lines) - most > 1 ? most : std::ssize(lines);
+  for (const std::string& line : std::span(lines).first(shown)) text += label + printable(line) + "\n";
+  return shown < std::ssize(lines) ? text + fmt::format("      and {} more of those\n", std::ssize(lines) - shown)
+                                   : text;
 }
 
 // One line for the whole group, then what its generated cases left open.

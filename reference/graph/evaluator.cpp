@@ -349,12 +349,18 @@ void Evaluator::store(Frame& frame, int node) {
   blocks_[node] = std::move(result);
 }
 
+void Evaluator::run_tile(Frame& frame, const Take& take, Index tile) const {
+  const Index target = tiles_[tile].first;
+  stages_[target]->run(tiles_[tile].second,
+                       [&](const Block& strip) { take(frame, tile, target, dense(loaded(strip, flushes_f16_))); });
+}
+
 void Evaluator::run(Frame& frame, const Take& take) const {
-  frame.parallel(tiles(), [&](Frame& own, Index tile) {
-    const Index target = tiles_[tile].first;
-    stages_[target]->run(tiles_[tile].second,
-                         [&](const Block& strip) { take(own, tile, target, dense(loaded(strip, flushes_f16_))); });
-  });
+  frame.parallel(tiles(), [&](Frame& own, Index tile) { run_tile(own, take, tile); });
+}
+
+void Evaluator::run(Frame& frame, const Take& take, const std::vector<Index>& tiles) const {
+  frame.parallel(std::ssize(tiles), [&](Frame& own, Index i) { run_tile(own, take, tiles[i]); });
 }
 
 Block Evaluator::whole(Frame& frame) const {

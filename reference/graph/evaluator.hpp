@@ -35,6 +35,7 @@ class Evaluator {
   Index tiles() const { return std::ssize(tiles_); }
   /// Gives `take` every strip, from any thread. Those of one tile come in order.
   void run(Frame& frame, const Take& take) const;
+  void run(Frame& frame, const Take& take, const std::vector<Index>& tiles) const;
   /// Of the first target, and dense.
   Block whole(Frame& frame) const;
 
@@ -48,6 +49,7 @@ class Evaluator {
   void store_what_is_shared(Frame& frame, int root, const Box& box);
   std::vector<int> worth_storing(int root, Box box) const;
   void store(Frame& frame, int node);
+  void run_tile(Frame& frame, const Take& take, Index tile) const;
 
   const Graph& graph_;
   EvaluatorOptions options_;

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "memo.hpp"
 
@@ -84,6 +85,7 @@ class SecondOpinion {
     expected_ = Block::allocate(box);
     copy(exact, expected_);
     rows_ = errors(observed_, output.rounding(), HUGE_VAL);
+    is_proof_ = has_wrong_elements();
     for (const Round round : probe_rounds) {
       if (has_wrong_elements()) return;
       const Index first = std::ssize(probes_);
@@ -106,6 +108,7 @@ class SecondOpinion {
   }
 
   bool has_wrong_elements() const { return total_of(rows_).outside > 0; }
+  bool is_proof() const { return is_proof_; }
 
   // A sum of n like squares has a relative variance of 2 / n. The probes' sums give n, of which half is counted.
   std::string noise() {
@@ -168,6 +171,7 @@ class SecondOpinion {
   std::vector<Block> probes_;
   std::vector<double> plausible_;
   std::vector<Errors> rows_;
+  bool is_proof_ = false;
 };
 
 struct Doubt {
@@ -214,6 +218,7 @@ class StatisticalJudge {
         graph_(graph),
         outputs_(outputs),
         arithmetic_(options.arithmetic),
+        is_rough_(options.is_rough),
         memo_(frame, graph, arithmetic_) {
     const auto start = [&] { evaluator_.emplace(frame, graph, targets_of(outputs), options); };
     // Few values are worth keeping.
@@ -231,40 +236,54 @@ class StatisticalJudge {
     sightings_.resize(kept_.empty() ? evaluator_->tiles() : kept_.size());
   }
 
-  // Doubtful elements are admitted at first. If one is then found wrong, they are all handed over again as they are.
+  // Strips with doubtful elements are held back. They are admitted unless the probes find a fault.
   void run() {
-    const bool stands = frame_.tentatively([&](Frame& trial) {
-      look(trial, true);
-      return resolve_doubts();
+    std::vector<Index> tiles(sightings_.size());
+    std::iota(tiles.begin(), tiles.end(), 0);
+    look(tiles);
+    const bool admits = resolve_doubts();
+    std::erase_if(tiles, [&](Index tile) { return sightings_[tile].total.outside == 0; });
+    for_each_strip(tiles, [&](Frame& own, Index, Index target, const Block& strip) {
+      if (strip.radius == nullptr) return;
+      const auto [rows, plausible] = measure(outputs_[target], strip, admits);
+      if (total_of(rows).outside == 0) return;
+      // A first pass's radius may be smaller than the proven one, so it proves nothing by itself.
+      Block judged = strip;
+      const Block endless = Block::allocate(strip.box, true);
+      if (is_rough_ && !has_proof_) std::fill_n(judged.radius = endless.mid, strip.box.size(), HUGE_VAL);
+      outputs_[target].expect(own, judged, plausible.mid);
     });
-    if (!stands) look(frame_, false);
     for (const auto& [operand, kind, summary] : reports_) frame_.report(operand, kind, summary);
   }
 
  private:
-  void for_each_strip(Frame& frame, const Evaluator::Take& take) const {
-    if (kept_.empty()) return evaluator_->run(frame, take);
-    for (Index tile = 0; tile < std::ssize(kept_); ++tile) {
-      for (const Block& strip : kept_[tile]) take(frame, tile, 0, strip);
+  void for_each_strip(const std::vector<Index>& tiles, const Evaluator::Take& take) const {
+    if (kept_.empty()) return evaluator_->run(frame_, take, tiles);
+    for (const Index tile : tiles) {
+      for (const Block& strip : kept_[tile]) take(frame_, tile, 0, strip);
     }
   }
 
-  void look(Frame& frame, bool admits) {
-    for_each_strip(frame, [&](Frame& own, Index tile, Index target, const Block& strip) {
+  static std::pair<std::vector<Errors>, Block> measure(const Output& output, const Block& strip, bool admits) {
+    const Block plausible = Block::allocate(strip.box, true);
+    return {errors_of(output.observed(strip.box).mid, strip, row_length(strip.box), output.rounding(),
+                      plausible_deviations, admits, plausible.mid),
+            plausible};
+  }
+
+  void look(const std::vector<Index>& tiles) {
+    for_each_strip(tiles, [&](Frame& own, Index tile, Index target, const Block& strip) {
       const Output& output = outputs_[target];
       if (strip.radius == nullptr) return output.expect(own, strip, nullptr);
-      const Block plausible = Block::allocate(strip.box, true);
-      const std::vector<Errors> rows = errors_of(output.observed(strip.box).mid, strip, row_length(strip.box),
-                                                 output.rounding(), plausible_deviations, admits, plausible.mid);
-      output.expect(own, strip, plausible.mid);
+      const auto [rows, plausible] = measure(output, strip, false);
       const Errors total = total_of(rows);
+      if (total.outside == 0) output.expect(own, strip, plausible.mid);
       double noise = noise_share(total, total.count);
       for (const Errors& row : rows) noise = std::max(noise, noise_share(row, row.count));
       Sighting& sighting = sightings_[tile];
       sighting.output = target;
       sighting.total += total;
-      if (admits && (total.outside > 0 || noise > 1))
-        sighting.doubts.push_back({target, strip.box, total.outside + noise});
+      if (total.outside > 0 || noise > 1) sighting.doubts.push_back({target, strip.box, total.outside + noise});
       if (const double weight = std::abs(total.along); weight > sighting.most_gain.weight)
         sighting.most_gain = {target, strip.box, weight};
       if (total.outside > sighting.worst_row.weight)
@@ -272,7 +291,7 @@ class StatisticalJudge {
     });
   }
 
-  // Returns false if some elements must be handed over again.
+  // Whether the doubtful elements are admitted.
   bool resolve_doubts() {
     std::vector<Doubt> doubts;
     std::map<int, Sighting> by_operand;
@@ -286,7 +305,10 @@ class StatisticalJudge {
       sum.total += sighting.total;
       if (sighting.most_gain.weight > sum.most_gain.weight) sum.most_gain = sighting.most_gain;
     }
-    if (outside > 0 && frame_.variation().is_hasty) return false;
+    if (frame_.variation().is_hasty && !doubts.empty()) {
+      if (outside == 0) report(outputs_[doubts[0].output], "noise", far_off);
+      return false;
+    }
     // One row shows a gross fault, at a small share of the cost.
     if (worst.weight >= many_outside && ask(outputs_[worst.output], worst.box).has_wrong_elements()) return false;
     std::ranges::stable_sort(doubts, std::greater(), &Doubt::weight);
@@ -302,8 +324,10 @@ class StatisticalJudge {
     return reports_.empty() || outside == 0;
   }
 
-  SecondOpinion ask(const Output& output, const Box& box) const {
-    return {frame_, graph_, output, box, arithmetic_, memo_};
+  SecondOpinion ask(const Output& output, const Box& box) {
+    SecondOpinion opinion(frame_, graph_, output, box, arithmetic_, memo_);
+    has_proof_ |= opinion.is_proof();
+    return opinion;
   }
 
   void test_gain(const Sighting& sum) {
@@ -328,6 +352,8 @@ class StatisticalJudge {
   const Graph& graph_;
   const std::vector<Output>& outputs_;
   Arithmetic arithmetic_;
+  bool is_rough_;
+  bool has_proof_ = false;
   Memo memo_;
   std::optional<Evaluator> evaluator_;
   std::vector<std::vector<Block>> kept_;  ///< By tile.
@@ -357,7 +383,9 @@ void expect_statistically(Frame& frame, const Graph& graph, const std::vector<Ou
   if (frame.satisfied()) return;
   const bool is_rough = frame.effort() == Effort::screen;
   try {
-    StatisticalJudge(frame, graph, outputs, {arithmetic, is_rough, std::nullopt, is_rough}).run();
+    frame.all_or_nothing([&](Frame& own) {
+      StatisticalJudge(own, graph, outputs, {arithmetic, is_rough, std::nullopt, is_rough}).run();
+    });
   } catch (const UnfitForFirstPass&) {
     StatisticalJudge(frame, graph, outputs, {arithmetic, is_rough}).run();
   }

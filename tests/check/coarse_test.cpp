@@ -81,6 +81,16 @@ TEST(Coarse, IsNeverAWrongIndexBesideRounding) {
   EXPECT_EQ(judge(call_of(capture), {.accept = {"coarse"}}).status, Status::fail);
 }
 
+TEST(Coarse, IsNeverTheSecondBestChoiceOfEveryRow) {
+  const Capture capture = right_capture("argmax tokens=32 vocabulary=100");
+  const Tensor& logits = capture.inputs.at("logits");
+  for (Index row = 0; row < 32; ++row) {
+    for (Index token = 0; token < 100; ++token) logits.set({row, token}, token == row ? 8.0625 : 8);
+    capture.outputs.at("index").set({row}, static_cast<double>(row + 1));
+  }
+  EXPECT_EQ(judge(call_of(capture), {.accept = {"coarse"}}).status, Status::fail);
+}
+
 TEST(Cause, IsAnotherValueOfAParameter) {
   for (const std::string line :
        {"gdn_decode key_size=8 value_size=8 lengths=1,1,1,1,1,1,1,1 eps=1e-5", "l2norm rows=64 channels=2 eps=1e-5"}) {

@@ -133,8 +133,8 @@ class Frame {
   void expect_copy(const Region& output, const Region& input);
   void expect_zeros(const Region& output);
 
-  /// What `attempt` expects counts only if it returns true.
-  bool tentatively(const std::function<bool(Frame&)>& attempt);
+  /// What `attempt` expects does not count if it throws.
+  void all_or_nothing(const std::function<void(Frame&)>& attempt);
 
   static Index threads();
   /// Runs independent tasks on all cores. Under a focus it stops after the first one from there that expects anything.
