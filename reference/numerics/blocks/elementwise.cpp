@@ -216,11 +216,15 @@ Block converted(const Node& node, const Elementwise& x, Arithmetic arithmetic) {
   const Rounder even({format, node.kind == Kind::round ? arithmetic.rounding : Rounding::nearest_even});
   const double largest = even.largest();
   if (node.kind == Kind::round) {
-    // A ball around the largest value comes from a clamp, or from a scale that was chosen to reach it.
-    return x.each<1>([=](Value a) {
-      const double top = even(std::abs(a.mid)) <= largest ? largest : infinity;
-      return stepped(a, deviations, [=](double value) { return even(larger(-top, smaller(top, value))); });
-    });
+    // A ball around the largest code comes from a clamp, or from a scale that was chosen to reach it.
+    const bool is_code = domain_of(format) == Domain::code;
+    const auto rounded = [=](Value a, double z) {
+      const double top = is_code & (even(std::abs(a.mid)) <= largest) ? largest : infinity;
+      return stepped(a, z, [=](double value) { return even(larger(-top, smaller(top, value))); });
+    };
+    // Where only radii count, the compiler can drop half of the roundings.
+    return deviations < infinity ? x.each<1>([=](Value a) { return rounded(a, deviations); })
+                                 : x.each<1>([=](Value a) { return rounded(a, infinity); });
   }
   if (!node.is_scaled && node.number == 0)
     return x.in_lanes<1>([=](Values a) { return maybe_rounded_in_place(a, even); });

@@ -1,5 +1,5 @@
 // Nodes that work along the last axis: sums, maxima, softmax and choices of the largest.
-#include <numeric>
+#include <algorithm>
 
 #include "../matrix.hpp"
 #include "radiance/reference/sums.hpp"
@@ -157,11 +157,18 @@ bool is_legal_choice(Run x, Index count, std::span<const double> chosen, bool is
 // The largest scores of one line, and what else a kernel might have chosen.
 class Ranking {
  public:
-  Ranking(Run x, Index count, Index wanted, double deviations) : x_(x), order_(count), low_(count), high_(count) {
+  Ranking(Run x, Index count, Index wanted, double deviations) : order_(count), low_(count), high_(count) {
     for (Index i = 0; i < count; ++i) std::tie(low_[i], high_[i]) = range_of(x[i], deviations);
-    std::iota(order_.begin(), order_.end(), 0);
-    const auto is_before = [&](Index a, Index b) { return std::pair(-key(a), a) < std::pair(-key(b), b); };
-    std::ranges::partial_sort(order_, order_.begin() + std::min(wanted + 1, count), is_before);
+    // As in torch, NaN is the largest.
+    std::vector<std::pair<double, Index>> keyed(count);
+    for (Index i = 0; i < count; ++i) keyed[i] = {-smaller(x.mid[i], infinity), i};
+    // A heap is quicker only for a few.
+    if (16 * wanted < count) {
+      std::partial_sort(keyed.begin(), keyed.begin() + wanted + 1, keyed.end());
+    } else {
+      std::sort(keyed.begin(), keyed.end());
+    }
+    for (Index i = 0; i < count; ++i) order_[i] = keyed[i].second;
   }
 
   Index operator[](Index rank) const { return order_[rank]; }
@@ -181,9 +188,6 @@ class Ranking {
   }
 
  private:
-  // As in torch, NaN is the largest.
-  double key(Index i) const { return smaller(x_.mid[i], infinity); }
-
   std::vector<double> highest_after(const std::vector<Index>& order, Index wanted) const {
     std::vector<double> result(wanted);
     double highest = -infinity;
@@ -193,7 +197,6 @@ class Ranking {
     return result;
   }
 
-  Run x_;
   std::vector<Index> order_;
   std::vector<double> low_;
   std::vector<double> high_;

@@ -117,11 +117,13 @@ inline Value softplus_value(Value x, double logarithm) {
 }
 
 /// __logf errs by 2^-21.41 (6.1 u) near one and by 3 ULPs elsewhere, and its argument may be rounded first. The slope
-/// is largest at the low end.
+/// is largest at the low end. Where the error is too large for the first order, the radius stands for the deviation.
 inline Value logarithm_of(Value x, double logarithm) {
-  const bool is_known = (x.mid >= flushed) & (square(x.mid) > 49 * x.variance);
+  const bool is_linear = square(x.mid) > 49 * x.variance;
+  const bool is_known = (x.mid >= flushed) & (is_linear | (x.mid > x.radius));
   const double moved = x.mid > x.radius ? x.radius / (x.mid - x.radius) : infinity;
-  const Value result = with_error(logarithm, moved, x.variance / square(x.mid), 8 * u, 9 * u);
+  const Value result =
+      with_error(logarithm, moved, is_linear ? x.variance / square(x.mid) : square(moved), 8 * u, 9 * u);
   return either((x.mid == 0) & (x.radius == 0), {-infinity}, either(is_known, result, unknown));
 }
 
@@ -160,7 +162,7 @@ inline Value error_function(Value x, double value, double slope) {
 /// may be taken counts in full, however rarely it is.
 template <class Step>
 Value stepped(Value x, double deviations, Step step) {
-  const double reach = x.reach(deviations);
+  const double reach = deviations < infinity ? x.reach(deviations) : x.radius;
   const double low = step(x.mid - reach);
   const double high = step(x.mid + reach);
   const double half = low == high ? 0 : (high - low) / 2;
