@@ -71,7 +71,8 @@ class Block {
     is_abandoned_ = true;
     running = this;
     for (int thread = 0; thread < threads_; ++thread) {
-      if (fibers_[thread]) resume(thread);
+      current_ = std::move(fibers_[thread]);
+      if (current_) home().switch_to(*current_);
     }
   }
 
@@ -95,16 +96,8 @@ class Block {
     place.block = index_;
     ready_.assign(yielded_.rbegin(), yielded_.rend());
     yielded_.clear();
-    while (!ready_.empty() || started_ < threads_) {
-      if (ready_.empty()) {
-        switch_to(idle_fiber());
-      } else {
-        const int thread = ready_.back();
-        ready_.pop_back();
-        resume(thread);
-      }
-      if (error_) std::rethrow_exception(error_);
-    }
+    pass_on(home());
+    if (error_) std::rethrow_exception(error_);
     if (whole_.members > 0 && yielded_.empty())
       throw failure("deadlock",
                     fmt::format("{} threads wait at barriers or shuffles that the others never reach", whole_.members));
@@ -153,6 +146,11 @@ class Block {
     std::array<std::byte, 128> bytes;
   };
 
+  static Fiber& home() {
+    thread_local Fiber fiber;
+    return fiber;
+  }
+
   static std::vector<std::unique_ptr<Fiber>>& idle_fibers() {
     thread_local std::vector<std::unique_ptr<Fiber>> fibers;
     return fibers;
@@ -171,27 +169,26 @@ class Block {
 
   Barrier& lanes(int width) { return width > 32 ? waves_[place.thread / 64] : halves_[place.thread / 32]; }
 
-  void resume(int thread) {
-    place.thread = thread;
-    switch_to(std::move(fibers_[thread]));
-  }
-
-  void switch_to(std::unique_ptr<Fiber> fiber) {
-    current_ = fiber.get();
-    fiber->resume();
-    if (current_ != nullptr) {
-      fibers_[place.thread] = std::move(fiber);
-    } else {
-      idle_fibers().push_back(std::move(fiber));
+  // Goes straight to the next thread, or else home. After a switch the processor mispredicts every return, so there
+  // should be few.
+  [[gnu::always_inline]] void pass_on(Fiber& own) {
+    if (!error_ && !ready_.empty()) {
+      place.thread = ready_.back();
+      ready_.pop_back();
+      current_ = std::move(fibers_[place.thread]);
+    } else if (!error_ && started_ < threads_) {
+      current_ = idle_fiber();
     }
+    Fiber& next = current_ ? *current_ : home();
+    if (&next != &own) own.switch_to(next);
   }
 
-  void suspend() {
-    current_->suspend();
+  [[gnu::always_inline]] void suspend() {
+    pass_on(*(fibers_[place.thread] = std::move(current_)));
     if (is_abandoned_) throw Abandoned();
   }
 
-  void wait(Barrier& barrier) {
+  [[gnu::always_inline]] void wait(Barrier& barrier) {
     if (std::ssize(barrier.waiting) + 1 == barrier.members) return release(barrier);
     barrier.waiting.push_back(place.thread);
     suspend();
@@ -218,7 +215,7 @@ class Block {
     } catch (...) {
       error_ = std::current_exception();
     }
-    current_ = nullptr;
+    pass_on(*idle_fibers().emplace_back(std::move(current_)));
   }
 
   int threads_;
@@ -237,7 +234,7 @@ class Block {
   std::vector<int> ready_;
   std::vector<int> yielded_;
   std::vector<std::unique_ptr<Fiber>> fibers_;  // Of suspended threads.
-  Fiber* current_ = nullptr;                    // Null once it has run out of threads.
+  std::unique_ptr<Fiber> current_;
   std::exception_ptr error_;
   bool is_abandoned_ = false;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 
 #include "batch.hpp"
 
@@ -62,6 +63,14 @@ struct Coded {
   gpu::View view;
   bool is_code;
   Encoder encode;
+#ifdef RADIANCE_EMULATOR
+  // Decoding each use of a code would take most of an emulated product's time.
+  std::array<float, 256> table = [this] {
+    std::array<float, 256> values{};
+    for (int code = 0; is_code && code < (holds_nibbles() ? 16 : 256); ++code) values[code] = decoded(code);
+    return values;
+  }();
+#endif
 
   explicit Coded(const Tensor* tensor)
       : view(tensor),
@@ -71,23 +80,34 @@ struct Coded {
   RADIANCE_DEVICE explicit operator bool() const { return view.data != nullptr; }
 
   /// `row` is an offset in elements, and `stride` that of the last axis.
-  RADIANCE_DEVICE float at(Index row, Index stride, int column) const {
+  [[gnu::always_inline]] RADIANCE_DEVICE float at(Index row, Index stride, int column) const {
     const Format format = view.format;
     if (!is_code) {
       const gpu::Scalar element{view.data + (row + column * stride) * (format == Format::f32 ? 4 : 2), format};
       return element.value(element.load());
     }
-    const bool is_packed = format == Format::e2m1x2 || format == Format::u4x2;
-    int code = static_cast<int>(view.data[row + (is_packed ? column / 2 : column) * stride]);
-    if (is_packed) code = code >> column % 2 * 4 & 15;
+    const bool is_packed = holds_nibbles();
+    int code = static_cast<int>(view.data[row + (is_packed ? column >> 1 : column) * stride]);
+    if (is_packed) code = code >> (column & 1) * 4 & 15;
+#ifdef RADIANCE_EMULATOR
+    return table[code];
+#else
+    return decoded(code);
+#endif
+  }
+
+  RADIANCE_DEVICE bool holds_nibbles() const { return view.format == Format::e2m1x2 || view.format == Format::u4x2; }
+
+  RADIANCE_DEVICE float decoded(int code) const {
+    const Format format = view.format;
     if (format == Format::i8) return static_cast<std::int8_t>(code);
     if (format == Format::u8 || format == Format::u4x2) return static_cast<float>(code);
     if (format == Format::e8m0) return code == 255 ? NAN : gpu::bit_cast<float>(code == 0 ? 1 << 22 : code << 23);
     if (format == Format::e5m2) return gpu::widen(gpu::F16{static_cast<std::uint16_t>(code << 8)});
-    const int sign = is_packed ? 8 : 128;
+    const int sign = holds_nibbles() ? 8 : 128;
     const int mantissa_bits = encode.mantissa_bits;
     const int exponent = (code & (sign - 1)) >> mantissa_bits;
-    const int units = (code & ((1 << mantissa_bits) - 1)) + (exponent > 0 ? 1 << mantissa_bits : 0);
+    const int units = (code & ((1 << mantissa_bits) - 1)) + (gpu::smaller(exponent, 1) << mantissa_bits);
     const float size = static_cast<float>(units) *
                        gpu::bit_cast<float>((gpu::larger(exponent, 1) + encode.least_field - 1 - mantissa_bits) << 23);
     const bool is_nan = size > encode.largest || (format == Format::e4m3fnuz && code == sign);
@@ -139,7 +159,7 @@ struct ScaledMatrix {
       const float zero = zeros ? per_block(zeros, matrix, row, first) : codes.view.format == Format::u4x2 ? 8 : 0;
       float sum = 0;
       for (int column = first; column < gpu::smaller(first + step, columns); ++column)
-        sum = gpu::multiply_add(element(codes, matrix, row, column) - zero, other(column), sum);
+        sum += (element(codes, matrix, row, column) - zero) * other(column);
       total = gpu::multiply_add(sum * other_scale(first), scales ? per_block(scales, matrix, row, first) : 1, total);
     }
     return total;
@@ -149,7 +169,7 @@ struct ScaledMatrix {
     return dot(matrix, row, columns, other, [](int) { return 1.0F; });
   }
 
-  RADIANCE_DEVICE float element(const Coded& of, int matrix, int row, int column) const {
+  [[gnu::always_inline]] RADIANCE_DEVICE float element(const Coded& of, int matrix, int row, int column) const {
     return of.at(of.view.offset(matrix, row), of.view.strides[2], column);
   }
   RADIANCE_DEVICE float per_block(const Coded& of, int matrix, int row, int column) const {

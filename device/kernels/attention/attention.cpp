@@ -73,8 +73,7 @@ struct Attention {
     const Index row = k_cache.view.offset(block, key % page_size, kv_head);
     shared.values[thread_index()] = v_cache.view.offset(block, key % page_size, kv_head);
     float sum = 0;
-    for (int i = 0; i < size; ++i)
-      sum = multiply_add(shared.query[i], k_cache.at(row, k_cache.view.strides[3], i), sum);
+    for (int i = 0; i < size; ++i) sum += shared.query[i] * k_cache.at(row, k_cache.view.strides[3], i);
     sum *= scale * factor_of(q_scale) * factor_of(k_scale);
     return softcap != 0 ? softcap * tanhf(sum / softcap) : sum;
   }
@@ -104,7 +103,7 @@ struct Attention {
       if (lane < count) shared.scores[lane] = score(shared, n, head / ratio, first + lane);
       sync_block();
       const float earlier = top;
-      for (int j = 0; j < count; ++j) top = fmaxf(top, shared.scores[j]);
+      for (int j = 0; j < count; ++j) top = larger(top, shared.scores[j]);
       if (lane < count) shared.weights[lane] = fast_exp(shared.scores[lane] - top);
       sync_block();
       const float kept = earlier == top ? 1 : fast_exp(earlier - top);
@@ -114,7 +113,7 @@ struct Attention {
       for (int i = lane; i < size; i += threads) {
         float sum = 0;
         for (int j = 0; j < count; ++j)
-          sum = multiply_add(shared.weights[j], v_cache.at(shared.values[j], v_cache.view.strides[3], i), sum);
+          sum += shared.weights[j] * v_cache.at(shared.values[j], v_cache.view.strides[3], i);
         shared.sums[i] = multiply_add(shared.sums[i], kept, sum);
       }
     }

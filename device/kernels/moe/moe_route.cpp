@@ -46,7 +46,7 @@ struct Route {
 void launch_route(const Launch& call) {
   if (call["weights"].format != Format::f32) throw Decline("weights must be f32");
   const int experts = extent(call, "logits", 1);
-  const Teams teams(extent(call, "logits", 0), experts / 8);
+  const Teams teams(extent(call, "logits", 0), experts / 64);
   launch(call.stream, {teams.blocks()},
          Route{View(call["logits"]), View(call.find("bias")), View(call["ids"]), View(call["weights"]), teams, experts,
                extent(call, "ids", 1), call.word("scoring") == "softmax", call.word("renormalize") == "1"});

@@ -26,7 +26,7 @@ RADIANCE_DEVICE float widen(F16 value) {
   const std::uint32_t shifted = (value.bits & 0x7FFFU) << 13;
   const bool is_finite = (value.bits & 0x7C00) != 0x7C00;
   const float size = is_finite ? bit_cast<float>(shifted) * 0x1p112F : bit_cast<float>(shifted | 0x7F800000);
-  return value.bits >> 15 != 0 ? -size : size;
+  return bit_cast<float>(bit_cast<std::uint32_t>(size) | (value.bits & 0x8000U) << 16);
 #endif
 }
 
