@@ -22,6 +22,13 @@ std::optional<Operand> Op::find_operand(std::string_view wanted) const {
   return find_handle<Operand>(operands, wanted, &OperandSpec::name);
 }
 
+std::optional<Axis> Op::batch_axis() const {
+  const auto result = std::ranges::find_if(operands, [](const OperandSpec& spec) {
+    return spec.direction != Direction::input && !spec.forms[0].axes.empty();
+  });
+  return result != operands.end() ? std::optional(result->forms[0].axes[0]) : std::nullopt;
+}
+
 std::optional<Operand> Op::table_of(const OperandSpec& pool) const {
   for (int id = 0; id < std::ssize(operands); ++id) {
     const OperandSpec& table = operands[id];

@@ -29,16 +29,29 @@ Model with_experts(Model model, Index experts, Index per_token) {
   return model;
 }
 
+Model with_norm_offset(Model model) {
+  model["norm_weight_offset"] = 1;
+  return model;
+}
+
 const std::map<std::string, Model>& models() {
   static const std::map<std::string, Model> whole{
+      {"gemma-2-9b", with_norm_offset(transformer(3584, 14336, 256000, 16, 8, 256))},
+      {"gpt-oss-20b", with_experts(transformer(2880, 2880, 201088, 64, 8, 64), 32, 4)},
+      {"llama-2-7b", transformer(4096, 11008, 32000, 32, 32, 128)},
       {"llama-3.1-8b", transformer(4096, 14336, 128256, 32, 8, 128)},
       {"llama-3.1-70b", transformer(8192, 28672, 128256, 64, 8, 128)},
+      {"phi-3-mini", transformer(3072, 8192, 32064, 32, 32, 96)},
       {"smollm2-135m", transformer(576, 1536, 49152, 9, 3, 64)},
+      {"qwen2.5-7b", transformer(3584, 18944, 152064, 28, 4, 128)},
+      {"qwen3-4b", transformer(2560, 9728, 151936, 32, 8, 128)},
+      {"qwen3-14b", transformer(5120, 17408, 151936, 40, 8, 128)},
       {"qwen3-30b-a3b", with_experts(transformer(2048, 768, 151936, 32, 4, 128), 128, 8)},
       {"qwen3.5-0.8b", with_delta_net(transformer(1024, 3584, 248320, 8, 2, 256), 16)},
       {"qwen3.5-27b", with_delta_net(transformer(5120, 17408, 248320, 24, 4, 256), 48)},
       {"qwen3.5-35b-a3b", with_experts(with_delta_net(transformer(2048, 512, 248320, 16, 2, 256), 32), 256, 8)},
       {"qwen3-next-80b-a3b", with_experts(with_delta_net(transformer(2048, 512, 151936, 16, 2, 256), 32), 512, 10)},
+      {"yi-34b", transformer(7168, 20480, 64000, 56, 8, 128)},
   };
   return whole;
 }

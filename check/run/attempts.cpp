@@ -31,13 +31,14 @@ std::string Attempts::request(const Case& generated, bool explains) const {
 
 std::string case_line_of(const std::string& request) { return request.substr(request.rfind('\n') + 1); }
 
-Verdict serve(const std::vector<KernelRun>& runs, Device& device, const std::string& request) {
+Verdict serve(const std::vector<KernelRun>& runs, Device& device, const std::string& request,
+              std::optional<Fixture>& kept) {
   const std::vector<std::string> parts = split(request, "\n");
   const KernelRun& run = runs[parse_integer(parts[0], "the run")];
   JudgeOptions options = run.options.judge;
   if (parts[1] != explained) options.explain = options.detail = false;
   const Case generated = parse_case(find_op(run.kernel.op), case_line_of(request));
-  const Fixture fixture = make_fixture(parts[1] == narrowed ? brought_near(generated, true) : generated);
+  const Fixture fixture = make_fixture(parts[1] == narrowed ? brought_near(generated, true) : generated, kept);
   return run.twin ? try_same_bits(fixture, run.kernel, *run.twin, device, options)
                   : try_kernel(fixture, run.kernel, device, options);
 }

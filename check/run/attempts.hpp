@@ -37,8 +37,9 @@ class Attempts {
   Index number_;
 };
 
-/// What a worker does with a request.
-Verdict serve(const std::vector<KernelRun>& runs, Device& device, const std::string& request);
+/// What a worker does with a request. `kept` is as for make_fixture.
+Verdict serve(const std::vector<KernelRun>& runs, Device& device, const std::string& request,
+              std::optional<Fixture>& kept);
 std::string case_line_of(const std::string& request);
 
 }  // namespace radiance

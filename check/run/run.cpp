@@ -104,10 +104,16 @@ class Campaign {
     std::deque<std::pair<Case, Workers::Ticket>> ahead;
     // After a fault, the cases that are already under way may fault too.
     const Index reach = run_.only.empty() ? (device_.survives_faults() ? 48 : 1) * workers_.width() : 1;
+    // The costliest cases come last. Started in reverse, they leave no worker waiting for the very last.
+    const bool has_tail = device_.survives_faults() && reach > 1 && workers_.width() > 1 && count >= default_cases;
+    const Index first_of_tail = has_tail ? count - default_cases / 8 : -1;
     for (Index place = 0; place < count && goes_on(); ++place, ahead.pop_front()) {
-      for (Index next = place + std::ssize(ahead); next < std::min(count, place + reach); ++next) {
-        const Case generated = case_at(next);
-        ahead.emplace_back(generated, attempts_.submit(generated));
+      while (place + std::ssize(ahead) < std::min(count, place + reach)) {
+        const Index next = place + std::ssize(ahead);
+        const Index together = next == first_of_tail ? count - next : 1;
+        for (Index i = 0; i < together; ++i) ahead.emplace_back(case_at(next + i), Workers::Ticket());
+        for (auto each = ahead.rbegin(); each != ahead.rbegin() + together; ++each)
+          each->second = attempts_.submit(each->first);
       }
       Attempt attempt = attempts_.wait(ahead.front().first, ahead.front().second);
       if (!attempt.untested.empty()) note(name_ + " " + attempt.untested);
@@ -305,7 +311,8 @@ Report run_kernels(const std::vector<KernelRun>& runs, Device& device) {
   if (report.shard.run.empty()) report.shard.run = identity_of(runs, device);
   Isolation isolation = runs.front().options.isolation;
   if (runs.front().only.size() > 1 && isolation.workers != 0) isolation.workers = 1;
-  Workers workers(device, [&](const std::string& request) { return serve(runs, device, request); }, isolation);
+  std::optional<Fixture> kept;
+  Workers workers(device, [&](const std::string& request) { return serve(runs, device, request, kept); }, isolation);
   try {
     for (Index number = 0; number < std::ssize(runs); ++number)
       Campaign(runs[number], number, device, workers, report).run();

@@ -65,6 +65,29 @@ class PagedCache final : public Structure {
     return {context_knob(drawing)};
   }
 
+  // Past this, kernels split the keys among blocks of threads.
+  std::vector<Trait> traits() const override {
+    constexpr Index unsplit = 2048;
+    Trait trait{.setting = "lengths", .knob = "context"};
+    for (const bool is_long : {false, true}) {
+      const auto includes = [=](const Settings& settings, const Sizes&) {
+        const auto is_split = [](const SequencePlan& s) { return s.live() && s.cached > unsplit; };
+        return is_long == std::ranges::any_of(lengths_of(settings), is_split);
+      };
+      const auto draw = [=](Drawing& drawing, const Sizes&) {
+        change_lengths(drawing, [&](std::vector<SequencePlan>& drawn) {
+          for (SequencePlan& sequence : drawn) sequence.cached = std::min(sequence.cached, is_long ? 64 : unsplit);
+          if (is_long)
+            drawn[0].cached = 512 * drawing.random.between(5, 9) + drawing.random.pick<Index>({-1, 0, 0, 77});
+        });
+      };
+      trait.classes.push_back({.name = fmt::format("{} {} cached tokens", is_long ? "over" : "up to", unsplit),
+                               .includes = includes,
+                               .draw = draw});
+    }
+    return {trait};
+  }
+
   // A block for each page, the spare ones, and one for the entries of the table that are not used.
   void plan(const Op& /*op*/, const Settings& settings, Sizes& sizes) const override {
     const Index spare = number(settings, "spare_pages");
@@ -261,7 +284,7 @@ Axis declare_page_size(OpBuilder& op) {
                   .item = "row",
                   .doc = "tokens per page",
                   .max = 784,
-                  .edges = {1, 16, 16, 16, 16, 32, 64, 256, 528, 784},
+                  .edges = {1, 8, 16, 16, 16, 16, 32, 64, 128, 256, 528, 784},
                   .on_edge = 0.85});
 }
 
@@ -296,7 +319,7 @@ PagedKeys declare_paged_cache(OpBuilder& op, const PackedBatch& batch) {
   keys.window = op.param({"window",
                           "A query at p sees no key at p - window or before. 0 for none",
                           ParamType::integer,
-                          {"0", "0", "0", "0", "1", "17", "32", "128"}});
+                          {"0", "0", "0", "0", "1", "17", "32", "128", "1024"}});
   declare_pad_rows(op);
   std::vector<Ragged::Mark>& marks = batch.ragged->marks;
   marks.push_back(

@@ -162,8 +162,9 @@ void Ragged::serve(Drawing& drawing, Index load) const {
   Random& random = drawing.random;
   drawing.set("extra_rows", 0);
   const bool decodes = spec.longest < 64 || (find_mark('c') != nullptr && random.chance(0.5));
-  const Index count = decodes ? std::min<Index>(load, 256) : std::min(load, random.pick<Index>({1, 1, 2, 3}));
-  const Index drafts = holds(packed_, drawing.settings) && spec.longest < 64 ? random.between(2, 4) : 1;
+  const Index count = decodes ? std::min<Index>(load, 300) : std::min(load, random.pick<Index>({1, 1, 2, 3}));
+  const bool has_drafts = holds(packed_, drawing.settings) && (spec.longest < 64 || random.chance(0.3));
+  const Index drafts = has_drafts ? random.between(2, 4) : 1;
   Index left = std::min({16 * load, spec.longest_ever(), Index{4096}});
   Sequences batch;
   for (Index n = 0; n < count; ++n) {
@@ -179,7 +180,7 @@ void Ragged::serve(Drawing& drawing, Index load) const {
       if (mark.letter != 'p' && holds(mark.when, drawing.settings)) mark.draw(random, sequence);
     }
     sequence.accepted = std::clamp<Index>(sequence.accepted, 1, drafts);
-    sequence.cached = std::min(sequence.cached, 17 + 1024 / count);
+    sequence.cached = std::min(sequence.cached, 17 + 4096 / count);
   }
   drawing.set("lengths", to_string(batch));
 }

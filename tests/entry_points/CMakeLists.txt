@@ -1,7 +1,4 @@
 # The objects of each GPU module, linked to a runtime that only counts launches.
-set(cases_hip 200)
-# A default run misses some of the seven tilings that CUDA's GEMM has for large f16 weights.
-set(cases_cuda 1000)
 foreach(backend cuda hip)
   if(NOT TARGET radiance_${backend})
     continue()
@@ -12,5 +9,5 @@ foreach(backend cuda hip)
   target_include_directories(entry_points_${backend} PRIVATE ${PROJECT_SOURCE_DIR}/device/include)
   radiance_compile_options(entry_points_${backend})
   add_dependencies(entry_points_${backend} radiance_${backend})
-  add_test(NAME EntryPoints.AreAllLaunched/${backend} COMMAND entry_points_${backend} ${cases_${backend}})
+  add_test(NAME EntryPoints.AreAllLaunched/${backend} COMMAND entry_points_${backend})
 endforeach()

@@ -55,7 +55,7 @@ void launch_case(const Kernel& kernel, const Case& drawn) {
   }
 }
 
-void launch_run(Index cases) {
+void launch_run() {
   for (const Kernel& kernel : kernels::built_in()) {
     const Op& op = find_op(kernel.op);
     // As check/run/run.cpp sets them for a GPU.
@@ -65,7 +65,7 @@ void launch_run(Index cases) {
     options.repeats.insert(options.repeats.end(), {2, 6});
     std::erase(options.laws, law::graph);
     Series series(op, RunOptions().seed, options);
-    for (Index index = 0; index < cases; ++index) launch_case(kernel, series[index]);
+    for (Index index = 0; index < default_cases; ++index) launch_case(kernel, series[index]);
   }
 }
 
@@ -102,12 +102,11 @@ DOES_NOTHING(hipGetErrorString)
 DOES_NOTHING(hipGetLastError)
 }
 
-int main(int count, char** arguments) {
-  if (count != 2) return 2;
+int main() {
   for (const Card each : {Card{90, 227 << 10}, Card{80, 99 << 10}}) {
     card = each;
     if (fork() == 0) {
-      launch_run(std::stoll(arguments[1]));
+      launch_run();
       _exit(0);
     }
     if (int status = 0; wait(&status) < 0 || status != 0) return 2;

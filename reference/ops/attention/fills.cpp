@@ -48,7 +48,7 @@ Axis declare_head_size(OpBuilder& op) {
                   .item = "channel",
                   .doc = "D",
                   .max = 256,
-                  .edges = {32, 64, 64, 72, 96, 128, 128, 192, 256},
+                  .edges = {32, 64, 64, 72, 80, 96, 128, 128, 192, 256},
                   .on_edge = 0.85});
 }
 
@@ -71,8 +71,8 @@ Operand declare_scale(OpBuilder& op, const std::string& name, Axis one, const Co
 void declare_scores(OpBuilder& op) {
   op.choice({"scores",
              "peaked: a few keys matter; needle: one does, at an edge or just past it; flat: all weigh the same; huge: "
-             "past the range of exp, or far past the softcap",
-             {"peaked", "peaked", "peaked", "needle", "needle", "needle", "flat", "flat", "huge"}});
+             "past the range of exp, or far past the softcap; low: all are far below zero",
+             {"peaked", "peaked", "peaked", "needle", "needle", "needle", "flat", "flat", "huge", "low"}});
 }
 
 // Keys have elements of size 1, so at the usual scale of 1 / sqrt(size) a score is about as large as a query's
@@ -82,13 +82,24 @@ void query(Draw& draw, std::span<double> row) {
   if (is_past_cap(draw)) return write_signature(draw, 0, 128, row);
   if (scores == "needle") return write_signature(draw, needle_position(draw), 2, row);
   if (scores == "huge") return write_signature(draw, needle_position(draw), 12 / scale_over_usual(draw, row), row);
+  if (scores == "low") {
+    const double unit = 1 / scale_over_usual(draw, row);
+    write_signature(draw, draw.position, 4 * unit, row);
+    // Every key has 16 there, so even the score of its own is about -112, of which an exp is zero.
+    row[0] = -unit * (7 * std::sqrt(row.size()) + static_cast<double>(row.size() - 1) / 4);
+    return;
+  }
   for (double& value : row) value = scores == "flat" ? 0 : 2 * draw.random.normal();
 }
 
 void key(Draw& draw, std::span<double> row) {
   const std::string& scores = draw.settings.at("scores");
   if (is_past_cap(draw)) return write_signature(draw, 0, 32 * draw.random.sign(), row);
-  if (scores == "needle" || scores == "huge") return write_signature(draw, draw.position, 1, row);
+  if (scores == "needle" || scores == "huge" || scores == "low") {
+    write_signature(draw, draw.position, 1, row);
+    if (scores == "low") row[0] = 16;
+    return;
+  }
   for (double& value : row) value = draw.random.normal();
 }
 
@@ -129,7 +140,7 @@ void to_cache(Draw& draw, std::span<double> row) {
 }
 
 void sink(Draw& draw, std::span<double> row) {
-  for (double& value : row) value = 2 + 3 * draw.random.normal();
+  for (double& value : row) value = draw.settings.at("scores") == "low" ? -200 : 2 + 3 * draw.random.normal();
 }
 
 }  // namespace radiance::ops::attention_fills

@@ -145,8 +145,8 @@ Op paged_attention() {
   const PagedKeys paged = declare_paged_cache(op, batch);
   const Axis head_size = attention_fills::declare_head_size(op);
   const Axis kv_heads = op.axis({.name = "kv_heads", .item = "head", .doc = "HKV", .max = 8, .edges = {1, 2}});
-  const Axis ratio =
-      op.axis({.name = "ratio", .doc = "query heads per KV head", .max = 16, .edges = {1, 2, 4, 6, 8}, .on_edge = 0.7});
+  const Axis ratio = op.axis(
+      {.name = "ratio", .doc = "query heads per KV head", .max = 16, .edges = {1, 2, 4, 5, 6, 7, 8}, .on_edge = 0.7});
   const Axis heads =
       op.derived("query_heads", "head", "kv_heads * ratio", [=](const Sizes& s) { return s[kv_heads] * s[ratio]; });
   op->axes[ratio.id].infer = [=](const Sizes& s) { return s[heads] / s[kv_heads]; };

@@ -41,7 +41,7 @@ struct Gemm {
     op->work = [*this](const Sizes& s) { return s[m] * s[n] * s[k] / 16; };
     op->preset = [](const Model& model, Index tokens) {
       return pinned(
-          {{"m", std::min<Index>(tokens, 256)}, {"n", model.at("out_features")}, {"k", model.at("in_features")}},
+          {{"m", std::min<Index>(tokens, 512)}, {"n", model.at("out_features")}, {"k", model.at("in_features")}},
           {{"bias", "no"}});
     };
   }

@@ -60,12 +60,15 @@ struct Experts {
 
   void expect(Equations& e, const Frame& f) const {
     const std::vector<double> chosen = local_experts(f.call().capture());
+    const Shape& shape = f.call().output(out)->shape;
+    // A scatter needs all of its rows, so a focus would spare no expert.
+    const Span tokens = f.variation().focus ? Span{f.variation().focus->index[0], 1} : Span{0, shape[0]};
+    const Index k = f.input(ids).shape[1];
     std::map<Index, std::vector<double>> pairs_of;
-    for (std::size_t pair = 0; pair < chosen.size(); ++pair) {
+    for (Index pair = tokens.begin * k; pair < tokens.end() * k; ++pair) {
       if (chosen[pair] >= 0) pairs_of[static_cast<Index>(chosen[pair])].push_back(static_cast<double>(pair));
     }
     const bool adds = f.word(stage) == "all";
-    const Shape& shape = f.call().output(out)->shape;
     Expression result = adds ? expand(e[x].real(0), shape) : reshape(e.given(out), {-1, shape.back()});
     std::vector<Expression> places;
     std::vector<Expression> rows;
@@ -73,7 +76,7 @@ struct Experts {
       const std::string name = "pairs of " + std::to_string(expert);
       const Tensor& list = e.graph.constants[name] = Tensor::from_values(Format::i64, {std::ssize(pairs), 1}, pairs);
       const Expression pair = operand(e.graph, Kind::input, name, list.format, list.shape);
-      const Expression token = pair / pair.integer(f.input(ids).shape[1]);
+      const Expression token = pair / pair.integer(k);
       places.push_back(adds ? token : pair);
       rows.push_back(rows_of(e, expert, pair, token));
     }
@@ -81,7 +84,7 @@ struct Experts {
       result = scatter(result, 0, concatenate(places, 0), concatenate(rows, 0), adds,
                        adds && f.uses("narrow-sums") ? f.format(x) : Format::f32);
     }
-    e.expect(out, adds ? result : reshape(result, shape));
+    e.expect(out, slice(adds ? result : reshape(result, shape), 0, tokens.begin, tokens.count), {tokens.begin});
   }
 
   void validate(const Call& call) const {
@@ -98,6 +101,12 @@ void fill_tokens(Draw& draw, std::span<double> row) {
   const double size = 4 / std::sqrt(static_cast<double>(row.size()));
   const bool has_outliers = fills::regime(draw) == fills::Regime::hostile;
   for (double& value : row) value = size * draw.random.normal() * (has_outliers && draw.random.chance(0.02) ? 8 : 1);
+}
+
+// A router that does not renormalise may give a token only small weights.
+void fill_weights(Draw& draw, std::span<double> row) {
+  const bool is_small = draw.index[0] > 0 && draw.random.chance(0.25);
+  fills::within(is_small ? 0x1p-10 : 0.05, is_small ? 0x1p-7 : 1)(draw, row);
 }
 
 Settings scheme(const char* format, const char* block, const char* scale) {
@@ -121,7 +130,7 @@ Op moe_experts() {
     return op.axis({.name = name,
                     .item = "channel",
                     .doc = doc,
-                    .max = 2048,
+                    .max = 8192,
                     .edges = {32, 64, 128, 256, 320, 768},
                     .on_edge = 0.6});
   };
@@ -137,7 +146,7 @@ Op moe_experts() {
   Experts moe;
   moe.x = op.input("x", "The tokens", {tokens, hidden}, "dtype", fill_tokens);
   moe.ids = declare_expert_ids(op, tokens, k, experts);
-  moe.weights = op.input("weights", "The weight of each choice", {tokens, k}, "f32", fills::within(0.05, 1));
+  moe.weights = op.input("weights", "The weight of each choice", {tokens, k}, "f32", fill_weights);
   const auto declare_weights = [&](const std::string& name, const char* doc, Axis rows, Axis columns) {
     const QuantisedMatrix matrix = QuantisedMatrix::declare(
         op, {name, doc, name + "_scale", {experts, rows, columns}, "w_dtype", "w_scale_dtype", "w_block", 0.25, true});

@@ -12,7 +12,8 @@ double power_of_two(Random& random, Index least, Index most) {
 // The unit of a group's values: its own, unless one scale serves the whole tensor.
 double draw_unit(Draw& draw, bool is_shared) {
   Random shared = draw.shared.fork("unit");
-  return power_of_two(is_shared ? shared : draw.random, -8, 2);
+  const bool is_large = draw.settings.at("values") == "large" && draw.settings.at("dtype") != "f16";
+  return power_of_two(is_shared ? shared : draw.random, -8, is_large ? 12 : 2);
 }
 
 // Halfway between two neighbouring codes, or the input's next value on either side.
@@ -53,11 +54,13 @@ void fill_quantized_values(Draw& draw, std::span<double> row) {
   const bool is_shared = draw.settings.at("group") == "tensor" || draw.settings.at("static_scale") == "yes";
   const Index channels = group_channels(draw.settings) > 0 ? group_channels(draw.settings) : std::ssize(row);
   const fills::Regime regime = fills::regime(draw);
+  const bool ends_with_peak = is_shared && std::to_string(draw.index[0] + 1) == draw.settings.at("tokens") &&
+                              draw.shared.fork("peak").chance(0.5);
   for (Index first = 0; first < std::ssize(row); first += channels) {
     const std::span<double> group = row.subspan(first, channels);
     const double unit = draw_unit(draw, is_shared);
-    // It may lie in any lane.
-    double& largest = group[draw.random.between(0, channels - 1)];
+    // It may lie in any lane, and often in the last.
+    double& largest = group[draw.random.chance(0.25) ? channels - 1 : draw.random.between(0, channels - 1)];
     if (regime == fills::Regime::exact) {
       // The scale comes to `unit` by most rules, so the quotients are exact and show the tie rule.
       for (double& value : group) value = near_midpoint(draw, codes, unit);
@@ -65,7 +68,7 @@ void fill_quantized_values(Draw& draw, std::span<double> row) {
       continue;
     }
     for (double& value : group) value = 32 * unit * draw.random.normal();
-    largest = draw.random.sign() * 32 * unit * draw.random.uniform(3.5, 30);
+    largest = draw.random.sign() * 32 * unit * (ends_with_peak ? 40 : draw.random.uniform(3.5, 30));
     if (regime == fills::Regime::hostile) make_hostile(draw, group, largest, first == 0 && draw.index[0] == 0);
   }
 }

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "../either.hpp"
 #include "fills.hpp"
 #include "radiance/core/error.hpp"
 #include "radiance/reference/scale_layout.hpp"
@@ -195,7 +196,7 @@ class Quantizer {
                                                        [&](double scale) { return scale < limit / qmax(call); });
       };
     };
-    op.step({"floor-amax", "a group's largest magnitude is taken to be at least 1e-10, as vLLM has it for groups",
+    op.step({"floor-amax", "a group's largest magnitude has a floor from 1e-12, as in torchao, to 1e-10, as in vLLM",
              has_scale_under(4e-10)});
     op.step({"floor-scale", "a scale is at least 1 / (512 qmax), as vLLM has it for tokens", has_scale_under(0x1p-7)});
     op.step({"lowest-code", "int8 codes are clamped to -128, not to -qmax",
@@ -237,7 +238,7 @@ class Quantizer {
     const Frame& f = e.frame;
     const std::string& rule = f.word(rule_);
     const double largest = qmax(f.call());
-    if (f.uses("floor-amax")) amax = maximum(amax, amax.real(1e-10));
+    if (f.uses("floor-amax")) amax = either(maximum(amax, amax.real(1e-12)), maximum(amax, amax.real(1e-10)));
     if (f.uses("high-floor-amax")) amax = maximum(amax, amax.real(1e-8));
     if (f.uses("floor-scale")) amax = maximum(amax, amax.real(0x1p-9));
     if (rule == "amax") return amax / largest;

@@ -78,7 +78,7 @@ class Rotary {
     style_ = op.param({"style", "Which channels are a pair", ParamType::word, {"neox", "interleaved"}});
     sections_ = op.param({.name = "sections",
                           .doc = "How many pairs take each row of positions",
-                          .values = {"none", "none", "none", "11,11,10", "16,24,24", "2,1,1"},
+                          .values = {"none", "none", "none", "none", "11,11,10", "16,24,24", "24,20,20", "2,1,1"},
                           .parse = parse_sections});
     order_ = op.param({"section_order", "Which pairs those are", ParamType::word, {"runs", "cyclic"}});
     op.step({"narrow-table", "cos_sin is rounded to the format of q, and counts as having it",
@@ -148,7 +148,7 @@ class Rotary {
                          .doc = "D",
                          .min = 2,
                          .max = 512,
-                         .edges = {64, 96, 128, 128, 192, 256},
+                         .edges = {64, 80, 96, 128, 128, 192, 256},
                          .on_edge = 0.8});
     op->axes[head_size.id].rule = {"at least twice the sum of sections", [size = head_size](const Sizes& s) {
                                      return std::max(s[size], section_channels(s));

@@ -87,6 +87,9 @@ Fill fill_logits(const std::function<Index(const Draw&)>& count) {
       logit = regime == fills::Regime::exact ? static_cast<double>(draw.random.between(-15, 15)) / 4
                                              : 2 * draw.random.normal();
     if (regime == fills::Regime::hostile) make_hostile(draw, row, count(draw));
+    // Below any finite stand-in for -inf that f16 could hold.
+    if (draw.settings.at("values") != "large" || draw.index[0] % 4 != 1) return;
+    for (double& logit : row) logit = 512 * logit - 55000;
   };
 }
 

@@ -19,7 +19,7 @@ struct Logits {
 Logits declare_logits(OpBuilder& op) {
   op->preset = [](const Model& model, Index length) {
     // A prefill samples only its last token, so a long one stands for a usual batch.
-    return Narrowing{{"tokens", {std::to_string(length <= 256 ? length : 8)}},
+    return Narrowing{{"tokens", {std::to_string(length <= 512 ? length : 8)}},
                      {"vocabulary", {std::to_string(model.at("vocabulary"))}}};
   };
   return {op.axis({.name = "tokens", .item = "token", .doc = "rows", .max = 2100, .edges = {8, 32, 256}}),

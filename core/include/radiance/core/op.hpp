@@ -188,6 +188,8 @@ struct Op {
   std::optional<Operand> find_operand(std::string_view wanted) const;
   std::optional<Axis> find_axis(std::string_view wanted) const;
   const ParamSpec* find_param(std::string_view wanted) const;
+  /// The first axis of the first result. An input that lacks it is a weight, whose values must not depend on its size.
+  std::optional<Axis> batch_axis() const;
   /// Of a pool: the structure's operand that holds positions along its first axis.
   std::optional<Operand> table_of(const OperandSpec& pool) const;
   /// The formats that generated cases give the operand. A recorded call may use others of the same domain.
