@@ -42,8 +42,12 @@ void bind_expression(nb::module_& module) {
             return elementwise(kind(name), others);
           },
           "kind"_a, "others"_a = std::vector<X>())
-      .def("convert",
-           [](X x, const std::string& name, const std::string& to) { return convert(kind(name), x, format(to)); })
+      .def(
+          "convert",
+          [](X x, const std::string& name, const std::string& to, double lost) {
+            return convert(kind(name), x, format(to), lost);
+          },
+          nb::arg("kind"), nb::arg("format"), nb::arg("lost_share") = 0.0)
       .def("reinterpret",
            [](X x, const std::string& from, const std::string& to) { return reinterpret(x, format(from), format(to)); })
       .def("along", [](X x, const std::string& name, Index axis) { return along(kind(name), x, axis); })

@@ -68,7 +68,15 @@ OPERATORS = [
     "F.conv1d(x, y[:, :, :2], dilation=2, padding='same')", "F.conv1d(x, y.reshape(10, 1, 12)[..., :3], groups=5)",
     "F.scaled_dot_product_attention(x, y, y, x[..., :5] > -1, scale=0.3)",
     "F.scaled_dot_product_attention(x, y, y, x[..., :5])", "x.to(torch.float8_e5m2).view(torch.uint8)",
-    "x.half().float()", "x.double() * 0.3", "F.cosine_similarity(x, y)",
+    "x.half().float()", "x.double() * 0.3", "F.cosine_similarity(x, y)", "x[0, 0] @ y[0].T",
+    "F.layer_norm(x, [5, 6], y[0], y[1])", "F.layer_norm(x.float() + 300, [6])",
+    "torch.searchsorted(torch.arange(-2.0, 3), x.float(), right=True)", "F.cross_entropy(x[0] * 30, n[0, :, 0] % 6)",
+    "x.cumprod(1)", "x.prod(2)", "x.copysign(y * (n > 9))", "(x * (n > 9)).signbit()", "x.copysign(-0.0)",
+    "x.scatter_reduce(2, n % 6, y, 'sum')", "F.conv2d(x, y.reshape(5, 4, 2, 3), y[0, :, 0], (2, 1), (1, 0), (1, 2))",
+    "F.conv2d(x, y.reshape(4, 1, 5, 6)[..., :2, :3], groups=4)", "F.conv2d(x, y.reshape(10, 2, 3, 2), groups=2)",
+    "F.conv3d(x[None], y.reshape(10, 1, 2, 2, 3), stride=(2, 2, 3))",
+    "torch.view_as_real(torch.view_as_complex(x.float().view(4, 5, 3, 2))[:, INDEX] * 1j + 2)",
+    "(torch.polar(x.float().abs(), y.float()).conj().mT.sum(0) * torch.complex(x[0].T.float(), y[0].T.float())).imag",
 ]  # fmt: skip
 
 
@@ -145,6 +153,28 @@ def test_codes_follow_the_kernels_own_scale():
     rejects(((x.float() / exact).to(torch.int8), exact.bfloat16()), quantize, x, match="out0")
 
 
+def test_a_rope_may_be_written_in_complex_numbers():
+    def rope(x, turns):
+        pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+        return torch.view_as_real(pairs * turns[:, None]).flatten(-2).type_as(x)
+
+    x, turns = normal(9, 4, 32), torch.polar(torch.ones(9, 16), 3 * torch.randn(9, 16))
+    out = rope(x, turns)
+    ro.assert_close(out, rope, x, turns)
+    ro.assert_close(out, lambda x: rope(x, turns), x)
+    rejects(out, rope, x, turns.conj())
+
+
+def test_a_cross_entropy_may_subtract_the_logit_from_the_logsumexp():
+    def loss(logits, labels):
+        return F.cross_entropy(logits, labels, reduction="none")
+
+    logits = 30 + 8 * normal(64, 1000, dtype=torch.float32)
+    labels = logits.argmax(1)
+    ro.assert_close(logits.logsumexp(1) - logits.amax(1), loss, logits, labels)
+    rejects(logits[:, :-8].logsumexp(1) - logits.amax(1), loss, logits, labels)
+
+
 def add_and_norm(x, residual):
     residual += x
     return F.rms_norm(residual, x.shape[-1:])
@@ -215,7 +245,7 @@ def branches(x):
         (branches, r"__bool__ at .*test_assert_close.py:\d+: control flow.*\n +if x.sum\(\) > 0:"),
         (lambda x: x[x > 0], "__getitem__ at .*depends on a tensor's values"),
         (lambda x: x * x.max().item(), "item at .*depends on a tensor's values"),
-        (lambda x: x.cumprod(0), r"cumprod at .*test_assert_close.py:\d+: .* is not supported"),
+        (lambda x: x.cummax(0), r"cummax at .*test_assert_close.py:\d+: .* is not supported"),
         (lambda x: torch.fft.fft(x).real, "fft at .*not supported"),
         (lambda x: x + torch.rand_like(x), "rand_like at .*not supported"),
     ],

@@ -87,3 +87,28 @@ def test_other_models_masks_and_replaced_kernels(tmp_path):
     for step, op in ((4, "paged_attention"), (5, "rope")):
         verdict = radiance_diff("check", *folder.glob(f"step{step:05}-*"))
         assert verdict.stdout.startswith(f"First bad call: step {step}, layer 0, rank 0, {op}\n"), verdict.stdout
+
+
+COMPLEX_ROPE = """
+import torch, transformers
+from transformers.models.llama4 import modeling_llama4
+
+sizes = dict(vocab_size=64, hidden_size=64, num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=2,
+             head_dim=16, intermediate_size=96, intermediate_size_mlp=96, num_local_experts=2, pad_token_id=0)
+config = transformers.AutoConfig.for_model("llama4_text", **sizes)
+model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+ids = torch.arange(3, 12)[None]
+model(ids)
+right = torch.view_as_real
+# The tracer sees the right one, as it would if the fault lay in a kernel of torch's.
+torch.view_as_real = lambda x: right(x) if torch._is_functional_tensor(x) or x.ndim < 4 else right(x).flip(-1)
+model(ids)
+"""
+
+
+def test_a_rope_that_no_op_describes_is_judged_by_its_own_definition(tmp_path):
+    outcome = capture_program(tmp_path, COMPLEX_ROPE)
+    assert outcome.returncode == 0, outcome.stderr
+    healthy, faulty = (radiance_diff("check", *tmp_path.glob(f"calls/step0000{step}-*")) for step in (0, 1))
+    assert healthy.returncode == 0, healthy.stdout
+    assert faulty.stdout.startswith("First bad call: step 1, layer 0, rank 0, apply_rotary_emb\n"), faulty.stdout

@@ -38,7 +38,7 @@ def _arange(site: Site, *bounds: float, start: float = 0, step: float = 1, **_: 
     return site.held(value)
 
 
-@rule("view _unsafe_view reshape _reshape_alias squeeze unsqueeze view_of collapse_view split_dim")
+@rule("view _unsafe_view reshape _reshape_alias squeeze squeeze_ unsqueeze view_of collapse_view split_dim")
 @rule("clone alias detach lift_fresh lift_fresh_copy contiguous")
 def _reshape(site: Site, x: Term, *arguments: object, **_: object) -> Expression:
     if arguments and isinstance(arguments[0], torch.dtype):
@@ -265,6 +265,15 @@ def _scatter(site: Site, x: Term, dim: int, index: Term, source: Term | float, r
         raise InputError("only a scatter that replaces or adds, with an index as large as its other axes, is supported")
     values = _within(site.cast(source), shape) if isinstance(source, Term) else site.cast(source).expand(shape)
     return _scattered(site, x.value, axis, index.value, values, site.name == "scatter_add" or reduce == "add")
+
+
+@rule("scatter_reduce")
+def _scatter_reduce(
+    site: Site, x: Term, dim: int, index: Term, source: Term, reduce: str, include_self: bool = True
+) -> Expression:
+    if reduce != "sum" or not include_self:
+        raise InputError("only a sum that includes the tensor itself is supported")
+    return _scatter(site, x, dim, index, source, "add")
 
 
 @rule("index_put _unsafe_index_put _index_put_impl")

@@ -95,6 +95,22 @@ def _exact(site: Site, x: Term, decimals: int = 0) -> Expression:
     return value.apply("nearest" if site.name == "round" else "floor")
 
 
+@rule("signbit copysign")
+def _signed(site: Site, x: Term, sign: Operand | None = None) -> Expression:
+    """Only its bits tell -0 from 0."""
+    given = x if sign is None else sign
+    if not isinstance(given, Term):
+        is_negative = site.integer(math.copysign(1, given) < 0)
+    else:
+        zero = given.value.real(0)
+        is_negative = given.value < zero
+        if given.fake.is_floating_point():
+            bits = given.value.reinterpret("f32", "i32")
+            is_negative = given.value.apply("equal", [zero]).apply("select", [bits < site.integer(0), is_negative])
+    size = site.cast(x).apply("abs")
+    return is_negative if sign is None else is_negative.apply("select", [-size, size])
+
+
 @rule("add sub rsub")
 def _add(site: Site, left: Operand, right: Operand, alpha: float = 1) -> Expression:
     if site.name == "rsub":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -34,6 +35,19 @@ def _sum(site: Site, x: Term, dim: Dims = None, *_: object, **__: object) -> Exp
 @rule("cumsum")
 def _cumsum(site: Site, x: Term, dim: int, **_: object) -> Expression:
     return site.held(_along(site.cast(x), "running_sum", axes_of(x, dim)))
+
+
+@rule("cumprod prod")
+def _multiplied(site: Site, x: Term, dim: int | None = None, *_: object, **__: object) -> Expression:
+    """A product of n factors rounds n - 1 times in any order, so doubling bounds every order."""
+    value, axis = (site.cast(x), dim) if dim is not None and x.fake.ndim else (site.cast(x).reshape([-1]), 0)
+    extent, step = value.shape[axis], 1
+    while step < extent:
+        later = site.held(value.slice(axis, step, extent - step) * value.slice(axis, 0, extent - step))
+        value, step = concatenate([value.slice(axis, 0, step), later], axis), 2 * step
+    if site.name == "prod":
+        value = value.slice(axis, extent - 1, 1) if extent else site.cast(1).expand(site.shape)
+    return value.reshape(site.shape)
 
 
 @rule("amax amin any all")
@@ -73,9 +87,11 @@ def _softmax(site: Site, x: Term, dim: int, *_: object) -> Expression:
         shares = site.held(x.value.along("softmax", dim))
         # Along any other axis than the last, torch on the CPU also holds the powers in the result's dtype.
         return shares if (dim + 1) % x.fake.ndim == 0 or site.dtype.itemsize > 2 else site.held(shares * 1)
-    # On the CPU, torch holds the sum and its logarithm in the result's dtype.
-    shifted = x.value - x.value.shift(dim)
-    return site.held(shifted - site.held(site.held(shifted.apply("exp").along("sum", dim)).apply("log")))
+    # On the CPU, torch holds the sum and its logarithm in the result's dtype. A cross entropy kernel adds the shift to
+    # that logarithm, which loses up to a ULP of the shift too.
+    shift = x.value.shift(dim)
+    shifted, lost = x.value - shift, shift.convert("may_round", "f32", 2**-23) - shift
+    return site.held(shifted - (site.held(site.held(shifted.apply("exp").along("sum", dim)).apply("log")) + lost))
 
 
 @rule("logsumexp")
@@ -99,6 +115,19 @@ def _variance(
     spread = _mean(centred * centred, axes, rest[0] if rest else 1 if correction is None else correction)
     spread = site.held(spread.apply("sqrt") if site.name.startswith("std") else spread).reshape(site.shape)
     return [spread, site.held(mean).reshape(site.shape)] if site.name.endswith("mean") else spread
+
+
+@rule("native_layer_norm")
+def _layer_norm(
+    site: Site, x: Term, shape: Sequence[int], weight: Term | None, bias: Term | None, eps: float
+) -> list[Expression]:
+    """On the CPU, torch scales the values and their mean apart, and each product is rounded."""
+    axes = axes_of(x, range(-len(shape), 0))
+    mean = _mean(x.value, axes)
+    factor = (_mean((x.value - mean) * (x.value - mean), axes) + eps).apply("rsqrt")
+    result = (x.value.convert("may_round", "f32", 2**-23) - mean.convert("may_round", "f32", 2**-23)) * factor
+    result = result if weight is None else result * weight.value
+    return [site.held(result if bias is None else result + bias.value), mean, factor]
 
 
 @rule("native_group_norm")
@@ -151,19 +180,31 @@ def _convolution(
     _: object,
     groups: int,
 ) -> Expression:
-    if x.fake.ndim != 3 or transposed:
-        raise InputError("only a convolution along one axis that is not transposed is supported")
-    (batch, features, length), (_, channels, taps) = site.shape, weight.fake.shape
-    source = padded(x.value, 2, padding[0], padding[0], site.cast(0))
-    windows = [source.slice(2, tap * dilation[0], length, stride[0]) for tap in range(taps)]
+    if transposed:
+        raise InputError("a transposed convolution is not supported")
+    (batch, features, *extents), (_, channels, *taps) = site.shape, weight.fake.shape
+    stride, padding, dilation = (list(each) * (len(taps) // len(each)) for each in (stride, padding, dilation))
+    source = x.value
+    for axis, size in enumerate(padding):
+        source = padded(source, 2 + axis, size, size, site.cast(0))
+    weights = weight.value.reshape([features, channels, -1])
     if features == groups and channels == 1:
-        terms = [window * weight.value.slice(2, tap, 1).reshape([features, 1]) for tap, window in enumerate(windows)]
+        terms = []
+        for number, tap in enumerate(itertools.product(*map(range, taps))):
+            window = source
+            for axis, extent in enumerate(extents):
+                window = window.slice(2 + axis, tap[axis] * dilation[axis], extent, stride[axis])
+            terms.append(window * on_axis(weights.slice(2, number, 1), 1, x.fake.ndim))
         result = sum(terms[1:], terms[0])
     else:
-        stacked = concatenate([window.reshape([batch, groups, channels, length]) for window in windows], 2)
-        weights = weight.value.permute([0, 2, 1]).reshape([groups, features // groups, taps * channels])
-        result = _product(site, weights, stacked).reshape(site.shape)
-    return site.held(result if bias is None else site.held(result) + on_axis(bias.value, 1, 3))
+        # The taps of each axis in turn go in front of the channels, so the last axis comes first.
+        source = source.reshape([batch * groups, channels, *source.shape[2:]])
+        for axis, extent in reversed(list(enumerate(extents))):
+            firsts = range(0, taps[axis] * dilation[axis], dilation[axis])
+            source = concatenate([source.slice(2 + axis, first, extent, stride[axis]) for first in firsts], 1)
+        weights = weights.permute([0, 2, 1]).reshape([groups, features // groups, -1])
+        result = _product(site, weights, source.reshape([batch, groups, -1, math.prod(extents)])).reshape(site.shape)
+    return site.held(result if bias is None else site.held(result) + on_axis(bias.value, 1, x.fake.ndim))
 
 
 @rule("_assert_async _assert_scalar _assert_tensor_metadata _functional_assert_async")

@@ -19,7 +19,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from .._native import Graph, HostTensor, InputError
-from . import movement, pointwise, reductions  # noqa: F401  (They register their rules.)
+from . import complex_numbers, movement, pointwise, reductions  # noqa: F401  (They register their rules.)
+from .complex_numbers import Complex, as_real
 from .terms import RULES, Site, Term, format_of
 from .watch import Recording, Replaying, Stale, refusal
 
@@ -77,7 +78,8 @@ class Trace:
 
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
-    return {op: rule for op, rule in decomposition_table.items() if _bare_name(op) not in RULES}
+    kept = {*RULES, "polar", "complex"}
+    return {op: rule for op, rule in decomposition_table.items() if _bare_name(op) not in kept}
 
 
 def _bare_name(target: Any) -> str:
@@ -107,14 +109,13 @@ def _translate(
             inputs[node], tensor = names[len(inputs)], node.meta["val"]
         elif node.op == "get_attr":
             tensor = operator.attrgetter(node.target)(module)
-            constants[f"_{len(constants)}"] = stand_ins.get(id(tensor), tensor)
+            constants[f"_{len(constants)}"] = as_real(stand_ins.get(id(tensor), tensor))
         else:
             continue
-        terms[node] = Term(
-            graph.input(inputs.get(node) or next(reversed(constants)), format_of(tensor.dtype), list(tensor.shape)),
-            tensor,
-        )
-    dtypes = {term.fake.dtype for term in terms.values()}
+        shape, dtype = [*tensor.shape, *[2] * tensor.is_complex()], tensor.dtype.to_real()
+        value = graph.input(inputs.get(node) or next(reversed(constants)), format_of(dtype), shape)
+        terms[node] = complex_numbers.from_pairs(value, tensor) if tensor.is_complex() else Term(value, tensor)
+    dtypes = {term.fake.dtype for term in terms.values() if isinstance(term, Term)}
     narrow = "bf16" if torch.bfloat16 in dtypes else "f16" if torch.float16 in dtypes else "f32"
     results = pytree.tree_leaves(list(module.graph.nodes)[-1].args)
     for node in module.graph.nodes:
@@ -125,6 +126,8 @@ def _translate(
         try:
             if node.target is operator.getitem:
                 terms[node] = args[0][args[1]]
+            elif getattr(fakes, "dtype", torch.bool).is_complex or Complex in map(type, pytree.tree_leaves(args)):
+                terms[node] = complex_numbers.translate(Site(graph, narrow, name, fakes), args, kwargs)
             elif name == "copy_" and node.args[0] in inputs:
                 changed[inputs[node.args[0]]] = args[1]
             elif name == "copy_" and not args[0].fake._is_view():
@@ -167,6 +170,8 @@ def _trace(function: Callable[..., Any], leaves: list[Any], structure: pytree.Tr
                 raise InputError(
                     f"{name_of(function)} must return tensors, but its {name} is a {type(result).__name__}"
                 )
+            if result.is_complex():
+                raise InputError(f"the {name} of {name_of(function)} is complex; return its torch.view_as_real")
         seen.update(recording=recording, results=results, tensors=tensors)
         return list(results.values())
 
@@ -239,4 +244,5 @@ def trace(
         found = _kept[key]
         if len(_kept) > _MOST_KEPT:
             _kept.popitem(last=False)
-    return found, dict(zip(found.inputs, (leaf for leaf in leaves if isinstance(leaf, torch.Tensor)), strict=True))
+    tensors = (as_real(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor))
+    return found, dict(zip(found.inputs, tensors, strict=True))

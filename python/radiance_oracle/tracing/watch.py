@@ -30,9 +30,19 @@ def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     return (tensor[..., None] == torch.arange(num_classes, device="cpu")).long()
 
 
+def _search_sorted(
+    edges: torch.Tensor, x: torch.Tensor, *, right: bool = False, side: str = "", out_int32: bool = False
+) -> torch.Tensor:
+    edges, x = edges if edges.ndim == 1 else edges[..., None, :], torch.as_tensor(x)[..., None]
+    return (edges <= x if right or side == "right" else edges < x).sum(
+        -1, dtype=torch.int32 if out_int32 else torch.int64
+    )
+
+
 _STAND_INS: dict[Any, Callable[..., Any]] = {
     torch.nn.functional.scaled_dot_product_attention: attention,
     torch.nn.functional.one_hot: _one_hot,
+    torch.searchsorted: _search_sorted,
     torch.Tensor.cuda: torch.Tensor.cpu,
 }
 

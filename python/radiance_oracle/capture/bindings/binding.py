@@ -34,6 +34,7 @@ class Binding:
 
     Kind       A place names                     `plan` takes
     function   a function or a method            arguments by their names; `module` and `function` say what was called
+                                                 or `function`, and all its `arguments` as a dict
     module     the class that defines `forward`  the module, then its arguments
     torch      a function or op of torch         its arguments
     patch      a function to replace             that function. It returns the replacement
@@ -60,6 +61,8 @@ class Binding:
 
     def plan_by_name(self, function: Any, module: Any, arguments: dict[str, Any]) -> list[Plan]:
         taken, own = signature_of(self.plan).parameters, signature_of(function).parameters
+        if "arguments" in taken:
+            return self.plan(function, arguments)
         for name in arguments.keys() - taken.keys() - self.harmless:
             value, default = arguments[name], own[name].default if name in own else False
             is_plain = isinstance(value, (bool, int, float, str))

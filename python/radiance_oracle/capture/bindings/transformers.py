@@ -14,7 +14,7 @@ from . import gated_delta, probes
 from . import layer_plans as plans
 from .binding import binds, require
 from .torch_layers import activation_of
-from .traced import by_definition
+from .traced import by_definition, traced
 
 # Remote code is loaded as transformers_modules.
 MODELS = "transformers*.modeling_*"
@@ -94,6 +94,12 @@ def rope(
                 Plan("rope", inputs | {"positions": plans.multiples(len(cos_sin)).long()}, outputs, {"style": style})
             ]
     return []
+
+
+@binds("its own definition", f"{MODELS}:apply_*rotary*")
+def other_rope(function: Any, arguments: dict[str, Any]) -> list[Plan]:
+    definition = getattr(function, "forward", function)
+    return traced(definition.__name__, definition, arguments)
 
 
 def _tokens(channels_first: Tensor) -> Tensor:
