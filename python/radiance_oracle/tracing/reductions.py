@@ -43,11 +43,13 @@ def _multiplied(site: Site, x: Term, dim: int | None = None, *_: object, **__: o
     value, axis = (site.cast(x), dim) if dim is not None and x.fake.ndim else (site.cast(x).reshape([-1]), 0)
     extent, step = value.shape[axis], 1
     while step < extent:
-        later = site.held(value.slice(axis, step, extent - step) * value.slice(axis, 0, extent - step))
+        later = value.slice(axis, step, extent - step) * value.slice(axis, 0, extent - step)
+        # On the CPU, torch's prod holds each partial product in the result's dtype.
+        later = site.held(later) if site.name == "prod" else later
         value, step = concatenate([value.slice(axis, 0, step), later], axis), 2 * step
     if site.name == "prod":
         value = value.slice(axis, extent - 1, 1) if extent else site.cast(1).expand(site.shape)
-    return value.reshape(site.shape)
+    return site.held(value).reshape(site.shape)
 
 
 @rule("amax amin any all")
