@@ -175,6 +175,18 @@ def test_a_cross_entropy_may_subtract_the_logit_from_the_logsumexp():
     rejects(logits[:, :-8].logsumexp(1) - logits.amax(1), loss, logits, labels)
 
 
+def test_additions_in_f16_may_overflow_on_the_way():
+    def gather_up(rows, places):
+        return rows.new_zeros(1, 64).index_add(0, places, rows)
+
+    rows, places = normal(3, 64, dtype=torch.float16), torch.zeros(3, dtype=torch.long)
+    rows[:, 0] = torch.tensor([40000, 40000, -50000])
+    out = (rows[0] + rows[1] + rows[2])[None]
+    assert out[0, 0] == math.inf
+    ro.assert_close(out, gather_up, rows, places)
+    rejects(out.roll(1), gather_up, rows, places)
+
+
 def add_and_norm(x, residual):
     residual += x
     return F.rms_norm(residual, x.shape[-1:])

@@ -133,6 +133,7 @@ class Scatter {
         extent_(node.shape[axis_]),
         adds_(node.integers[1] != 0),
         roundoff_(node.is_integer ? 0 : std::max(2 * u, ulp(node.format, 1) / 2)),
+        largest_(node.is_integer ? infinity : largest_finite(node.format)),
         result_(Block::allocate(base.box)),
         writes_(base.box.size()) {
     copy(base, result_);
@@ -165,6 +166,10 @@ class Scatter {
       result_.variance[i] += writes_[i] * square(roundoff_ * magnitudes_[i] + flushed) / 3;
       result_.radius[i] +=
           std::expm1(writes_[i] * roundoff_) * (magnitudes_[i] + result_.radius[i]) + flushed * writes_[i];
+      // In the worst order, all terms of one sign come first.
+      const double peak = (magnitudes_[i] + std::abs(result_.mid[i])) / 2;
+      if (peak + result_.radius[i] > largest_) result_.radius[i] = infinity;
+      if (peak + 7 * std::sqrt(result_.variance[i]) > largest_) result_.variance[i] = infinity;
     }
     return result_;
   }
@@ -183,6 +188,7 @@ class Scatter {
   Index extent_;
   bool adds_;
   double roundoff_;
+  double largest_;
   Block result_;
   std::vector<int> writes_;
   std::vector<double> magnitudes_;
