@@ -5,7 +5,8 @@ set -euo pipefail
 export RC_PARAMS=seed=1
 cmake --preset sanitize
 cmake --build --preset sanitize --parallel "$(nproc)" --target fixtures_tests device_tests check_tests reference_tests
-build-sanitize/bin/fixtures_tests --gtest_brief=1
+# Those that are left out draw whole series for many seeds or ops, which takes over ten minutes here.
+build-sanitize/bin/fixtures_tests --gtest_brief=1 --gtest_filter='-Series.*Meet*:Cases.EveryDefaultSeries*'
 build-sanitize/bin/device_tests --gtest_brief=1 --gtest_filter='*Emulator.*'
 build-sanitize/bin/check_tests --gtest_brief=1 --gtest_filter='*Hunting.*:*Laws.*:*RunCommand.*:*SameBits.*:*SameBitsCommand.*:*Workers.*'
 build-sanitize/bin/reference_tests --gtest_brief=1 --gtest_filter='Graph*:Blocks.*'
