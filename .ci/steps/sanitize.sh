@@ -5,7 +5,7 @@ set -euo pipefail
 export RC_PARAMS=seed=1
 cmake --preset sanitize
 cmake --build --preset sanitize --parallel "$(nproc)" --target fixtures_tests device_tests check_tests reference_tests
-# Those that are left out draw whole series for many seeds or ops, which takes over ten minutes here.
+# Those that are left out draw whole series for many seeds or ops, which is very slow under the sanitizers.
 build-sanitize/bin/fixtures_tests --gtest_brief=1 --gtest_filter='-Series.*Meet*:Cases.EveryDefaultSeries*'
 build-sanitize/bin/device_tests --gtest_brief=1 --gtest_filter='*Emulator.*'
 build-sanitize/bin/check_tests --gtest_brief=1 --gtest_filter='*Hunting.*:*Laws.*:*RunCommand.*:*SameBits.*:*SameBitsCommand.*:*Workers.*'
