@@ -30,7 +30,7 @@ def bench(program: Path, comparisons: list[Comparison], **environment: str) -> l
 
 
 def row(comparison: Comparison, timed: dict[str, Any], overlapping: float, bandwidth: float) -> Row:
-    ours, moved = timed["microseconds"], timed["bytes"]
+    ours, moved = timed["microseconds"], comparison.moved or timed["bytes"]
     share = moved / ours / 1000 / bandwidth
     peers = [(microseconds_per_launch(peer, moved), peer.name) for peer in comparison.peers]
     theirs, peer = min(peers, default=(0.0, ""))

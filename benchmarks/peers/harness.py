@@ -32,6 +32,8 @@ class Comparison:
     peers: tuple[Peer, ...] = ()
     """The table shows the fastest."""
     tuned: bool = True
+    moved: int | None = None
+    """The bytes that it reads and writes, if that is less than its operands hold."""
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:

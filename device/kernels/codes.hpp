@@ -1,4 +1,4 @@
-// Operands that may hold codes of a byte or less, converted in software.
+// Operands that may hold codes of a byte or less, and their conversions.
 #pragma once
 
 #include <algorithm>
@@ -32,6 +32,26 @@ struct Encoder {
     const auto code = static_cast<unsigned>(steps + ((field - least_field) << mantissa_bits));
     return gpu::bit_cast<int>(value) < 0 && (has_negative_zero || code != 0) ? code | sign_bit : code;
   }
+
+  /// The codes of `values`, side by side from the lowest bits on.
+  RADIANCE_DEVICE std::uint64_t operator()(const gpu::Floats<8>& values) const {
+    std::uint32_t words[2] = {};
+#ifdef RADIANCE_HOPPER
+    if (mantissa_bits == 3 && largest == 448) {
+      RADIANCE_UNROLL
+      for (int i = 0; i < 8; i += 2) {
+        std::uint16_t pair;
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(values[i + 1]), "f"(values[i]));
+        words[i / 4] |= std::uint32_t{pair} << i % 4 * 8;
+      }
+      return words[0] | std::uint64_t{words[1]} << 32;
+    }
+#endif
+    RADIANCE_UNROLL
+    for (int i = 0; i < 8; ++i) words[i / 4] |= (*this)(values[i]) << (i % 4 * bits());
+    return words[0] | std::uint64_t{words[1]} << (4 * bits());
+  }
+  RADIANCE_DEVICE int bits() const { return sign_bit == 8 ? 4 : 8; }
 };
 
 /// Where the scales of a matrix lie: in rows, or in the tiles that matrix units want.
@@ -115,10 +135,9 @@ struct Coded {
   }
 
   /// An FP8 code saturates, and rounds to nearest even.
-  RADIANCE_DEVICE void store(float value, Index i, Index j, Index k, Index l) const {
-    if (!is_code) return view.store(value, i, j, k, l);
+  RADIANCE_DEVICE std::uint8_t code_of(float value) const {
     const unsigned nan = encode.has_negative_zero ? 127 : 128;
-    *view.at<std::uint8_t>(i, j, k, l) = static_cast<std::uint8_t>(value == value ? encode(value) : nan);
+    return static_cast<std::uint8_t>(value == value ? encode(value) : nan);
   }
 };
 

@@ -14,6 +14,7 @@ void add_sampling(std::vector<Kernel>& kernels);
 void add_conv(std::vector<Kernel>& kernels);
 void add_gemm(std::vector<Kernel>& kernels);
 void add_quantised_gemms(std::vector<Kernel>& kernels);
+void add_kv_cache_write(std::vector<Kernel>& kernels);
 void add_attention(std::vector<Kernel>& kernels);
 void add_moe_experts(std::vector<Kernel>& kernels);
 void add_norms_and_gates(std::vector<Kernel>& kernels);
@@ -29,7 +30,7 @@ inline std::vector<Kernel> built_in() {
   for (const auto add :
        {add_conv, add_gemm, add_norms_and_gates, add_gdn_decode, add_gdn_stages, add_gdn_prefill, add_gdn_conv_prep,
         add_nvfp4, add_embedding, add_rmsnorm, add_act_and_mul, add_rope, add_quantize, add_moe_route, add_sampling,
-        add_quantised_gemms, add_attention, add_moe_experts})
+        add_quantised_gemms, add_kv_cache_write, add_attention, add_moe_experts})
     add(kernels);
   return kernels;
 }

@@ -30,6 +30,10 @@ struct RowView {
   RADIANCE_DEVICE Eight load(int row, int channel) const {
     return widen(run(row, channel).load<T, pack_width>());
   }
+  /// Of the vector path, whose elements have 16 bits.
+  RADIANCE_DEVICE void prefetch(int row) const {
+    if (view) gpu::prefetch(view.at<std::uint16_t>(row, 0, gpu::block_index().y), 2 * channels);
+  }
 };
 
 /// What a thread knows of its row.
@@ -45,6 +49,7 @@ struct RowPlace {
 struct Copied {
   RowView x;
 
+  RADIANCE_DEVICE void prefetch(int row) const { x.prefetch(row); }
   template <class T>
   RADIANCE_DEVICE auto open(const RowPlace& place) const {
     return [this, row = place.row](int channel) { return x.load<T>(row, channel); };
@@ -70,10 +75,18 @@ struct RowKernel {
   Ending ending;
   Teams teams;
   int channels;
+  /// A thread has one load in flight, and none while its team reduces. Asking early for a later row keeps memory busy.
+  int rows_ahead = (3 << 20) / std::max(channels * 2, 1);
 
   RADIANCE_DEVICE void operator()(Shared& shared) const {
     gpu::admit_next_kernel();
     const int row = teams.row();
+    if constexpr (!gpu::is_any<T> && requires { source.prefetch(row); }) {
+      if (gpu::thread_index() == 0 && channels > threads * pack_width) {
+        if (row < rows_ahead) source.prefetch(row);
+        if (row + rows_ahead < teams.rows) source.prefetch(row + rows_ahead);
+      }
+    }
     const RowPlace place{
         teams, shared, row, teams.lane() * pack_width, teams.lanes * pack_width, row < teams.rows ? channels : 0};
     ending.template write<T>(place, source.template open<T>(place));

@@ -16,6 +16,7 @@ struct Teams {
 
   int rows;
   int lanes;  ///< In each team: a power of two.
+  int lane_bits = std::countr_zero(static_cast<unsigned>(lanes));
 
   /// A team has about one thread for each of `items`.
   Teams(int row_count, Index items)
@@ -24,12 +25,17 @@ struct Teams {
   int blocks() const { return blocks_for(rows, threads / lanes); }
   RADIANCE_DEVICE int lane() const { return gpu::thread_index() & (lanes - 1); }
   /// A team past the last row must still reach every reduction.
-  RADIANCE_DEVICE int row() const { return gpu::block_index().x * (threads / lanes) + gpu::thread_index() / lanes; }
+  RADIANCE_DEVICE int row() const {
+    return gpu::block_index().x * (threads >> lane_bits) + (gpu::thread_index() >> lane_bits);
+  }
 
   /// Over each aligned group of up to 32 lanes.
   template <class Join>
   static RADIANCE_DEVICE float reduce_lanes(float value, int width, const Join& join) {
-    for (int mask = 1; mask < width; mask *= 2) value = join(value, gpu::shuffle_xor(value, mask));
+    RADIANCE_UNROLL
+    for (int mask = 1; mask < 32; mask *= 2) {
+      if (mask < width) value = join(value, gpu::shuffle_xor(value, mask));
+    }
     return value;
   }
 

@@ -22,20 +22,28 @@ struct Gated {
     gate.channels = up.channels;
   }
 
-  RADIANCE_DEVICE float activated(float x) const {
-    if (activation == Activation::gelu) return 0.5F * x * (1 + erff(x * 0.707106781F));
+  RADIANCE_DEVICE float by_sigmoid(float x) const {
     // (1 + tanh(z)) / 2 is sigmoid(2 z).
     const float inner = activation == Activation::gelu_tanh ? x * multiply_add(x * x, 0.0713548163F, 1.59576912F) : x;
     return fast_divide(activation == Activation::sigmoid ? 1 : x, 1 + fast_exp(-inner));
   }
 
+  RADIANCE_DEVICE void prefetch(int row) const {
+    gate.prefetch(row);
+    up.prefetch(row);
+  }
   template <class T>
   RADIANCE_DEVICE auto open(const RowPlace& place) const {
     return [this, row = place.row](int channel) {
       const Eight gates = gate.load<T>(row, channel);
       Eight values = up.load<T>(row, channel);
-      RADIANCE_UNROLL
-      for (int i = 0; i < pack_width; ++i) values[i] *= activated(gates[i]);
+      if (activation == Activation::gelu) {
+        RADIANCE_UNROLL
+        for (int i = 0; i < pack_width; ++i) values[i] *= 0.5F * gates[i] * (1 + erff(gates[i] * 0.707106781F));
+      } else {
+        RADIANCE_UNROLL
+        for (int i = 0; i < pack_width; ++i) values[i] *= by_sigmoid(gates[i]);
+      }
       return values;
     };
   }

@@ -1,7 +1,6 @@
-// The KV write, attention and the merge of its parts. They are plain subjects for the oracle, and not tuned.
+// Attention, which is a plain subject for the oracle and not tuned, and the merge of its parts.
 #include "../codes.hpp"
-#include "../gdn/gates.hpp"
-#include "../kernels.hpp"
+#include "../rows.hpp"
 #include "radiance/core/error.hpp"
 
 namespace radiance::kernels {
@@ -10,33 +9,6 @@ namespace {
 using namespace gpu;
 
 float lse_unit(const Launch& call) { return call.word("lse_base") == "2" ? 0.693147181F : 1; }
-
-// A block takes a token.
-struct CacheWrite {
-  static constexpr int threads = 64;
-
-  View rows, scale, slots;
-  Coded cache;
-  int page_size, heads, size;
-
-  RADIANCE_DEVICE void operator()() const {
-    const int token = block_index().x;
-    const Index slot = *slots.at<Index>(token);
-    for (int i = thread_index(); slot >= 0 && i < heads * size; i += threads) {
-      const float value = rows(token, i / size, i % size);
-      cache.store(scale ? value / scale(0) : value, slot / page_size, slot % page_size, i / size, i % size);
-    }
-  }
-};
-
-void launch_write(const Launch& call) {
-  for (const std::string name : {"k", "v"}) {
-    launch(call.stream, {extent(call, name, 0)},
-           CacheWrite{View(call[name]), View(call.find(name + "_scale")), View(call["slot"]),
-                      Coded(&call[name + "_cache"]), extent(call, "k_cache", 1), extent(call, name, 1),
-                      extent(call, name, 2)});
-  }
-}
 
 // A block takes one head of one token, and its keys in tiles. Each thread scores one key, then sums some channels.
 struct Attention {
@@ -152,37 +124,56 @@ void launch_attention(const Launch& call) {
                    .zeroes_pad_rows = call.word("pad_rows") == "zero"});
 }
 
-// A block takes one head of one token.
-struct Merge {
-  static constexpr int threads = 32;
-
-  View outs, lses, out, lse;
-  int parts, heads, size;
+// The source of a row kernel, whose rows are the heads of each token. It stores the lse too.
+struct Merged {
+  RowView first_part;
+  Index part_stride;
+  View lses, lse;
+  int parts;
   float unit;
 
-  RADIANCE_DEVICE void operator()() const {
-    const int token = block_index().x / heads;
-    const int head = block_index().x % heads;
-    const auto is_empty = [&](int part) { return fabsf(lses(part, head, token)) == INFINITY; };
-    float top = -INFINITY;
-    for (int part = 0; part < parts; ++part) top = is_empty(part) ? top : fmaxf(top, lses(part, head, token));
-    const auto weight = [&](int part) { return fast_exp((lses(part, head, token) - top) * unit); };
-    float total = 0;
-    for (int part = 0; part < parts; ++part) total += is_empty(part) ? 0 : weight(part);
-    for (int i = thread_index(); i < size; i += threads) {
-      float sum = 0;
-      for (int part = 0; part < parts; ++part)
-        sum = is_empty(part) ? sum : multiply_add(weight(part) / total, outs(part, token, head, i), sum);
-      out.store(sum, token, head, i);
+  template <class T>
+  RADIANCE_DEVICE auto open(const RowPlace& place) const {
+    const int token = place.row;
+    const int head = block_index().y;
+    const int live_parts = place.first < place.end ? parts : 0;
+    for (int part = 0; part < live_parts; ++part) {
+      (first_part.run(token, place.first) + part * part_stride).template prefetch<T>();
+      gpu::prefetch(lses.scalar(part, head, token).address);
     }
-    if (lse && thread_index() == 0) lse.store(top + fast_log(total) / unit, head, token);
+    // An empty part has an infinity of either sign.
+    const auto logarithm = [this, token, head](int part) {
+      const float given = lses(part, head, token);
+      return given == INFINITY ? -INFINITY : given;
+    };
+    float top = -INFINITY;
+    for (int part = 0; part < live_parts; ++part) top = fmaxf(top, logarithm(part));
+    const auto weight = [this, top](float own) { return own == -INFINITY ? 0 : fast_exp((own - top) * unit); };
+    float total = 0;
+    for (int part = 0; part < live_parts; ++part) total += weight(logarithm(part));
+    if (lse && place.first == 0 && place.end > 0) lse.store(top + fast_log(total) / unit, head, token);
+    return [=, this](int channel) {
+      Eight sums{};
+      for (int part = 0; part < parts; ++part) {
+        const float own = logarithm(part);
+        if (own == -INFINITY) continue;
+        const auto values = (first_part.run(token, channel) + part * part_stride).template load<T, pack_width>();
+        const float share = fast_divide(weight(own), total);
+        RADIANCE_UNROLL
+        for (int i = 0; i < pack_width; ++i) sums[i] = multiply_add(share, values[i], sums[i]);
+      }
+      return sums;
+    };
   }
 };
 
 void launch_merge(const Launch& call) {
-  launch(call.stream, {extent(call, "out", 0) * extent(call, "out", 1)},
-         Merge{View(call["outs"]), View(call["lses"]), View(call["out"]), View(call.find("lse")),
-               extent(call, "outs", 0), extent(call, "out", 1), extent(call, "out", 2), lse_unit(call)});
+  const Tensor& outs = call["outs"];
+  const Tensor first_part = outs.select(0, 0);
+  launch_rows(call, call["out"], {"outs", "out"},
+              Merged{RowView(&first_part), outs.strides[0], View(call["lses"]), View(call.find("lse")),
+                     extent(call, "outs", 0), lse_unit(call)},
+              Stored{RowView(&call["out"])});
 }
 
 }  // namespace
@@ -191,7 +182,6 @@ void add_attention(std::vector<Kernel>& kernels) {
   const auto add = [&](const char* op, void (*function)(const Launch&), std::vector<std::string> laws) {
     kernels.push_back({.name = op, .op = op, .launch = function, .recipe = "plain", .laws = std::move(laws)});
   };
-  add("kv_cache_write", launch_write, {law::rerun, law::graph, law::layout});
   add("paged_attention", launch_attention, law::all());
   add("merge_attention_states", launch_merge, unsplit_laws());
 }

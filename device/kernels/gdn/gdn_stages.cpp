@@ -1,6 +1,5 @@
 // The stages of the chunked delta rule, one launch each, and the ops that chain some of them.
 #include <algorithm>
-#include <array>
 
 #include "../kernels.hpp"
 #include "../scratch.hpp"
@@ -207,16 +206,30 @@ void launch_wu(const Launch& call) {
   });
 }
 
-void launch_chunk_h(const Launch& call) {
-  require_f32(call, {"initial_state", "final_state"});
-  require_state_to_fit(call["k"]);
+template <class T>
+bool have_whole_runs(const Launch& call, std::initializer_list<const char*> operands) {
+  return std::ranges::all_of(operands,
+                             [&](const char* name) { return holds_packs(&call[name], format_of<T>, lane_elements); });
+}
+
+template <class T, bool IsServed>
+void launch_chunk_h_as(const Launch& call) {
+  using Kernel = ChunkH<T, IsServed>;
+  using Operand = Matrices<T>;
   const Batch batch(call, "g", "k");
+  launch(call.stream, batch.sequence_grid(ceil_div(call["u"].shape[2], side * Kernel::value_tiles)),
+         Kernel{batch, Operand(call["k"]), Operand(call["w"]), Operand(call["u"]), Operand(call["h"]),
+                Operand(call["v_new"]), View(call["g"]), Matrices<float>(call.find("initial_state")),
+                Matrices<float>(call["final_state"])});
+}
+
+void launch_chunk_h(const Launch& call) {
+  require_f32(call, {"g", "initial_state", "final_state"});
+  require_state_to_fit(call["k"]);
   with_matrix_type(call, {"k", "w", "u", "h", "v_new"}, [&]<class T>(T) {
-    using Operand = Matrices<T>;
-    launch(call.stream, batch.sequence_grid(ceil_div(call["u"].shape[2], side)),
-           ChunkH<T>{batch, Operand(call["k"]), Operand(call["w"]), Operand(call["u"]), Operand(call["h"]),
-                     Operand(call["v_new"]), View(call["g"]), Matrices<float>(call.find("initial_state")),
-                     Matrices<float>(call["final_state"])});
+    if (extent(call, "k", 2) <= ChunkH<T, true>::depth && have_whole_runs<T>(call, {"k", "w", "u", "h", "v_new"}))
+      return launch_chunk_h_as<T, true>(call);
+    launch_chunk_h_as<T, false>(call);
   });
 }
 
@@ -259,9 +272,7 @@ void launch_chunk_o(const Launch& call) {
   require_f32(call, {"g"});
   with_matrix_type(call, {"q", "k", "v", "h", call["out"].format == Format::f32 ? "v" : "out"}, [&]<class T>(T) {
     if (extent(call, "k", 2) > ChunkO<T, false, false>::depth) return launch_chunk_o_as<T, true, false>(call);
-    const auto is_aligned = [&](const char* name) { return holds_packs(&call[name], format_of<T>, lane_elements); };
-    if (std::ranges::all_of(std::array{"q", "k", "v", "h", "out"}, is_aligned))
-      return launch_chunk_o_as<T, false, true>(call);
+    if (have_whole_runs<T>(call, {"q", "k", "v", "h", "out"})) return launch_chunk_o_as<T, false, true>(call);
     launch_chunk_o_as<T, false, false>(call);
   });
 }

@@ -16,6 +16,10 @@ struct Normalized {
         eps(static_cast<float>(call.real("eps"))),
         offset(static_cast<float>(call.real("weight_offset"))) {}
 
+  RADIANCE_DEVICE void prefetch(int row) const {
+    x.prefetch(row);
+    residual.prefetch(row);
+  }
   template <class T>
   RADIANCE_DEVICE auto open(const RowPlace& place) const {
     float squares = 0;

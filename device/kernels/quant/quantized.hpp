@@ -51,29 +51,24 @@ class Quantized {
 
   template <class T, class Values>
   RADIANCE_DEVICE void write(const RowPlace& place, const Values& values) const {
-    float inverse = rule_ == Rule::given ? 1 / static_scale_(0) : 0;
-    if (rule_ != Rule::given && group_ == 0) {
-      float amax = 0;
-      if (maxima_ != nullptr) {
-        for (int i = place.teams.lane(); i < tensor_parts; i += place.teams.lanes) amax = fmaxf(amax, maxima_[i]);
-      } else {
-        for (int channel = place.first; channel < place.end; channel += place.step)
-          amax = fmaxf(amax, largest_magnitude(values(channel)));
-      }
-      const bool stores = place.first == 0 && place.end > 0 && (maxima_ == nullptr || place.row == 0);
-      inverse = settle(place.teams.reduce(place.shared, amax, Largest()), place.row, 0, stores);
-    }
-    // Every lane takes as many turns, since a group's lanes exchange their maxima.
-    for (int channel = place.first; channel - place.first < channels_; channel += place.step) {
-      const bool is_live = channel < place.end;
-      const Eight own = is_live ? values(channel) : Eight{};
-      if (group_ > 0) {
+    const auto store = [&](const Eight& own, float inverse, int channel) {
+      store_codes<T>(own, inverse, place.row, channel);
+      if (out_.view) out_.run(place.row, channel).template store<T>(own);
+    };
+    if (group_ > 0) {
+      // Every lane takes as many turns, since a group's lanes exchange their maxima.
+      for (int channel = place.first; channel - place.first < channels_; channel += place.step) {
+        const bool is_live = channel < place.end;
+        const Eight own = is_live ? values(channel) : Eight{};
         const float amax = Teams::reduce_lanes(largest_magnitude(own), group_ / pack_width, Largest());
-        inverse = settle(amax, place.row, channel, is_live && (channel & (group_ - 1)) == 0);
+        const float inverse = settle(amax, place.row, channel, is_live && (channel & (group_ - 1)) == 0);
+        if (is_live) store(own, inverse, channel);
       }
-      if (is_live) store_codes<T>(own, inverse, place.row, channel);
-      if (is_live && out_.view) out_.run(place.row, channel).template store<T>(own);
+      return;
     }
+    const float inverse = rule_ == Rule::given ? 1 / static_scale_(0) : settle_row(place, values);
+    for (int channel = place.first; channel < place.end; channel += place.step)
+      store(values(channel), inverse, channel);
   }
 
  private:
@@ -84,6 +79,19 @@ class Quantized {
     RADIANCE_UNROLL
     for (int i = 0; i < pack_width; ++i) amax = fmaxf(amax, fabsf(values[i]));
     return amax;
+  }
+
+  template <class Values>
+  RADIANCE_DEVICE float settle_row(const RowPlace& place, const Values& values) const {
+    float amax = 0;
+    if (maxima_ != nullptr) {
+      for (int i = place.teams.lane(); i < tensor_parts; i += place.teams.lanes) amax = fmaxf(amax, maxima_[i]);
+    } else {
+      for (int channel = place.first; channel < place.end; channel += place.step)
+        amax = fmaxf(amax, largest_magnitude(values(channel)));
+    }
+    const bool stores = place.first == 0 && place.end > 0 && (maxima_ == nullptr || place.row == 0);
+    return settle(place.teams.reduce(place.shared, amax, Largest()), place.row, 0, stores);
   }
 
   // Finds the scale of the group at `channel`, and returns what its values are multiplied by.
@@ -112,12 +120,11 @@ class Quantized {
   }
 
   template <class T>
-  RADIANCE_DEVICE void store_codes(const Eight& values, float inverse, int row, int channel) const {
-    const int bits = encode_.sign_bit == 8 ? 4 : 8;
-    std::uint32_t words[2] = {};
+  RADIANCE_DEVICE void store_codes(Eight values, float inverse, int row, int channel) const {
+    const int bits = encode_.bits();
     RADIANCE_UNROLL
-    for (int i = 0; i < pack_width; ++i) words[i / 4] |= encode_(values[i] * inverse) << (i % 4 * bits);
-    const std::uint64_t all = words[0] | std::uint64_t{words[1]} << (4 * bits);
+    for (int i = 0; i < pack_width; ++i) values[i] *= inverse;
+    const std::uint64_t all = encode_(values);
     const int column = bits == 4 ? channel / 2 : channel;
     if constexpr (gpu::is_any<T>) {
       for (int i = 0; i < gpu::smaller(channels_ - channel, pack_width) * bits / 8; ++i)

@@ -67,11 +67,11 @@ Tensor own_table(const Launch& call, ScratchTensors& scratch) {
 template <class T>
 struct Rope {
   static constexpr int threads = 128;
-  static constexpr int heads_per_thread = 4;
+  static constexpr int heads_per_thread = 2;
 
-  View heads, table;
+  View q, k, table;
   Positions positions;
-  int tokens, head_count, pairs;
+  int tokens, query_heads, head_count, pairs;  ///< The heads of k follow those of q.
   bool is_neox;
 
   RADIANCE_DEVICE void operator()() const {
@@ -90,10 +90,13 @@ struct Rope {
       cos[i] = table(position, pair + i);
       sin[i] = table(position, pairs + pair + i);
     }
-    for (int head = item / packs % turns; head < head_count; head += turns) turn(token, head, pair, cos, sin);
+    int head = item / packs % turns;
+    for (; head < query_heads; head += turns) turn(q, token, head, pair, cos, sin);
+    for (; head < head_count; head += turns) turn(k, token, head - query_heads, pair, cos, sin);
   }
 
-  RADIANCE_DEVICE void turn(int token, int head, int pair, const Eight& cos, const Eight& sin) const {
+  RADIANCE_DEVICE void turn(const View& heads, int token, int head, int pair, const Eight& cos,
+                            const Eight& sin) const {
     const int first = is_neox ? pair : 2 * pair;
     const int second = is_neox ? pairs + pair : first + pack_width;
     const Run runs[2] = {{heads, 2, heads.offset(token, head, first), (is_neox ? pairs : 2 * pairs) - first},
@@ -127,17 +130,17 @@ void launch_rope(const Launch& call) {
            Waves{View(frequencies), View(table), positions, extent(call, "q", 0), pairs});
     positions.given = Integers<int>(nullptr);
   }
-  for (const Tensor* heads : {call.find("q"), call.find("k")}) {
-    if (heads == nullptr) continue;
-    const bool is_typed = holds_packs(heads, heads->format, pack_width) && pairs % pack_width == 0;
-    with_element_type(heads->format, is_typed, [&]<class T>(T) {
-      const Index items =
-          heads->shape[0] * ceil_div(heads->shape[1], Rope<T>::heads_per_thread) * ceil_div(pairs, pack_width);
-      launch(call.stream, {blocks_for(items, Rope<T>::threads)},
-             Rope<T>{View(heads), View(table), positions, extent(call, "q", 0), static_cast<int>(heads->shape[1]),
-                     pairs, call.word("style") == "neox"});
-    });
-  }
+  const Tensor& q = call["q"];
+  const Tensor* const k = call.find("k");
+  const int heads = extent(call, "q", 1) + (k != nullptr ? extent(call, "k", 1) : 0);
+  const bool is_typed =
+      holds_packs(&q, q.format, pack_width) && holds_packs(k, q.format, pack_width) && pairs % pack_width == 0;
+  with_element_type(q.format, is_typed, [&]<class T>(T) {
+    const Index items = q.shape[0] * ceil_div(heads, Rope<T>::heads_per_thread) * ceil_div(pairs, pack_width);
+    launch(call.stream, {blocks_for(items, Rope<T>::threads)},
+           Rope<T>{View(q), View(k), View(table), positions, extent(call, "q", 0), extent(call, "q", 1), heads, pairs,
+                   call.word("style") == "neox"});
+  });
 }
 
 // Not fused: the norms are stored, and then turned.
