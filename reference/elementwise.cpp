@@ -113,6 +113,11 @@ class Elementwise {
 
 }  // namespace
 
+bool settle_formula(Frame& frame, const Region& region, const TileFormula& formula,
+                    std::span<const Argument> arguments) {
+  return Elementwise(frame, region, formula, arguments).settle();
+}
+
 void expect_formula(Frame& frame, const Region& region, const TileFormula& formula,
                     std::span<const Argument> arguments) {
   const Elementwise work(frame, region, formula, arguments);

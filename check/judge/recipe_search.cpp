@@ -38,7 +38,8 @@ Fit search(Trials& trials, const std::vector<Recipe>& recipes, bool are_open) {
   Fit first = trials.until_wrong(recipes.front(), {}, trials.few_wrong());
   if (first.holds() || first.is_truncated()) return first;
   if (std::optional<Fit> fit = first_fit(trials, recipes, are_open, &first)) return std::move(*fit);
-  const Recipe best = nearest(trials, are_open ? with_either_tie_rule(recipes) : recipes);
+  Recipe best = nearest(trials, recipes);
+  if (are_open) best = nearest(trials, with_either_tie_rule({best}));
   const bool is_whole = best.steps == first.recipe.steps && first.comparator->wrong() <= trials.few_wrong();
   return is_whole ? std::move(first) : trials.in_full(best);
 }

@@ -8,7 +8,7 @@
 namespace radiance {
 namespace {
 
-constexpr Subgraph::Limits strip_limits{.small = 1 << 13, .large = 1 << 15, .growth = 1.2, .most_cost = HUGE_VAL};
+constexpr Subgraph::Limits strip_limits{.small = 1 << 14, .large = 1 << 15, .growth = 1.2, .most_cost = HUGE_VAL};
 // Attention takes its inputs in pieces that fit the cache already.
 constexpr Subgraph::Limits piece_limits{.small = 1 << 16, .large = 1 << 17, .growth = 1.2, .most_cost = HUGE_VAL};
 constexpr double bytes_per_element = 3 * sizeof(double);

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "gated_rows.hpp"
 #include "linear_layer.hpp"
 #include "radiance/reference/equations.hpp"
 #include "statistics.hpp"
@@ -29,6 +30,7 @@ void expect_graph(Frame& asked, const Graph& given) {
   const Arithmetic arithmetic{is_statistical ? plausible_deviations : HUGE_VAL, frame.narrowing(Format::f32).rounding,
                               !graph.is_traced};
   if (is_statistical) return expect_statistically(frame, graph, outputs, arithmetic);
+  if (outputs.size() == 1 && expect_if_gated_rows(frame, graph, outputs[0], arithmetic)) return;
   Evaluator(frame, graph, targets_of(outputs), {arithmetic})
       .run(frame,
            [&](Frame& own, Index, Index target, const Block& strip) { outputs[target].expect(own, strip, nullptr); });

@@ -6,11 +6,14 @@
 namespace radiance {
 namespace {
 
-Box broadcast_from(const Shape& shape, Box box) {
+// Copying a box just after writing one of its numbers stalls the processor, so this writes each number once.
+Box broadcast_from(const Shape& shape, const Box& box) {
+  Box needed{.rank = box.rank};
   for (int axis = 0; axis < box.rank; ++axis) {
-    if (shape[axis] == 1) box = box.with(axis, {0, 1});
+    needed.begin[axis] = shape[axis] == 1 ? 0 : box.begin[axis];
+    needed.count[axis] = shape[axis] == 1 ? 1 : box.count[axis];
   }
-  return box;
+  return needed;
 }
 
 Box need_of(const Node& node, std::size_t argument, const Shape& shape, const Box& box) {
@@ -53,6 +56,10 @@ void for_each_need(const Graph& graph, const Node& node, const Box& box,
   Index first = 0;
   for (std::size_t i = 0; i < node.arguments.size(); ++i) {
     const Shape& shape = graph[node.arguments[i]].shape;
+    if (is_elementwise(node.kind) && shape == node.shape) {
+      if (box.size() > 0) visit(i, box);
+      continue;
+    }
     if (node.kind != Kind::concatenate) {
       if (const Box needed = need_of(node, i, shape, box); needed.size() > 0) visit(i, needed);
       continue;

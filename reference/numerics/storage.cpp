@@ -29,6 +29,7 @@ class Pool {
     if (size_class < free_.size() && !free_[size_class].empty()) {
       std::byte* const block = free_[size_class].back();
       free_[size_class].pop_back();
+      large_bytes_ -= bytes_if_large(size_class);
       return block;
     }
     auto* const block = static_cast<std::byte*>(::operator new(header + (sizeof(double) << size_class), alignment));
@@ -40,7 +41,8 @@ class Pool {
   }
 
   void give(std::size_t size_class, std::byte* block) {
-    if (size_class >= free_.size()) return release(block);
+    if (large_bytes_ + bytes_if_large(size_class) > most_large_bytes) return release(block);
+    large_bytes_ += bytes_if_large(size_class);
     free_[size_class].push_back(block);
   }
 
@@ -48,7 +50,13 @@ class Pool {
   static constexpr std::align_val_t alignment{64};
   static void release(std::byte* block) { ::operator delete(block, alignment); }
 
-  std::array<std::vector<std::byte*>, 18> free_;
+  static constexpr std::size_t most_large_bytes = 48 << 20;
+  static std::size_t bytes_if_large(std::size_t size_class) {
+    return size_class < 18 ? 0 : sizeof(double) << size_class;
+  }
+
+  std::array<std::vector<std::byte*>, 23> free_;
+  std::size_t large_bytes_ = 0;
 };
 
 thread_local Pool pool;

@@ -227,6 +227,8 @@ INSTANTIATE_TEST_SUITE_P(
         Family{"causal_conv1d_prefill", {{"channels", {"100", "300"}}, {"lengths", {"70", "33,40"}}}, true},
         Family{"gated_rmsnorm", {{"channels", {"128", "200"}}, {"rows", {"40", "150"}}}, true},
         Family{"l2norm", {{"channels", {"128", "200"}}, {"rows", {"40", "150"}}}, true},
+        Family{"rmsnorm", {{"channels", {"200", "5000"}}, {"tokens", {"2", "40"}}, {"residual", {"no"}}}, true},
+        Family{"act_and_mul", {{"channels", {"200", "5000"}}, {"tokens", {"1", "40"}}}, true},
         Family{"gdn_conv_prep", {{"key_size", {"16"}}, {"value_size", {"128"}}, {"lengths", {"70"}}}, true},
         Family{"skinny_gemm", {{"m", {"1", "5"}}, {"n", {"130"}}, {"k", {"2048", "2100"}}}, false, 1e-3},
         Family{"scaled_gemm", {{"m", {"1", "5"}}, {"n", {"130"}}, {"k", {"2048", "2112"}}}, false, 1e-3},

@@ -217,14 +217,15 @@ Block converted(const Node& node, const Elementwise& x, Arithmetic arithmetic) {
   const double largest = even.largest();
   if (node.kind == Kind::round) {
     // A ball around the largest code comes from a clamp, or from a scale that was chosen to reach it.
-    const bool is_code = domain_of(format) == Domain::code;
-    const auto rounded = [=](Value a, double z) {
-      const double top = is_code & (even(std::abs(a.mid)) <= largest) ? largest : infinity;
-      return stepped(a, z, [=](double value) { return even(larger(-top, smaller(top, value))); });
+    const Doubles endless = Doubles{} + infinity;
+    const Doubles clamp = domain_of(format) == Domain::code ? Doubles{} + largest : endless;
+    const auto rounded = [=](Values a, Doubles reach) {
+      const Doubles top = even(magnitude(a.mid)) <= largest ? clamp : endless;
+      return stepped_within(a, reach, [=](Doubles value) { return even(larger(-top, smaller(top, value))); });
     };
     // Where only radii count, the compiler can drop half of the roundings.
-    return deviations < infinity ? x.each<1>([=](Value a) { return rounded(a, deviations); })
-                                 : x.each<1>([=](Value a) { return rounded(a, infinity); });
+    if (deviations == infinity) return x.in_lanes<1>([=](Values a) { return rounded(a, a.radius); });
+    return x.in_lanes<1>([=](Values a) { return rounded(a, a.reach(deviations)); });
   }
   if (!node.is_scaled && node.number == 0)
     return x.in_lanes<1>([=](Values a) { return maybe_rounded_in_place(a, even); });

@@ -56,32 +56,40 @@ void running_sums_of(Run x, Index count, const Node& node, const Block& result, 
   }
 }
 
+// The largest of each of the results of terms(i, T()), as `sums_over` adds them. None is below `least` or a NaN.
+template <std::size_t Count, class Terms>
+[[gnu::flatten]] std::array<double, Count> maxima_over(Index count, double least, Terms terms) {
+  std::array<Doubles, Count> partial;
+  partial.fill(Doubles{} + least);
+  const auto raise = [](auto& to, const auto& next) {
+#pragma GCC unroll 4
+    for (std::size_t k = 0; k < Count; ++k) to[k] = larger(next[k], to[k]);
+  };
+  Index i = 0;
+  for (; i + width<double> <= count; i += width<double>) raise(partial, terms(i, Doubles()));
+  std::array<double, Count> maxima;
+  std::ranges::transform(partial, maxima.begin(), [](Doubles lanes) { return highest(lanes); });
+  for (; i < count; ++i) raise(maxima, terms(i, 0.0));
+  return maxima;
+}
+
 // NaN if any midpoint is.
 double largest_midpoint(Run x, Index count) {
-  double top = -infinity;
-  double nans = 0;
-#pragma omp simd reduction(max : top) reduction(+ : nans)
-  for (Index i = 0; i < count; ++i) {
-    top = larger(x.mid[i], top);
-    nans += x.mid[i] != x.mid[i] ? 1.0 : 0.0;
-  }
+  const auto [top, nans] = maxima_over<2>(count, -infinity, [=]<class T>(Index i, T) {
+    const T mid = load_as<T>(x.mid + i);
+    return std::array{mid, mid != mid ? T{} + 1 : T{}};
+  });
   return nans > 0 ? not_a_number : top;
 }
 
 // A value whose rank is that of `mid` stays within the largest error of those that can take its place.
 Value at_rank_of(double mid, Run x, Index count, double deviations) {
-  double own = 0;
-#pragma omp simd reduction(max : own)
-  for (Index i = 0; i < count; ++i) own = larger(x.mid[i] == mid ? x.radius[i] : 0, own);
-  double radius = own;
-  double variance = 0;
-#pragma omp simd reduction(max : radius, variance)
-  for (Index i = 0; i < count; ++i) {
-    const double gap = x.mid[i] == mid ? 0 : std::abs(x.mid[i] - mid);
-    radius = larger(x.radius[i] - gap, radius);
-    variance =
-        larger((gap < infinity) & !(square(gap) > square(deviations) * x.variance[i]) ? x.variance[i] : 0, variance);
-  }
+  const auto [radius, variance] = maxima_over<2>(count, 0, [=]<class T>(Index i, T) {
+    const ValueOf<T> other = x.at<T>(i);
+    const T gap = other.mid == mid ? T{} : magnitude(other.mid - mid);
+    const T competing = square(gap) > square(deviations) * other.variance ? T{} : other.variance;
+    return std::array{other.radius - gap, gap < infinity ? competing : T{}};
+  });
   return mid == mid ? Value{mid, radius, variance} : unknown;
 }
 
@@ -154,53 +162,43 @@ bool is_legal_choice(Run x, Index count, std::span<const double> chosen, bool is
   return true;
 }
 
-// The largest scores of one line, and what else a kernel might have chosen.
-class Ranking {
- public:
-  Ranking(Run x, Index count, Index wanted, double deviations) : order_(count), low_(count), high_(count) {
-    for (Index i = 0; i < count; ++i) std::tie(low_[i], high_[i]) = range_of(x[i], deviations);
-    // As in torch, NaN is the largest.
-    std::vector<std::pair<double, Index>> keyed(count);
-    for (Index i = 0; i < count; ++i) keyed[i] = {-smaller(x.mid[i], infinity), i};
-    // A heap is quicker only for a few.
-    if (16 * wanted < count) {
-      std::partial_sort(keyed.begin(), keyed.begin() + wanted + 1, keyed.end());
-    } else {
-      std::sort(keyed.begin(), keyed.end());
-    }
-    for (Index i = 0; i < count; ++i) order_[i] = keyed[i].second;
+// The places of the `wanted` largest scores, in order. As in torch, NaN is the largest.
+Shape ranking_of(Run x, Index count, Index wanted) {
+  std::vector<std::pair<double, Index>> best;
+  double bar = not_a_number;
+  for (Index i = 0; i < count && wanted > 0; ++i) {
+    if (const double key = -smaller(x.mid[i], infinity); !(key >= bar)) best.emplace_back(key, i);
+    if (std::ssize(best) < 2 * wanted) continue;
+    std::ranges::nth_element(best, best.begin() + wanted - 1);
+    best.resize(wanted);
+    bar = best.back().first;
   }
+  std::ranges::sort(best);
+  Shape order(wanted);
+  for (Index rank = 0; rank < wanted; ++rank) order[rank] = best[rank].second;
+  return order;
+}
 
-  Index operator[](Index rank) const { return order_[rank]; }
-
-  /// An index that could be another is a ball around every position.
-  void write_indices(Index wanted, const Block& result, Index offset) const {
-    const double centre = static_cast<double>(order_.size() - 1) / 2;
-    const std::vector<double> later = highest_after(order_, wanted);
-    double lowest = infinity;
-    for (Index rank = 0; rank < wanted; ++rank) {
-      const Index own = order_[rank];
-      const bool is_sure =
-          (rank == 0 || high_[own] < lowest) && (low_[own] > later[rank] || rank + 1 == std::ssize(order_));
-      put(result, offset + rank, is_sure ? Value{static_cast<double>(own)} : Value{centre, centre, square(centre)});
-      lowest = std::min(lowest, low_[own]);
-    }
+// An index that could be another is a ball around every position.
+void write_indices(Run x, Index count, const Shape& order, double deviations, const Block& result, Index offset) {
+  const auto range = [&](Index place) { return range_of(x[place], deviations); };
+  std::vector<bool> is_ranked(count);
+  for (const Index place : order) is_ranked[place] = true;
+  double highest = -infinity;
+  for (Index i = 0; i < count; ++i) highest = is_ranked[i] ? highest : std::max(highest, range(i).second);
+  std::vector<double> later(order.size());
+  for (Index rank = std::ssize(order) - 1; rank >= 0; --rank)
+    later[rank] = std::exchange(highest, std::max(highest, range(order[rank]).second));
+  const double centre = static_cast<double>(count - 1) / 2;
+  double lowest = infinity;
+  for (Index rank = 0; rank < std::ssize(order); ++rank) {
+    const auto [low, high] = range(order[rank]);
+    const bool is_sure = (rank == 0 || high < lowest) && (low > later[rank] || rank + 1 == count);
+    put(result, offset + rank,
+        is_sure ? Value{static_cast<double>(order[rank])} : Value{centre, centre, square(centre)});
+    lowest = std::min(lowest, low);
   }
-
- private:
-  std::vector<double> highest_after(const std::vector<Index>& order, Index wanted) const {
-    std::vector<double> result(wanted);
-    double highest = -infinity;
-    for (Index rank = std::ssize(order) - 1; rank >= 0; highest = std::max(highest, high_[order[rank--]])) {
-      if (rank < wanted) result[rank] = highest;
-    }
-    return result;
-  }
-
-  std::vector<Index> order_;
-  std::vector<double> low_;
-  std::vector<double> high_;
-};
+}
 
 void choose(const Node& node, Run x, Index count, const double* chosen, double deviations, const Block& result,
             Index offset) {
@@ -213,8 +211,8 @@ void choose(const Node& node, Run x, Index count, const double* chosen, double d
     }
     return;
   }
-  const Ranking ranking(x, count, wanted, deviations);
-  if (node.kind == Kind::top_indices) return ranking.write_indices(wanted, result, offset);
+  const Shape ranking = ranking_of(x, count, wanted);
+  if (node.kind == Kind::top_indices) return write_indices(x, count, ranking, deviations, result, offset);
   if (node.kind == Kind::selection) {
     for (Index rank = 0; rank < wanted; ++rank) put(result, offset + rank, {static_cast<double>(ranking[rank])});
     return;

@@ -160,16 +160,20 @@ inline Value error_function(Value x, double value, double slope) {
 
 /// A function that never falls, and jumps. The result is centred on what a kernel can plausibly give, and a jump that
 /// may be taken counts in full, however rarely it is.
+template <class T, class Step>
+ValueOf<T> stepped_within(ValueOf<T> x, T reach, Step step) {
+  const T low = step(x.mid - reach);
+  const T high = step(x.mid + reach);
+  const T half = low == high ? T{} : (high - low) / 2;
+  const T mid = low + half;
+  const T radius = larger(step(x.mid + x.radius) - mid, mid - step(x.mid - x.radius));
+  const ValueOf<T> open{T{} + not_a_number, T{} + infinity, T{} + infinity};
+  return either((x.radius == 0) & (low == x.mid), ValueOf<T>{low},
+                either(magnitude(mid) < infinity, ValueOf<T>{mid, radius, square(half)}, open));
+}
 template <class Step>
 Value stepped(Value x, double deviations, Step step) {
-  const double reach = deviations < infinity ? x.reach(deviations) : x.radius;
-  const double low = step(x.mid - reach);
-  const double high = step(x.mid + reach);
-  const double half = low == high ? 0 : (high - low) / 2;
-  const double mid = low + half;
-  const double radius = larger(step(x.mid + x.radius) - mid, mid - step(x.mid - x.radius));
-  const bool is_exact = (x.radius == 0) & (low == x.mid);
-  return either(is_exact, {low}, either(std::abs(mid) < infinity, {mid, radius, square(half)}, unknown));
+  return stepped_within(x, deviations < infinity ? x.reach(deviations) : x.radius, step);
 }
 
 /// 1 where `a - b` passes the test, which can change only at zero.

@@ -6,6 +6,12 @@
 
 namespace radiance::numerics {
 
+inline double root(double value) { return std::sqrt(value); }
+inline Lanes<double> root(Lanes<double> values) {
+  for (Index i = 0; i < width<double>; ++i) values[i] = std::sqrt(values[i]);
+  return values;
+}
+
 /// One element of a block, or a vector of them.
 template <class T>
 struct ValueOf {
@@ -15,7 +21,7 @@ struct ValueOf {
 
   T bound() const { return magnitude(mid) + radius; }
   /// How far a right kernel plausibly is from the midpoint.
-  T reach(double deviations) const { return smaller(deviations * std::sqrt(variance), smaller(radius, infinity)); }
+  T reach(double deviations) const { return smaller(deviations * root(variance), smaller(radius, T{} + infinity)); }
 };
 using Doubles = Lanes<double>;
 using Value = ValueOf<double>;
