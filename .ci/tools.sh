@@ -14,9 +14,6 @@ conda_prefix() {
 }
 
 # Those of Ubuntu 22.04.
-install_oldest_tools() {
-  install_packages g++-11
-  "$RADIANCE_VENV/bin/python" -m venv "$cache/cmake"
-  "$cache/cmake/bin/pip" install --quiet --disable-pip-version-check cmake==3.22.6
+use_oldest_tools() {
   export CC=gcc-11 CXX=g++-11 CMAKE_EXECUTABLE=$cache/cmake/bin/cmake
 }

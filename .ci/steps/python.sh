@@ -3,8 +3,7 @@
 # It is built with the oldest compiler and CMake.
 set -euo pipefail
 source .ci/tools.sh
-install_packages ccache git
-install_oldest_tools
+use_oldest_tools
 
 root=$PWD
 python=$RADIANCE_VENV/bin/python

@@ -1,8 +1,6 @@
 #!/usr/bin/env bash
 # Runs libFuzzer, with ASan and UBSan, on the readers that this project wrote. FUZZ_RUNS sets the inputs per reader.
 set -euo pipefail
-source tools/packages.sh
-install_packages clang-19 libclang-rt-19-dev pkg-config
 
 out=build/fuzz
 rm -rf "$out"

@@ -2,10 +2,7 @@
 # The other toolchains that users have. python.sh builds and tests the whole product with the oldest of them too.
 set -euo pipefail
 source .ci/tools.sh
-install_packages clang-19 libomp-19-dev g++-aarch64-linux-gnu
-install_oldest_tools
-conda_prefix fmt-oldest --no-deps fmt=8.1.1
-conda_prefix fmt-newest --no-deps fmt=12.2.0
+use_oldest_tools
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
