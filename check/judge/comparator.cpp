@@ -177,7 +177,7 @@ void Comparator::expect(const Region& region, const Balls& values) {
     merge(output.stragglers, find_stragglers(observed, values, rounding(region)));
   if (found.outside == 0) return;
   *wrong_ += static_cast<Index>(found.outside);
-  locate(region, tile, observed, values, found);
+  locate(region, tile, observed, values);
 }
 
 void Comparator::settle(const Region& region, const Screen& found, Settled how) {
@@ -194,8 +194,7 @@ void Comparator::report(Operand output, const std::string& kind, const std::stri
   outputs_[output.id].reports.emplace(kind, summary);
 }
 
-void Comparator::locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values,
-                        const Screen& screened) {
+void Comparator::locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values) {
   const Narrow to = rounding(region);
   const auto outside = [&](const double* radius) {
     return find_outside(observed, values.mid, radius, to, call_.op().propagates_nan);
@@ -218,9 +217,8 @@ void Comparator::locate(const Region& region, const Tile& tile, const Balls& obs
     const double own = std::abs(observed.mid[i] - values.mid[i]) / reach;
     if (!(own <= severity)) std::tie(worst, severity) = std::pair(i, std::isnan(own) ? HUGE_VAL : own);
   }
-  const Basis firmest = screened.inexact + screened.unbounded > 0 ? Basis::proven : Basis::exact;
   if (!is_worst(faults, region, worst / tile.columns, worst % tile.columns,
-                proven.empty() ? Basis::statistical : firmest, severity))
+                proven.empty() ? Basis::statistical : Basis::proven, severity))
     return;
   if (is_packed(tile.format)) faults.worst.bits = (faults.worst.bits >> (is_high_nibble(tensor, region) ? 4 : 0)) & 15;
   const double* const radius = proven.empty() ? tightest : values.radius;

@@ -72,8 +72,7 @@ class Comparator final : public Sink {
   Narrow rounding(const Region& region) const;
   Tile open(const Region& region, Index rows, Index columns);
   void compare_bits(const std::string& kind, const Region& region, const Tile& source);
-  void locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values,
-              const Screen& screened);
+  void locate(const Region& region, const Tile& tile, const Balls& observed, const Balls& values);
   void judge_noise(const Region& region, const char* what, Noise noise, double squared_error, const Balls* values);
   Faults& faults_of(const std::string& kind, const Region& region);
   /// Whether the element is the worst so far. Then it is recorded, for the caller to describe.

@@ -88,6 +88,7 @@ std::vector<Finding> findings_of(const Call& call, Operand operand, const Compar
     Finding& finding =
         findings.emplace_back(Finding{kind, call.op()[operand].name, wording(call, operand, kind, faults), faults.basis,
                                       faults.count, faults.worst, Grid::empty_map(call, operand)});
+    if (kind == "value" && compared.screen.inexact + compared.screen.unbounded == 0) finding.basis = Basis::exact;
     finding.worst->place = describe_place(call, operand, faults.worst.index);
     finding.map.cells = faults.cells;
   }

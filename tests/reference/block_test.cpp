@@ -140,6 +140,19 @@ RC_GTEST_PROP(Blocks, HoldSumsInAnyOrderAndMaxima, (std::uint64_t seed)) {
   for (Index rank = 0; rank < 9; ++rank) expect_within(largest, rank, terms[rank], 0.1);
 }
 
+RC_GTEST_PROP(Blocks, RankAsASortDoesWithNansFirst, (std::uint64_t seed)) {
+  Random random(seed);
+  std::vector<Drawn> x{{random, {length}, -8, 8}};
+  double* const scores = x[0].block.mid;
+  x[0].block.radius = x[0].block.variance = nullptr;
+  for (Index i = 0; i < length; ++i) scores[i] = random.pick<double>({scores[i], scores[i], 1, -HUGE_VAL, NAN});
+  const Index wanted = random.between(1, length);
+  const Block values = applied(node_of(x, [&](auto inputs) { return top(inputs[0], 0, wanted, true).first; }), x);
+  const auto key = [](double score) { return std::isnan(score) ? HUGE_VAL : score; };
+  std::ranges::sort(scores, scores + length, std::greater(), key);
+  for (Index rank = 0; rank < wanted; ++rank) RC_ASSERT(key(values.mid[rank]) == key(scores[rank]));
+}
+
 RC_GTEST_PROP(Blocks, HoldAnOnlineSoftmax, (std::uint64_t seed)) {
   Random random(seed);
   const std::vector<Drawn> x{{random, {length}, -8, 8}};
