@@ -89,6 +89,41 @@ def test_other_models_masks_and_replaced_kernels(tmp_path):
         assert verdict.stdout.startswith(f"First bad call: step {step}, layer 0, rank 0, {op}\n"), verdict.stdout
 
 
+IN_VLLM = """
+import torch, transformers
+from torch import nn
+
+def attend(module, query, key, value, attention_mask, **options):
+    return torch.nn.functional.silu(query).transpose(1, 2).flatten(2), None
+
+def normalise(self, x, residual=None):
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.variance_epsilon) * self.weight
+
+def get_fusers(model):
+    model(torch.arange(5)[None])
+
+attend.__module__ = "vllm.model_executor.models.transformers"
+transformers.AttentionInterface.register("vllm", attend)
+members = {"forward": normalise, "tp_size": 1, "variance_epsilon": 1e-6, "weight": torch.rand(32)}
+Norm = type("TPAwareNormMixin", (nn.Module,), members | {"__module__": f"{attend.__module__}.fusers.rms_norm"})
+sizes = dict(vocab_size=16, hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2)
+model = transformers.AutoModel.from_config(transformers.LlamaConfig(**sizes), attn_implementation="vllm")
+model.norm = Norm()
+get_fusers(model)
+model(torch.arange(5)[None])
+"""
+
+
+def test_a_model_that_vllm_takes_from_transformers(tmp_path):
+    outcome = capture_program(tmp_path, IN_VLLM)
+    assert outcome.returncode == 0, outcome.stderr
+    recorded = calls(tmp_path / "calls")
+    assert {call["meta"]["step"] for call in recorded} == {0}
+    ops = [call["op"] for call in recorded]
+    assert ("paged_attention" in ops, ops.count("act_and_mul"), ops[-1]) == (False, 4, "rmsnorm")
+    assert radiance_diff("check", tmp_path / "calls").returncode == 0
+
+
 COMPLEX_ROPE = """
 import torch, transformers
 from transformers.models.llama4 import modeling_llama4

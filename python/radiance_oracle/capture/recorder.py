@@ -26,8 +26,11 @@ from .weights import Weights
 SPARE_BYTES = 256 * 2**20
 # A process takes its share of --max-bytes this much at a time at most, to spare the shared status a visit.
 SHARE_BYTES = 2**22
-# vLLM runs its kernels on dummy data below these functions.
-WARM_UP_FUNCTIONS = ("_dummy_run", "profile_run", "compile_or_warm_up_model", "_warmup_prefill_kernels")
+# vLLM runs its kernels on dummy data below these functions, or traces a model that it takes from transformers.
+WARM_UP_FUNCTIONS = (
+    *("_dummy_run", "profile_run", "compile_or_warm_up_model", "_warmup_prefill_kernels"),
+    *("get_fusers", "probe_output_head", "trace_tokenwise_head"),
+)
 
 # The launcher loads this package under one name, and a program that uses the decorator may import it under another.
 process: Any = sys.modules.setdefault("_radiance_capture_process", types.ModuleType("_radiance_capture_process"))

@@ -38,6 +38,10 @@ def _has_data(plan: Plan) -> bool:
     return not tensors or tensors[0].numel() > 0
 
 
+def _is_warming_up() -> bool:
+    return any(frame.f_code.co_name in WARM_UP_FUNCTIONS for frame in calling_frames())
+
+
 class Watcher:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
@@ -78,7 +82,7 @@ class Watcher:
         """For a module or a graph that no other has called."""
         is_watched = False
         with self.guard():
-            if not any(frame.f_code.co_name in WARM_UP_FUNCTIONS for frame in calling_frames()):
+            if not _is_warming_up():
                 if call.is_in_model:
                     self.recorder.clock.start_model()
                 is_watched = not call.is_in_model or self.recorder.is_in_range() or "step" in self.recorder.clock.marked
@@ -152,7 +156,8 @@ class Watcher:
         if parent is not None:
             parent.has_parts = True
         if self.recorder.is_in_range():
-            if not call.is_covered and (call.has_unknown_work or not call.has_parts):
+            is_unseen = not call.is_covered and (call.has_unknown_work or not call.has_parts)
+            if is_unseen and (call.is_in_model or not _is_warming_up()):
                 self.tally.not_seen[f"{call.package}.{call.name}"] += 1
             layer = self.recorder.clock.marked.get("layer", call.layer)
             if layer is not None:

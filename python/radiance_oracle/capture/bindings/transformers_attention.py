@@ -87,6 +87,10 @@ def _signature(module: Any, query: Any, key: Any, value: Any, attention_mask: An
 def _hooked(function: Any) -> Any:
     place = getattr(function, "__module__", None) or "", getattr(function, "__name__", type(function).__name__)
 
+    # A server's function is given only the new keys, and has the others in a paged cache.
+    if place[0].startswith(("vllm.", "sglang.")):
+        return function
+
     def plan(arguments: dict[str, Any]) -> list[Plan]:
         return attend.plan_by_name(_signature, None, arguments | {"function": function})
 

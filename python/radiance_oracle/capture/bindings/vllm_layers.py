@@ -88,6 +88,13 @@ def rms_norm(module: Any, x: Tensor, residual: Tensor | None = None, *others: An
     return plans.rms_norm(x, weight, module.variance_epsilon, offset, residual)
 
 
+@binds("rmsnorm", "vllm.model_executor.models.transformers.fusers.rms_norm:TPAwareNormMixin", kind="module")
+def gathering_norm(module: Any, x: Tensor, residual: Tensor | None = None) -> list[Plan]:
+    """That of the models which vLLM takes from transformers, such as Llama."""
+    require(module.tp_size == 1 or x.shape[-1] == len(module.weight), "it gathers its input from other ranks")
+    return rms_norm.plan(module, x, residual)
+
+
 @binds("rmsnorm", "vllm.models.qwen3_5.nvidia.ops.fused_norm_quant:gemma_add_rms_norm")
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> list[Plan]:
     return plans.rms_norm(x, weight, eps, 1, residual, lambda out: (out, residual))
