@@ -23,18 +23,26 @@ struct RowView {
     if (tensor->rank() == 3) std::swap(view.strides[1], view.strides[2]);
   }
 
-  RADIANCE_DEVICE gpu::Run run(int row, int channel) const {
-    return {view, 1, view.offset(row, channel, gpu::block_index().y), channels - channel};
-  }
-  template <class T>
-  RADIANCE_DEVICE Eight load(int row, int channel) const {
-    return widen(run(row, channel).load<T, pack_width>());
+  RADIANCE_DEVICE gpu::Run operator[](int row) const {
+    return {view, 1, view.offset(row, 0, gpu::block_index().y), channels};
   }
   /// Of the vector path, whose elements have 16 bits.
   RADIANCE_DEVICE void prefetch(int row) const {
     if (view) gpu::prefetch(view.at<std::uint16_t>(row, 0, gpu::block_index().y), 2 * channels);
   }
 };
+
+template <class T>
+RADIANCE_DEVICE Eight load_eight(const gpu::Run& row, int channel) {
+  return widen(row.from<T>(channel).template load<T, pack_width>());
+}
+template <class T>
+RADIANCE_DEVICE void store_eight(const gpu::Run& row, int channel, const Eight& values) {
+  row.from<T>(channel).template store<T>(values);
+}
+
+/// A thread takes about so many packs of a long row, which spreads the cost of its reductions.
+inline constexpr int usual_turns = 5;
 
 /// What a thread knows of its row.
 struct RowPlace {
@@ -52,24 +60,27 @@ struct Copied {
   RADIANCE_DEVICE void prefetch(int row) const { x.prefetch(row); }
   template <class T>
   RADIANCE_DEVICE auto open(const RowPlace& place) const {
-    return [this, row = place.row](int channel) { return x.load<T>(row, channel); };
+    return [row = x[place.row]](int channel) { return load_eight<T>(row, channel); };
   }
 };
 
 struct Stored {
+  using Shared = Teams::Shared;
+
   RowView out;
 
   template <class T, class Values>
-  RADIANCE_DEVICE void write(const RowPlace& place, const Values& values) const {
+  RADIANCE_DEVICE void write(Shared& /*shared*/, const RowPlace& place, const Values& values) const {
+    const gpu::Run row = out[place.row];
     for (int channel = place.first; channel < place.end; channel += place.step)
-      out.run(place.row, channel).template store<T>(values(channel));
+      store_eight<T>(row, channel, values(channel));
   }
 };
 
 template <class T, class Source, class Ending>
 struct RowKernel {
   static constexpr int threads = Teams::threads;
-  using Shared = Teams::Shared;
+  using Shared = typename Ending::Shared;
 
   Source source;
   Ending ending;
@@ -82,14 +93,14 @@ struct RowKernel {
     gpu::admit_next_kernel();
     const int row = teams.row();
     if constexpr (!gpu::is_any<T> && requires { source.prefetch(row); }) {
-      if (gpu::thread_index() == 0 && channels > threads * pack_width) {
+      if (teams.lane() == 0 && row < teams.rows && channels >= 1024) {
         if (row < rows_ahead) source.prefetch(row);
         if (row + rows_ahead < teams.rows) source.prefetch(row + rows_ahead);
       }
     }
     const RowPlace place{
         teams, shared, row, teams.lane() * pack_width, teams.lanes * pack_width, row < teams.rows ? channels : 0};
-    ending.template write<T>(place, source.template open<T>(place));
+    ending.template write<T>(shared, place, source.template open<T>(place));
   }
 };
 
@@ -99,7 +110,10 @@ void launch_rows(const Launch& call, const Tensor& like, std::initializer_list<c
                  const Source& source, const Ending& ending, bool allows_vectors = true) {
   for (const char* name : packed) allows_vectors &= gpu::holds_packs(call.find(name), like.format, pack_width);
   const int channels = static_cast<int>(like.shape.back());
-  const Teams teams(static_cast<int>(like.shape[0]), ceil_div(channels, pack_width));
+  // The lanes of a team hold the largest group of a quantiser side by side.
+  const Index packs = ceil_div(channels, pack_width);
+  const Teams teams(static_cast<int>(like.shape[0]),
+                    std::max(std::min<Index>(packs, 16), ceil_div(packs, usual_turns)));
   gpu::with_element_type(like.format, allows_vectors, [&]<class T>(T) {
     gpu::launch(call.stream, {teams.blocks(), like.rank() == 3 ? static_cast<int>(like.shape[1]) : 1},
                 RowKernel<T, Source, Ending>{source, ending, teams, channels});

@@ -47,6 +47,7 @@ struct Teams {
     if (gpu::thread_index() % 32 == 0) shared.partials[gpu::thread_index() / 32] = value;
     gpu::sync_block();
     value = shared.partials[first];
+    RADIANCE_NO_UNROLL
     for (int i = 1; i < lanes / 32; ++i) value = join(value, shared.partials[first + i]);
     gpu::sync_block();
     return value;

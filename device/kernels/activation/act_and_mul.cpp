@@ -28,15 +28,11 @@ struct Gated {
     return fast_divide(activation == Activation::sigmoid ? 1 : x, 1 + fast_exp(-inner));
   }
 
-  RADIANCE_DEVICE void prefetch(int row) const {
-    gate.prefetch(row);
-    up.prefetch(row);
-  }
   template <class T>
   RADIANCE_DEVICE auto open(const RowPlace& place) const {
-    return [this, row = place.row](int channel) {
-      const Eight gates = gate.load<T>(row, channel);
-      Eight values = up.load<T>(row, channel);
+    return [this, gate_row = gate[place.row], up_row = up[place.row]](int channel) {
+      const Eight gates = load_eight<T>(gate_row, channel);
+      Eight values = load_eight<T>(up_row, channel);
       if (activation == Activation::gelu) {
         RADIANCE_UNROLL
         for (int i = 0; i < pack_width; ++i) values[i] *= 0.5F * gates[i] * (1 + erff(gates[i] * 0.707106781F));

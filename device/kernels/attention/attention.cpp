@@ -137,13 +137,14 @@ struct Merged {
     const int token = place.row;
     const int head = block_index().y;
     const int live_parts = place.first < place.end ? parts : 0;
+    const Run row = first_part[token];
     for (int part = 0; part < live_parts; ++part) {
-      (first_part.run(token, place.first) + part * part_stride).template prefetch<T>();
-      gpu::prefetch(lses.scalar(part, head, token).address);
+      for (int channel = place.first; channel < place.end; channel += place.step)
+        (row + part * part_stride).from<T>(channel).template prefetch<T>();
     }
     // An empty part has an infinity of either sign.
-    const auto logarithm = [this, token, head](int part) {
-      const float given = lses(part, head, token);
+    const auto logarithm = [first = lses.at<float>(0, head, token), step = lses.strides[0]](int part) {
+      const float given = first[part * step];
       return given == INFINITY ? -INFINITY : given;
     };
     float top = -INFINITY;
@@ -157,7 +158,7 @@ struct Merged {
       for (int part = 0; part < parts; ++part) {
         const float own = logarithm(part);
         if (own == -INFINITY) continue;
-        const auto values = (first_part.run(token, channel) + part * part_stride).template load<T, pack_width>();
+        const Eight values = load_eight<T>(row + part * part_stride, channel);
         const float share = fast_divide(weight(own), total);
         RADIANCE_UNROLL
         for (int i = 0; i < pack_width; ++i) sums[i] = multiply_add(share, values[i], sums[i]);
@@ -168,6 +169,7 @@ struct Merged {
 };
 
 void launch_merge(const Launch& call) {
+  if (call["lses"].format != Format::f32) throw Decline("lses must be f32");
   const Tensor& outs = call["outs"];
   const Tensor first_part = outs.select(0, 0);
   launch_rows(call, call["out"], {"outs", "out"},

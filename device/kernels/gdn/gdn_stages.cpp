@@ -28,45 +28,62 @@ struct Cumsum {
   }
 };
 
+// A block multiplies the keys of one key head, and then weighs the products for each of up to four value heads.
 template <class T>
 struct Kkt {
   static constexpr int threads = chunk_threads;
   static constexpr int depth = 128;
+  static constexpr int most_heads = 4;
 
   struct Shared {
     Panel<T, chunk_tokens, depth> keys;
-    float decay_sums[chunk_tokens];
-    float beta[chunk_tokens];
+    float decay_sums[most_heads][chunk_tokens];
+    float beta[most_heads][chunk_tokens];
   };
 
-  Batch batch;
+  Batch batch;  // Of key heads.
   Matrices<T> k;
   View g, beta;
   Matrices<float> out;
+  int ratio;
 
   RADIANCE_DEVICE void operator()(Shared& shared) const {
     const Chunk chunk = batch.find_chunk();
     if (chunk.count <= 0) return;
-    if (const int place = thread_index(); place < chunk_tokens) {
-      shared.decay_sums[place] = chunk.gate(g, place);
-      shared.beta[place] = chunk.gate(beta, place);
+    shared.keys.template fetch<threads>(chunk.of_keys(k));
+    const int first_head = chunk.key_head * ratio + most_heads * block_index().y;
+    const int heads = smaller(ratio - most_heads * block_index().y, most_heads);
+    if (team() < heads) {
+      Chunk own = chunk;
+      own.head = first_head + team();
+      const int place = 2 * lane();
+      const float gates[] = {own.gate(g, place), own.gate(g, place + 1), own.gate(beta, place),
+                             own.gate(beta, place + 1)};
+      RADIANCE_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        shared.decay_sums[team()][place + i] = gates[i];
+        shared.beta[team()][place + i] = gates[2 + i];
+      }
     }
     const bool has_rows = side * team() < chunk.count;
     TriangleRow products;
     for (int key = 0; key < k.columns; key += depth) {
-      if (key > 0) sync_block();
-      shared.keys.template fetch<threads>(chunk.of_keys(k).from(0, key));
+      if (key > 0) {
+        sync_block();
+        shared.keys.template fetch<threads>(chunk.of_keys(k).from(0, key));
+      }
       await_copies();
       for (int j = 0; has_rows && side * j < smaller(k.columns - key, depth); ++j)
         products.add(shared.keys.tile(as_left, team(), j), [&](int i) { return shared.keys.tile(as_right, i, j); });
     }
-    if (!has_rows) return;
-    RADIANCE_UNROLL
-    for (int across = 0; across < chunk_tiles; ++across) {
-      const Accumulator tile = across <= team()
-                                   ? mixing(products.tiles[across], team(), across, shared.decay_sums, shared.beta)
-                                   : Accumulator{};
-      chunk.of_values(out).from(side * team(), side * across).write(tile);
+    for (int i = 0; has_rows && i < heads; ++i) {
+      Accumulator tiles[chunk_tiles];
+      RADIANCE_UNROLL
+      for (int across = 0; across < chunk_tiles; ++across) {
+        if (across <= team())
+          tiles[across] = mixing(products.tiles[across], team(), across, shared.decay_sums[i], shared.beta[i]);
+      }
+      out.window(chunk.first, first_head + i, chunk.count).from(side * team(), 0).write(tiles);
     }
   }
 };
@@ -122,55 +139,58 @@ struct SolveTril {
   }
 };
 
-// A block takes one panel of columns, of the keys or of the values.
+// A block takes one panel of columns, of the keys or of the values. Neighbours find their inverse in the cache.
 template <class T>
 struct Wu {
   static constexpr int threads = chunk_threads;
   static constexpr int width = 128;
+  static constexpr int own_tiles = width / side / chunk_tiles;
 
   struct Shared {
     Panel<T, chunk_tokens, chunk_tokens> inverse;
     Panel<T, chunk_tokens, width> source;
-    float beta[chunk_tokens];
-    float decay[chunk_tokens];
+    float factors[chunk_tokens];
   };
 
   Batch batch;
   Matrices<T> k, v, inverse, w, u;
   View g, beta;
-  int key_panels;
+  int key_panels, panels;
 
   RADIANCE_DEVICE void operator()(Shared& shared) const {
-    const Chunk chunk = batch.find_chunk();
+    const Chunk chunk = batch.find_chunk(block_index().x / panels);
     if (chunk.count <= 0) return;
-    const bool mixes_keys = block_index().y < key_panels;
-    const int first = width * (block_index().y - (mixes_keys ? 0 : key_panels));
+    const int panel = block_index().x % panels;
+    const bool mixes_keys = panel < key_panels;
+    const int first = width * (panel - (mixes_keys ? 0 : key_panels));
     const Window<T> target = (mixes_keys ? chunk.of_values(w) : chunk.of_values(u)).from(0, first);
     shared.inverse.template fetch<threads>(chunk.of_values(inverse));
     shared.source.template fetch<threads>((mixes_keys ? chunk.of_keys(k) : chunk.of_values(v)).from(0, first));
-    if (const int place = thread_index(); place < chunk_tokens) {
-      shared.beta[place] = chunk.gate(beta, place);
-      shared.decay[place] = mixes_keys ? fast_exp(chunk.gate(g, place)) : 1;
-    }
+    if (const int place = thread_index(); place < chunk_tokens)
+      shared.factors[place] = chunk.gate(beta, place) * (mixes_keys ? fast_exp(chunk.gate(g, place)) : 1);
     await_copies();
 
-    for (int across = team(); side * across < smaller(target.columns, width); across += chunk_tiles) {
-      Fragment<T> scaled[chunk_tiles];
+    const int across = own_tiles * team();
+    if (side * across >= target.columns) return;
+    Fragment<T> scaled[chunk_tiles][own_tiles];
+    RADIANCE_UNROLL
+    for (int down = 0; down < chunk_tiles && is_worth_multiplying(side * down < chunk.count); ++down) {
+      Accumulator sums[own_tiles];
       RADIANCE_UNROLL
-      for (int down = 0; down < chunk_tiles; ++down) {
-        if (side * down >= chunk.count) continue;
-        scaled[down] =
-            narrowed<T>(map(widened(shared.source.transposed_tile(as_right, down, across)), [&](float x, int, int j) {
-              return x * shared.beta[side * down + j] * shared.decay[side * down + j];
-            }));
-        Accumulator sums;
-        RADIANCE_UNROLL
-        for (int j = 0; j < down; ++j) multiply(sums, shared.inverse.tile(as_left, down, j), scaled[j]);
-        const Accumulator diagonal = map(widened(shared.inverse.tile(as_left, down, down)),
-                                         [](float y, int i, int j) { return j <= i ? y : 0.0F; });
-        multiply(sums, narrowed<T>(diagonal), scaled[down]);
-        target.from(side * down, side * across).write(sums);
+      for (int i = 0; i < own_tiles; ++i) {
+        const Accumulator source = widened(shared.source.transposed_tile(as_right, down, across + i));
+        scaled[down][i] =
+            narrowed<T>(map(source, [&](float x, int, int j) { return x * shared.factors[side * down + j]; }));
       }
+      RADIANCE_UNROLL
+      for (int j = 0; j <= down; ++j) {
+        Fragment<T> left = shared.inverse.tile(as_left, down, j);
+        if (j == down)
+          left = narrowed<T>(map(widened(left), [](float y, int row, int column) { return column <= row ? y : 0.0F; }));
+        RADIANCE_UNROLL
+        for (int i = 0; i < own_tiles; ++i) multiply(sums[i], left, scaled[j][i]);
+      }
+      target.from(side * down, side * across).write(sums);
     }
   }
 };
@@ -182,10 +202,12 @@ void launch_cumsum(const Launch& call) {
 
 void launch_kkt(const Launch& call) {
   require_f32(call, {"out"});
-  const Batch batch(call, "g", "k");
+  const Batch batch(call, "k", "k");
+  const int ratio = extent(call, "g", 1) / extent(call, "k", 1);
   with_matrix_type(call, {"k"}, [&]<class T>(T) {
-    launch(call.stream, batch.chunk_grid(),
-           Kkt<T>{batch, Matrices<T>(call["k"]), View(call["g"]), View(call["beta"]), Matrices<float>(call["out"])});
+    launch(call.stream, batch.chunk_grid(ceil_div(ratio, Kkt<T>::most_heads)),
+           Kkt<T>{batch, Matrices<T>(call["k"]), View(call["g"]), View(call["beta"]), Matrices<float>(call["out"]),
+                  ratio});
   });
 }
 
@@ -199,10 +221,11 @@ void launch_wu(const Launch& call) {
   const Batch batch(call, "g", "k");
   with_matrix_type(call, {"k", "v", "A", "w", "u"}, [&]<class T>(T) {
     using Operand = Matrices<T>;
-    const Index key_panels = ceil_div(call["k"].shape[2], Wu<T>::width);
-    launch(call.stream, batch.chunk_grid(key_panels + ceil_div(call["v"].shape[2], Wu<T>::width)),
+    const int key_panels = blocks_for(call["k"].shape[2], Wu<T>::width);
+    const int panels = key_panels + blocks_for(call["v"].shape[2], Wu<T>::width);
+    launch(call.stream, {batch.chunk_grid().x * panels},
            Wu<T>{batch, Operand(call["k"]), Operand(call["v"]), Operand(call["A"]), Operand(call["w"]),
-                 Operand(call["u"]), View(call["g"]), View(call["beta"]), static_cast<int>(key_panels)});
+                 Operand(call["u"]), View(call["g"]), View(call["beta"]), key_panels, panels});
   });
 }
 

@@ -22,24 +22,26 @@ struct Normalized {
   }
   template <class T>
   RADIANCE_DEVICE auto open(const RowPlace& place) const {
+    const gpu::Run given = x[place.row];
+    const gpu::Run sums = residual[place.row];
     float squares = 0;
     for (int channel = place.first; channel < place.end; channel += place.step) {
-      Eight values = x.load<T>(place.row, channel);
+      Eight values = load_eight<T>(given, channel);
       if (residual.view) {
-        const Eight earlier = residual.load<T>(place.row, channel);
+        const Eight earlier = load_eight<T>(sums, channel);
         RADIANCE_UNROLL
         for (int i = 0; i < pack_width; ++i) values[i] += earlier[i];
-        const auto sums = gpu::narrow_pack<T>(values);
-        residual.run(place.row, channel).store(sums);
-        values = gpu::is_any<T> ? residual.load<T>(place.row, channel) : widen(sums);
+        store_eight<T>(sums, channel, values);
+        values = gpu::is_any<T> ? load_eight<T>(sums, channel) : widen(gpu::narrow_pack<T>(values));
       }
       RADIANCE_UNROLL
       for (int i = 0; i < pack_width; ++i) squares = gpu::multiply_add(values[i], values[i], squares);
     }
     const float mean = place.teams.reduce(place.shared, squares, Sum()) / static_cast<float>(x.channels);
-    return [this, row = place.row, factor = gpu::fast_rsqrt(mean + eps)](int channel) {
-      Eight values = residual.view ? residual.load<T>(row, channel) : x.load<T>(row, channel);
-      const Eight gains = weight.load<T>(0, channel);
+    return [this, row = residual.view ? sums : given, weights = weight[0],
+            factor = gpu::fast_rsqrt(mean + eps)](int channel) {
+      Eight values = load_eight<T>(row, channel);
+      const Eight gains = load_eight<T>(weights, channel);
       RADIANCE_UNROLL
       for (int i = 0; i < pack_width; ++i) values[i] = values[i] * factor * (offset + gains[i]);
       return values;

@@ -8,6 +8,11 @@ namespace radiance::kernels {
 
 class Quantized {
  public:
+  /// A thread's first values wait here for the row's scale, so that they are computed once.
+  struct Shared : Teams::Shared {
+    Eight kept[usual_turns][Teams::threads];
+  };
+
   /// `maxima` has the largest magnitude of each of `tensor_parts` parts, if the group is the tensor.
   explicit Quantized(const Launch& call, const float* maxima = nullptr)
       : maxima_(maxima),
@@ -50,10 +55,12 @@ class Quantized {
   }
 
   template <class T, class Values>
-  RADIANCE_DEVICE void write(const RowPlace& place, const Values& values) const {
+  RADIANCE_DEVICE void write(Shared& shared, const RowPlace& place, const Values& values) const {
+    auto* const codes = codes_.at<std::uint8_t>(place.row);
+    const gpu::Run out = out_[place.row];
     const auto store = [&](const Eight& own, float inverse, int channel) {
-      store_codes<T>(own, inverse, place.row, channel);
-      if (out_.view) out_.run(place.row, channel).template store<T>(own);
+      store_codes<T>(own, inverse, codes, channel);
+      if (out_.view) store_eight<T>(out, channel, own);
     };
     if (group_ > 0) {
       // Every lane takes as many turns, since a group's lanes exchange their maxima.
@@ -66,9 +73,23 @@ class Quantized {
       }
       return;
     }
-    const float inverse = rule_ == Rule::given ? 1 / static_scale_(0) : settle_row(place, values);
-    for (int channel = place.first; channel < place.end; channel += place.step)
-      store(values(channel), inverse, channel);
+    const bool is_per_token = rule_ != Rule::given && maxima_ == nullptr;
+    float amax = 0;
+    for (int channel = place.first, turn = 0; is_per_token && channel < place.end; channel += place.step, ++turn) {
+      const Eight own = values(channel);
+      if (turn < usual_turns) shared.kept[turn][gpu::thread_index()] = own;
+      amax = fmaxf(amax, largest_magnitude(own));
+    }
+    RADIANCE_NO_UNROLL
+    for (int i = place.teams.lane(); maxima_ != nullptr && i < tensor_parts; i += place.teams.lanes)
+      amax = fmaxf(amax, maxima_[i]);
+    const bool stores = place.first == 0 && place.end > 0 && (is_per_token || place.row == 0);
+    const float inverse = rule_ == Rule::given
+                              ? 1 / static_scale_(0)
+                              : settle(place.teams.reduce(shared, amax, Largest()), place.row, 0, stores);
+    for (int channel = place.first, turn = 0; channel < place.end; channel += place.step, ++turn)
+      store(is_per_token && turn < usual_turns ? shared.kept[turn][gpu::thread_index()] : values(channel), inverse,
+            channel);
   }
 
  private:
@@ -79,19 +100,6 @@ class Quantized {
     RADIANCE_UNROLL
     for (int i = 0; i < pack_width; ++i) amax = fmaxf(amax, fabsf(values[i]));
     return amax;
-  }
-
-  template <class Values>
-  RADIANCE_DEVICE float settle_row(const RowPlace& place, const Values& values) const {
-    float amax = 0;
-    if (maxima_ != nullptr) {
-      for (int i = place.teams.lane(); i < tensor_parts; i += place.teams.lanes) amax = fmaxf(amax, maxima_[i]);
-    } else {
-      for (int channel = place.first; channel < place.end; channel += place.step)
-        amax = fmaxf(amax, largest_magnitude(values(channel)));
-    }
-    const bool stores = place.first == 0 && place.end > 0 && (maxima_ == nullptr || place.row == 0);
-    return settle(place.teams.reduce(place.shared, amax, Largest()), place.row, 0, stores);
   }
 
   // Finds the scale of the group at `channel`, and returns what its values are multiplied by.
@@ -120,7 +128,7 @@ class Quantized {
   }
 
   template <class T>
-  RADIANCE_DEVICE void store_codes(Eight values, float inverse, int row, int channel) const {
+  RADIANCE_DEVICE void store_codes(Eight values, float inverse, std::uint8_t* row, int channel) const {
     const int bits = encode_.bits();
     RADIANCE_UNROLL
     for (int i = 0; i < pack_width; ++i) values[i] *= inverse;
@@ -128,11 +136,11 @@ class Quantized {
     const int column = bits == 4 ? channel / 2 : channel;
     if constexpr (gpu::is_any<T>) {
       for (int i = 0; i < gpu::smaller(channels_ - channel, pack_width) * bits / 8; ++i)
-        *codes_.at<std::uint8_t>(row, column + i) = static_cast<std::uint8_t>(all >> (8 * i));
+        row[(column + i) * codes_.strides[1]] = static_cast<std::uint8_t>(all >> (8 * i));
     } else if (bits == 4) {
-      *reinterpret_cast<std::uint32_t*>(codes_.at<std::byte>(row, column)) = static_cast<std::uint32_t>(all);
+      *reinterpret_cast<std::uint32_t*>(row + column) = static_cast<std::uint32_t>(all);
     } else {
-      *reinterpret_cast<std::uint64_t*>(codes_.at<std::byte>(row, column)) = all;
+      *reinterpret_cast<std::uint64_t*>(row + column) = all;
     }
   }
 

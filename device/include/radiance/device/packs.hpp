@@ -126,6 +126,14 @@ class Run {
     return moved;
   }
 
+  /// The rest of the run. With an element type, its elements are contiguous.
+  template <class T>
+  RADIANCE_DEVICE Run from(int first) const {
+    Run rest = *this + first * (is_any<T> ? line_.strides[1] : 1);
+    rest.count_ -= first;
+    return rest;
+  }
+
   template <class T>
   RADIANCE_DEVICE void prefetch() const {
     if constexpr (!is_any<T>) gpu::prefetch(line_.at<T>(offset_));
