@@ -266,7 +266,7 @@ Enclosures narrow(const Enclosures& values, Narrow to) {
 // The ball's radius is sum_error(n) S, or 3 n u S, and this sum is off by n u S. Inexact factors are too rare to
 // follow.
 Enclosures convolve(const Enclosures& window, const Enclosures& weights, const Enclosures& addend,
-                    std::optional<Narrow> products) {
+                    std::optional<Narrow> products, Index unrounded) {
   const Index taps = weights.rows;
   const FloatRounder round(products.value_or(Narrow{Format::bf16}));
   const bool is_exact = window.is_exact() && weights.is_exact() && addend.is_exact();
@@ -278,8 +278,9 @@ Enclosures convolve(const Enclosures& window, const Enclosures& weights, const E
                       Floats sum = start != nullptr ? load_lanes<float>(start + column) : Floats{};
                       Floats size = magnitude(sum);
                       for (Index place = column; place < taps * pitch; place += pitch) {
-                        const Floats value =
-                            term(load_lanes<float>(x + row * pitch + place) * load_lanes<float>(w + place));
+                        const Floats product =
+                            load_lanes<float>(x + row * pitch + place) * load_lanes<float>(w + place);
+                        const Floats value = place < unrounded * pitch ? product : term(product);
                         sum += value;
                         size += magnitude(value);
                       }

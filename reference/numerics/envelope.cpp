@@ -250,9 +250,10 @@ class Head {
   // The inverse's errors are not independent. With repeated keys and beta constant, or on the format's own grid, its
   // rows round alike, and their errors add up over the chunk instead of averaging out. So the probes get its real
   // rounding errors, applied to a combination of the real residuals. A kernel's inverse differs from ours by a
-  // fraction of a ULP, so each group of probes rounds at another phase.
+  // fraction of a ULP, so each group of probes rounds at another phase. Kernels merge its blocks in TF32, whose
+  // truncation loses more than a rounding to f16 does, and less than one to bf16.
   void narrow_inverse(const Chunk<T>& chunk, const Matrix& residuals, const Matrix& updates) const {
-    const Rounding narrowing = narrowing_;
+    const Rounding narrowing = operands_ == Format::f16 && !chunk.is_solved ? Rounding::tf32() : narrowing_;
     const Matrix combined = product(real(residuals), directions_);
     const auto phases = static_cast<Index>(std::sqrt(probes_));
     const Matrix errors = Matrix::zeros(chunk.tokens, chunk.tokens);

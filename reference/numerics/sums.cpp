@@ -96,7 +96,8 @@ double sum_error(Index terms) {
   return first_order < 1 ? first_order / (1 - first_order) : infinity;
 }
 
-Balls convolve(const Balls& window, const Balls& weights, const Balls& addend, std::optional<Narrow> products) {
+Balls convolve(const Balls& window, const Balls& weights, const Balls& addend, std::optional<Narrow> products,
+               Index unrounded) {
   const Index columns = window.columns;
   const Index count = weights.rows + addend.rows;
   const Rounder round(products.value_or(Narrow{Format::f32}));
@@ -119,12 +120,13 @@ Balls convolve(const Balls& window, const Balls& weights, const Balls& addend, s
     for (Index tap = 0; tap < weights.rows; ++tap) {
       const Row a = row_of(window, row + tap);
       const Row b = row_of(weights, tap);
+      const bool narrows = products && tap >= unrounded;
       if (window.radius != nullptr || weights.radius != nullptr) {
-        accumulate<true>(columns, sum, inherited, magnitude, [=, narrows = products.has_value()](Index i) {
+        accumulate<true>(columns, sum, inherited, magnitude, [=](Index i) {
           const Ball product = exact_product(a[i], b[i]);
           return narrows ? round(rounded_to_f32(product)) : product;
         });
-      } else if (products) {
+      } else if (narrows) {
         accumulate<false>(columns, sum, inherited, magnitude,
                           [=](Index i) {  // A kernel has the product in f32 first, which rounds if a factor is f32.
                             return Ball{round(double{static_cast<float>(a.mid[i] * b.mid[i])}), 0};

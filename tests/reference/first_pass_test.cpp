@@ -47,7 +47,7 @@ TEST(FirstPass, EnclosuresHoldTheirBalls) {
     const Balls offsets = random.chance(0.5) ? draw(1, 37) : Balls();
     const Balls scales = rsqrt(row_sums_of_squares(draw(4, 128)));
     const auto formulas = [&](const auto& x, const auto& w, const auto& bias, const auto& scale) {
-      const auto sums = convolve(x, w, bias, products);
+      const auto sums = convolve(x, w, bias, products, seed % 2 == 0 ? 0 : 3);
       return std::vector{sums,
                          silu(x),
                          sigmoid(sums),

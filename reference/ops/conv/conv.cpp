@@ -22,8 +22,12 @@ Op conv_op(OpBuilder& op, const StatefulBatch& batch) {
        .values = {"silu", "none"},
        .synonyms = {
            {"swish", "silu"}, {"true", "silu"}, {"1", "silu"}, {"false", "none"}, {"0", "none"}, {"null", "none"}}});
-  op->recipes = {"plain", "round-products", "cast-to-state", "cast-to-state+round-products",
-                 "narrow-before-activation"};
+  op->recipes = {"plain",
+                 "round-products",
+                 "cast-to-state",
+                 "cast-to-state+round-products",
+                 "narrow-before-activation",
+                 "round-newest-product"};
   op->propagates_nan = true;
   const std::optional<Operand> num_accepted = op->find_operand("num_accepted");
   op->preset = [decodes = num_accepted.has_value()](const Model& model, Index tokens) {
@@ -83,6 +87,11 @@ Conv Conv::declare(OpBuilder& op, const StatefulBatch& batch, Operand slot, Axis
                             "conv_state_dtype", fills::activation());
   op[conv.weight].strides = op[conv.state].strides = Strides::transposed;
   op.step({"round-products", "each product is rounded to 16 bits before it is added, as in vLLM"});
+  op.step({"round-newest-product",
+           "beside an f32 state only the newest token's product is rounded to 16 bits, as in SGLang",
+           [conv](const Call& call) {
+             return call.input(conv.x)->format != Format::f32 && call.input(conv.state)->format == Format::f32;
+           }});
   op.step({"truncate-products",
            "each product is cut to 16 bits before it is added, as where Triton 3.6 to 3.8 multiply bf16 on RDNA"});
   op.step({"narrow-before-activation",
@@ -107,6 +116,8 @@ Conv::Filter Conv::filter(const Frame& f, Span channel_span) const {
                 f.has(bias) ? f.load(bias(channel_span)) : Balls()};
   if (format != f.format(weight) || format == Format::f32) return result;
   if (f.uses("round-products")) result.products = f.narrowing(format);
+  if (f.uses("round-newest-product"))
+    std::tie(result.products, result.unrounded) = std::pair(f.narrowing(format), f[taps] - 1);
   if (f.uses("truncate-products")) result.products = {format, Rounding::toward_zero};
   if (f.uses("narrow-before-activation")) result.total = f.narrowing(format);
   return result;

@@ -21,11 +21,12 @@ struct Conv {
     Balls offsets;  ///< Without a bias it has no rows.
     std::optional<Narrow> products;
     std::optional<Narrow> total;
+    Index unrounded = 0;  ///< Of the products.
 
     /// On Balls or on Enclosures.
     template <class Values>
     Values sums(const Values& window, const Values& tap_weights, const Values& addend) const {
-      const Values result = convolve(window, tap_weights, addend, products);
+      const Values result = convolve(window, tap_weights, addend, products, unrounded);
       return total ? narrow(result, *total) : result;
     }
   };

@@ -48,6 +48,10 @@ float on_rdna3(const Terms& terms, float start) {
 float through_tanh(float x) { return 0.5F * std::tanh(0.5F * x) + 0.5F; }
 float silu_through_tanh(float x) { return x * through_tanh(x); }
 
+float with_newest_rounded(const Terms& terms, float start) {
+  return with_rounded_products(terms.part(terms.count - 1, 1), in_order(terms.part(0, terms.count - 1), start));
+}
+
 Matrix read_flushed(Array array) {
   const float least = array.format == Format::f16 ? 0x1p-14F : 0;
   return mapped(array.load(), [=](float value) { return std::abs(value) < least ? 0 : value; });
@@ -64,6 +68,10 @@ std::vector<StepKernels> own_steps() {
   std::vector<StepKernels> table{
       {"round-products", {}, {.conv_dot = with_rounded_products}, {.conv_dot = in_order}},
       {"truncate-products", {}, {.conv_dot = with_cut_products}, {.conv_dot = with_rounded_products}},
+      {.step = "round-newest-product",
+       .admitted = {.conv_dot = with_newest_rounded},
+       .refused = {.conv_dot = with_rounded_products},
+       .narrowing = {{"conv_state_dtype", {"f32"}}, {"weight_dtype", {"dtype"}}}},
       {.step = "cast-to-state",
        .admitted = {.conv_dot = with_rounded_products, .casts_to_state = true},
        .refused = {.conv_dot = with_rounded_products},

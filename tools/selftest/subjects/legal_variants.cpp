@@ -1,4 +1,5 @@
 // Right kernels. Each op has its plain design too, which shows that a fault fails by its own slip alone.
+#include "../families/gdn/merging.hpp"
 #include "table.hpp"
 
 namespace radiance::selftest {
@@ -130,6 +131,7 @@ void add_prefill(Subjects& subjects) {
   prefill.legal("token-by-token", {.chunk = 0});
   prefill.legal("declared-token-by-token", {.chunk = 0, .math = fast_math()}).kernel.recipe = "plain";
   prefill.legal("vllm", narrowing_pipeline({.math = fast_math(), .mixing_keys = to_tf32, .solver = by_blocks}));
+  prefill.legal("sglang", narrowing_pipeline({.math = fast_math(), .solver = by_merging<Format::f32, true>}));
   prefill.legal("gfx1201", narrowing_pipeline({.pads_chunks = true,
                                                .rounding = ties_away,
                                                .pair_decay = in_base_two,

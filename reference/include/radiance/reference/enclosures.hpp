@@ -30,7 +30,7 @@ Enclosures sigmoid(const Enclosures& values);
 Enclosures silu(const Enclosures& values);
 Enclosures narrow(const Enclosures& values, Narrow to);
 Enclosures convolve(const Enclosures& window, const Enclosures& weights, const Enclosures& addend,
-                    std::optional<Narrow> products);
+                    std::optional<Narrow> products, Index unrounded = 0);
 
 /// Which outputs their enclosures could not show to be the only accepted value, and the errors of the others.
 struct Doubts {

@@ -11,8 +11,9 @@ namespace radiance {
 double sum_error(Index terms);
 
 /// Row i is the sum of `addend`, which may have no rows, and of window[i + j] * weights[j] over the rows j of
-/// `weights`. Each product is first rounded to `products`, if given.
-Balls convolve(const Balls& window, const Balls& weights, const Balls& addend, std::optional<Narrow> products);
+/// `weights`. Each product but the first `unrounded` is first rounded to `products`, if given.
+Balls convolve(const Balls& window, const Balls& weights, const Balls& addend, std::optional<Narrow> products,
+               Index unrounded = 0);
 /// A column.
 Balls row_sums_of_squares(const Balls& balls);
 /// Prefix sums down each column.
