@@ -15,8 +15,8 @@ PARTS = ("verdicts", "functions", "runs", "commands", "kernels")
 
 
 def write(part: str, lines: list[str]) -> None:
-    """The parts that run kernels have one table for a GPU and one for the CPU."""
-    name = f"{part} on a GPU" if part in ("runs", "commands") and torch.cuda.is_available() else part
+    """Some parts have one table for a GPU and one for the CPU."""
+    name = f"{part} on a GPU" if part in ("verdicts", "runs", "commands") and torch.cuda.is_available() else part
     table = re.compile(rf"(?<=<!-- {name} -->\n)(\|.*\n)*")
     PAGE.write_text(table.sub(lambda _: "\n".join([HEADER, *lines, ""]), PAGE.read_text(), count=1))
 

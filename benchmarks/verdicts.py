@@ -1,5 +1,6 @@
-"""The whole `radiance-diff check` process, beside a PyTorch check of the same file on the same cores."""
+"""The `radiance-diff check` process, beside a PyTorch check of the same file, which gets a GPU if there is one."""
 
+import contextlib
 import statistics
 import subprocess
 import tempfile
@@ -15,6 +16,7 @@ from verdict_cases import SERVING, SMALLER, UNTUNED, Tensors, Workload
 from verdict_model_cases import LARGE_OPS
 
 ROUNDS = 5
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def write_capture(path: Path, workload: Workload) -> None:
@@ -32,15 +34,19 @@ def write_capture(path: Path, workload: Workload) -> None:
 
 
 def read_group(group: h5py.Group) -> Tensors:
-    tensors = {name: torch.from_numpy(dataset[...]) for name, dataset in group.items()}
+    tensors = {name: torch.from_numpy(dataset[...]).to(DEVICE) for name, dataset in group.items()}
     return {name: t.view(torch.bfloat16) if t.dtype == torch.uint16 else t for name, t in tensors.items()}
 
 
 def check_with_pytorch(path: Path, workload: Workload) -> None:
     with h5py.File(path) as file:
         inputs, outputs = read_group(file["inputs"]), read_group(file["outputs"])
-    for name, expected in workload.reference(inputs, False).items():
-        torch.testing.assert_close(outputs[name], expected, rtol=5e-2, atol=1e-1)
+    with torch.device(DEVICE) if DEVICE != "cpu" else contextlib.nullcontext():
+        for name, expected in workload.reference(inputs, False).items():
+            # A GPU's division can move a code to its neighbour.
+            atol = 1 if expected.dtype == torch.int8 else 0.1
+            if DEVICE == "cpu" or name not in ("ids", "index"):  # It also breaks ties in another order.
+                torch.testing.assert_close(outputs[name], expected, rtol=5e-2, atol=atol)
 
 
 def spoil(path: Path) -> None:
@@ -71,9 +77,11 @@ def measure(program: Path, workload: Workload) -> tuple[float, float, float]:
 
 
 def rows(program: Path, only: str) -> Iterator[Row]:
-    yield heading("`check`", f"{torch.get_num_threads()} cores (failing)")
-    kinds = {"serving sizes": SERVING, "smaller calls": SMALLER, f"others{NOT_TUNED}": UNTUNED}
-    kinds["attention, GEMMs and experts"] = LARGE_OPS
+    peer = "" if DEVICE == "cpu" else f"; PyTorch has an {torch.cuda.get_device_name()}"
+    yield heading("`check`", f"{torch.get_num_threads()} cores (failing){peer}")
+    kinds = {"serving sizes": SERVING}
+    if DEVICE == "cpu":
+        kinds |= {"smaller calls": SMALLER, f"others{NOT_TUNED}": UNTUNED, "attention, GEMMs and experts": LARGE_OPS}
     for kind, workloads in kinds.items():
         gains = []
         for workload in (workload for workload in workloads if fnmatch(workload.op, only)):

@@ -72,14 +72,14 @@ class Prefill:
         state = random(len(self.lengths), self.layer.value_heads, HEAD_SIZE, HEAD_SIZE, dtype=torch.float32)
         offsets = integers([0, *accumulate(-(-size // CHUNK_TOKENS) for size in self.lengths)])
         carried = {"initial_state": state, "output_final_state": True, "chunk_offsets": offsets}
-        arguments = {
+        arguments: dict[str, dict[str, object]] = {
             "gdn_kkt": {"k": k, "g": g, "beta": beta},
             "gdn_solve_tril": {"A": triangles, "output_dtype": k.dtype},
             "gdn_wu": {"k": k, "v": v, "beta": beta, "g_cumsum": g, "A": triangles.to(k.dtype)},
             "gdn_chunk_h": {"k": k, "w": v / 64, "u": v, "g": g, **carried},
-        }[op]
+        }
         function = Upstream(*vllm.delta_rule_op(STAGES[op]))
-        return partial(function, **arguments, cu_seqlens=given["cu_seqlens"], chunk_indices=self.chunk_indices())
+        return partial(function, **arguments[op], cu_seqlens=given["cu_seqlens"], chunk_indices=self.chunk_indices())
 
     def whole(self) -> Launch:
         operands = self.operands()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.abc
 import importlib.machinery
 import importlib.util
@@ -11,13 +12,21 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Container
+from pathlib import Path
 from typing import Any
 
 _NEVER_COPIED = {*sys.stdlib_module_names, "__main__", "__mp_main__", __package__}
 
 
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    records = [record.read_text(encoding="utf-8") for record in Path(folder).glob("*.dist-info/RECORD")]
+    return {os.path.join(folder, line.partition(",")[0]) for record in records for line in record.splitlines()}
+
+
 def is_installed(file: str) -> bool:
-    return "-packages/" in file
+    """Also true of what `pip install --target` put in a folder."""
+    return "-packages/" in file or any(file in _installed_in(folder) for folder in sys.path if file.startswith(folder))
 
 
 def _changeable(contents: dict[str, Any], users: Container[str]) -> dict[str, Any]:
