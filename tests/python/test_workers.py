@@ -253,3 +253,23 @@ def test_exiting_is_a_crash_and_skipping_takes_effect_in_the_caller():
     assert "SystemExit: 0" in str(run(lambda call: sys.exit(0), cases=1, shrink=False))
     with pytest.raises(pytest.skip.Exception, match="no such card"):
         run(lambda call: pytest.skip("no such card"))
+
+
+@either_way
+def test_a_module_that_pip_put_in_a_folder_is_imported_and_not_copied(tmp_path, monkeypatch):
+    (tmp_path / "one_file-1.dist-info").mkdir()
+    (tmp_path / "one_file-1.dist-info/RECORD").write_text("one_file.py,,\n")
+    (tmp_path / "one_file.py").write_text("MARK = (n for n in [1])\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    one_file = __import__("one_file")
+
+    def uses_it(call):
+        assert one_file.MARK
+        return plain.l2norm(call)
+
+    try:
+        report = run(uses_it, cases=2)
+    finally:
+        del sys.modules["one_file"]
+    assert report.ok
+    assert "fresh import" not in str(report)

@@ -77,7 +77,7 @@ template <std::size_t Count, class Terms>
 double largest_midpoint(Run x, Index count) {
   const auto [top, nans] = maxima_over<2>(count, -infinity, [=]<class T>(Index i, T) {
     const T mid = load_as<T>(x.mid + i);
-    return std::array{mid, mid != mid ? T{} + 1 : T{}};
+    return std::array{mid, mid <= infinity ? T{} : T{} + 1};
   });
   return nans > 0 ? not_a_number : top;
 }
