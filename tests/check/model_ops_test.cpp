@@ -57,5 +57,13 @@ TEST(ModelOps, FlatScoresShowOneKeyAmong131072) {
   EXPECT_EQ(judge(call_of(capture)).status, Status::fail);
 }
 
+TEST(ModelOps, TheLseOfLargeScoresHasABound) {
+  const Capture capture = right_capture("paged_attention page_size=16 head_size=128 lengths=16 scores=low lse=yes");
+  EXPECT_EQ(judge(call_of(capture)).status, Status::pass);
+  const Tensor& lse = capture.outputs.at("lse");
+  lse.set({0, 9}, -88);
+  EXPECT_EQ(judge(call_of(capture)).status, Status::fail);
+}
+
 }  // namespace
 }  // namespace radiance

@@ -88,10 +88,17 @@ struct Attention {
     return reshape(sums, {values.extent(0), rows, 1, -1});
   }
 
+  // Rounded queries move a large score too far for its exp to keep a bound. The same number is then taken as the
+  // largest score less the log of its weight, in which most of that error cancels.
   Expression log_denominator(const Frame& f, Expression s) const {
-    if (!f.uses("narrow-denominator")) return log_sum_exp(s);
     const Expression shift = shift_of(s, -1);
-    return log(sum(may_round(exp(s - shift), f.format(q)))) + shift;
+    const Expression is_large = shift.real(0.375 / ulp(f.format(out), 1)) < abs(shift);
+    const Expression weights = softmax(s);
+    const Expression from_largest = max(s) - log(max(weights));
+    if (!f.uses("narrow-denominator")) return select(is_large, from_largest, log_sum_exp(s));
+    const Expression largest = shift_of(weights, -1);
+    return select(is_large, from_largest + log(sum(may_round(weights / largest, f.format(q))) * largest),
+                  log(sum(may_round(exp(s - shift), f.format(q)))) + shift);
   }
 
   // In bands of queries, most of what a causal mask hides is never computed.
