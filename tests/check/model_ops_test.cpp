@@ -62,7 +62,7 @@ TEST(ModelOps, TheLseOfLargeScoresHasABound) {
   EXPECT_EQ(judge(call_of(capture)).status, Status::pass);
   const Tensor& lse = capture.outputs.at("lse");
   lse.set({0, 9}, -88);
-  EXPECT_EQ(judge(call_of(capture)).status, Status::fail);
+  EXPECT_TRUE(judge(call_of(capture)).is_wrong());
 }
 
 }  // namespace
