@@ -112,12 +112,15 @@ class Recorder:
             was_busy, self._is_busy = self._is_busy, True
             try:
                 yield not was_busy
-            except Full as error:
-                self._end(str(error))
-            except OSError as error:
-                self._end(f"cannot write to {self.settings.folder}: {error.strerror or error}")
             except Exception as error:
-                self.skip(f"{name}: {error!r:.200}")
+                # From Python 3.12 on it forms a cycle with this frame, which would keep the caller's tensors alive.
+                error.__traceback__ = None
+                if isinstance(error, Full):
+                    self._end(str(error))
+                elif isinstance(error, OSError):
+                    self._end(f"cannot write to {self.settings.folder}: {error.strerror or error}")
+                else:
+                    self.skip(f"{name}: {error!r:.200}")
             finally:
                 self._is_busy = was_busy
 

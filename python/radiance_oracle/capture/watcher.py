@@ -62,6 +62,7 @@ class Watcher:
             with self.within(UNWATCHED):
                 yield
         except Exception as error:
+            error.__traceback__ = None  # As in Recorder._guard.
             self.recorder.skip(f"the hook failed: {error!r:.200}")
 
     @contextlib.contextmanager
