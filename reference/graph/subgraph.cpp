@@ -6,14 +6,11 @@
 namespace radiance {
 namespace {
 
-// Copying a box just after writing one of its numbers stalls the processor, so this writes each number once.
-Box broadcast_from(const Shape& shape, const Box& box) {
-  Box needed{.rank = box.rank};
+Box broadcast_from(const Shape& shape, Box box) {
   for (int axis = 0; axis < box.rank; ++axis) {
-    needed.begin[axis] = shape[axis] == 1 ? 0 : box.begin[axis];
-    needed.count[axis] = shape[axis] == 1 ? 1 : box.count[axis];
+    if (shape[axis] == 1) box = box.with(axis, {0, 1});
   }
-  return needed;
+  return box;
 }
 
 Box need_of(const Node& node, std::size_t argument, const Shape& shape, const Box& box) {

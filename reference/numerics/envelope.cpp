@@ -66,6 +66,8 @@ class Head {
         scale_(scale),
         operands_(formats.operands),
         snapshots_anywhere_(formats.snapshots_anywhere),
+        // Truncating to TF32 loses more than a rounding to f16 does, and less than one to bf16.
+        merges_in_tf32_(formats.merges_in_tf32 && formats.operands == Format::f16),
         narrowing_(formats.operands == Format::f32 ? Rounding::tf32() : Rounding::nearest(formats.operands)),
         out_rounding_(Rounding::nearest(formats.out)),
         state_rounding_(Rounding::nearest(formats.state)),
@@ -250,10 +252,9 @@ class Head {
   // The inverse's errors are not independent. With repeated keys and beta constant, or on the format's own grid, its
   // rows round alike, and their errors add up over the chunk instead of averaging out. So the probes get its real
   // rounding errors, applied to a combination of the real residuals. A kernel's inverse differs from ours by a
-  // fraction of a ULP, so each group of probes rounds at another phase. Kernels merge its blocks in TF32, whose
-  // truncation loses more than a rounding to f16 does, and less than one to bf16.
+  // fraction of a ULP, so each group of probes rounds at another phase.
   void narrow_inverse(const Chunk<T>& chunk, const Matrix& residuals, const Matrix& updates) const {
-    const Rounding narrowing = operands_ == Format::f16 && !chunk.is_solved ? Rounding::tf32() : narrowing_;
+    const Rounding narrowing = merges_in_tf32_ ? Rounding::tf32() : narrowing_;
     const Matrix combined = product(real(residuals), directions_);
     const auto phases = static_cast<Index>(std::sqrt(probes_));
     const Matrix errors = Matrix::zeros(chunk.tokens, chunk.tokens);
@@ -411,6 +412,7 @@ class Head {
   double scale_;
   Format operands_;
   bool snapshots_anywhere_;
+  bool merges_in_tf32_;
   bool is_coarse_ = leeway().share > 0;
   Rounding narrowing_;
   Rounding out_rounding_;

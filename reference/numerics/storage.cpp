@@ -50,6 +50,7 @@ class Pool {
   static constexpr std::align_val_t alignment{64};
   static void release(std::byte* block) { ::operator delete(block, alignment); }
 
+  // Large blocks cost page faults to get again, but each thread keeps only so much of them.
   static constexpr std::size_t most_large_bytes = 48 << 20;
   static std::size_t bytes_if_large(std::size_t size_class) {
     return size_class < 18 ? 0 : sizeof(double) << size_class;

@@ -11,6 +11,9 @@ namespace radiance::ops {
 /// The choice `dtype`: bf16 most often, then f16, then f32 if the op has it.
 void declare_dtype(OpBuilder& op, bool with_f32 = true);
 
+/// Without its error.
+inline Expression exactly(Expression x) { return elementwise(Kind::midpoint, {x}); }
+
 /// A batch that updates slots of state pools in place.
 struct StatefulBatch : PackedBatch {
   Operand slot;

@@ -58,11 +58,11 @@ TEST(ModelOps, FlatScoresShowOneKeyAmong131072) {
 }
 
 TEST(ModelOps, TheLseOfLargeScoresHasABound) {
-  const Capture capture = right_capture("paged_attention page_size=16 head_size=128 lengths=16 scores=low lse=yes");
+  const Capture capture = right_capture("paged_attention page_size=16 head_size=128 lengths=200 scores=low lse=yes");
   EXPECT_EQ(judge(call_of(capture)).status, Status::pass);
   const Tensor& lse = capture.outputs.at("lse");
   lse.set({0, 9}, -88);
-  EXPECT_TRUE(judge(call_of(capture)).is_wrong());
+  EXPECT_EQ(judge(call_of(capture)).status, Status::fail);
 }
 
 }  // namespace

@@ -88,17 +88,20 @@ struct Attention {
     return reshape(sums, {values.extent(0), rows, 1, -1});
   }
 
-  // Rounded queries move a large score too far for its exp to keep a bound. The same number is then taken as the
+  // Rounded queries move a large score too far for its exp to keep a bound. Only there, the same number is taken as the
   // largest score less the log of its weight, in which most of that error cancels.
   Expression log_denominator(const Frame& f, Expression s) const {
-    const Expression shift = shift_of(s, -1);
-    const Expression is_large = shift.real(0.375 / ulp(f.format(out), 1)) < abs(shift);
     const Expression weights = softmax(s);
-    const Expression from_largest = max(s) - log(max(weights));
-    if (!f.uses("narrow-denominator")) return select(is_large, from_largest, log_sum_exp(s));
-    const Expression largest = shift_of(weights, -1);
-    return select(is_large, from_largest + log(sum(may_round(weights / largest, f.format(q))) * largest),
-                  log(sum(may_round(exp(s - shift), f.format(q)))) + shift);
+    Expression direct = log_sum_exp(s);
+    Expression from_largest = max(s) - log(max(weights));
+    if (f.uses("narrow-denominator")) {
+      const Expression shift = shift_of(s, -1);
+      const Expression largest = shift_of(weights, -1);
+      direct = log(sum(may_round(exp(s - shift), f.format(q)))) + shift;
+      from_largest = from_largest + log(sum(may_round(weights / largest, f.format(q))) * largest);
+    }
+    // What has no bound may be a NaN.
+    return select(exactly(elementwise(Kind::is_nan, {direct})), from_largest, direct);
   }
 
   // In bands of queries, most of what a causal mask hides is never computed.

@@ -58,8 +58,9 @@ struct Prefill {
   void start(const Frame& f, Progress& at) const {
     std::vector<Balls> states;
     for (Index head = at.heads.begin; head < at.heads.end(); ++head) states.push_back(first_state(f, at.n, head));
-    at.scan = DeltaScan::start(states, f.real(scale),
-                               {f.format(k), f.format(out), f.format(final), f.uses("any-chunks")}, f.effort());
+    at.scan = DeltaScan::start(
+        states, f.real(scale),
+        {f.format(k), f.format(out), f.format(final), f.uses("any-chunks"), f.uses("tf32-merges")}, f.effort());
     at.errors.resize(states.size());
   }
 
@@ -143,10 +144,10 @@ Op gdn_prefill() {
                "S = initial_state[n], or zeros\n"
                "for each token:  S = exp(g) * S;  S += beta * (v - S k) k^T;  out = S (scale * q)\nfinal_state[n] = S");
   const Prefill prefill = Prefill::declare(Chunked(op, true, true), false);
-  op.step(
-      {"chunked",
-       "any operand of a matrix product may be narrowed to the format of k, or to TF32; judged by the noise envelope, "
-       "in which less error is never a fault. Without this step the token-by-token f32 bound applies"});
+  op.step({"chunked",
+           "any operand of a matrix product may be narrowed to the format of k, which for f32 is TF32; judged by the "
+           "noise envelope, "
+           "in which less error is never a fault. Without this step the token-by-token f32 bound applies"});
   op->recipes = {"chunked"};
   for (const Index size : other_chunks) {
     op.step({chunk_step(size), "chunks have " + std::to_string(size) + " tokens, not 64"});
@@ -154,6 +155,8 @@ Op gdn_prefill() {
   }
   op.step({"any-chunks", "chunks have some other size, so that any token may begin one"});
   op->recipes.emplace_back("chunked+any-chunks");
+  op.step({"tf32-merges", "beside f16 operands, the blocks of the inverse are merged in TF32, as in SGLang",
+           [k = prefill.k](const Call& call) { return call.input(k)->format == Format::f16; }});
   return op.reference([=](Frame& frame) { prefill.expect(frame, frame.uses("chunked")); });
 }
 

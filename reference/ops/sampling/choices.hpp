@@ -9,8 +9,6 @@ namespace radiance::ops {
 Fill fill_logits(const std::function<Index(const Draw&)>& count);
 
 inline Expression has_nan(Expression rows) { return max(elementwise(Kind::is_nan, {rows})); }
-/// Without its error.
-inline Expression exactly(Expression x) { return elementwise(Kind::midpoint, {x}); }
 
 /// A first pass on the stored bits. It says yes only if each row's choices are distinct and finite, and every other
 /// logit is a number that is no larger.

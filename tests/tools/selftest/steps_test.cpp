@@ -140,6 +140,17 @@ std::vector<StepKernels> own_steps() {
        narrowing_pipeline({.chunk = 48, .sums = to_bf16}),
        "chunked",
        false},
+      {.step = "tf32-merges",
+       .admitted = narrowing_pipeline({.solver = by_merging<Format::f32, true>}),
+       .refused = narrowing_pipeline({.sums = to_bf16}),
+       .others = "chunked",
+       .narrowing = {{"dtype", {"f16"}},
+                     {"keys", {"repeated"}},
+                     {"key_size", {"128"}},
+                     {"value_size", {"64"}},
+                     {"lengths", {"256"}},
+                     {"key_heads", {"2"}},
+                     {"ratio", {"2"}}}},
       {"chunked", {}, narrowing_pipeline({}), narrowing_pipeline({.sums = to_bf16})},
   };
   for (const Index size : {16, 32, 128}) {

@@ -131,7 +131,8 @@ void add_prefill(Subjects& subjects) {
   prefill.legal("token-by-token", {.chunk = 0});
   prefill.legal("declared-token-by-token", {.chunk = 0, .math = fast_math()}).kernel.recipe = "plain";
   prefill.legal("vllm", narrowing_pipeline({.math = fast_math(), .mixing_keys = to_tf32, .solver = by_blocks}));
-  prefill.legal("sglang", narrowing_pipeline({.math = fast_math(), .solver = by_merging<Format::f32, true>}));
+  prefill.legal("sglang", narrowing_pipeline({.math = fast_math(), .solver = by_merging<Format::f32, true>}))
+      .kernel.recipe = "chunked+tf32-merges";
   prefill.legal("gfx1201", narrowing_pipeline({.pads_chunks = true,
                                                .rounding = ties_away,
                                                .pair_decay = in_base_two,

@@ -40,6 +40,7 @@ struct DeltaFormats {
   Format out;
   Format state;
   bool snapshots_anywhere = false;  ///< Whether the kernel's own chunks may begin at any token.
+  bool merges_in_tf32 = false;      ///< The blocks of the inverse.
 };
 
 /// The chunked gated delta rule for value heads that share their keys, with an estimate of a right kernel's noise.
