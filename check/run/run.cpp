@@ -18,6 +18,7 @@ namespace {
 
 // How many further cases may be drawn in place of one that was declined.
 constexpr Index most_redraws = 10;
+constexpr Index further_rounds = 6;
 
 // The cases of one kernel, or of one pair.
 class Campaign {
@@ -51,6 +52,7 @@ class Campaign {
         note(fmt::format("the model has no shape of {} that {} serves, so it got the usual cases", op_.name, name_));
       say_what_is_not_hunted();
       run_generated();
+      meet_missing_pairs();
       list_missing_pairs();
     } else {
       run_series(std::ssize(run_.only), [&](Index place) { return run_.only[place]; }, true);
@@ -88,6 +90,16 @@ class Campaign {
                     name_, declined, count, drawn, std::ssize(report_.results) - listed));
   }
 
+  // Which pairs are missing depends on every verdict, so a shard cannot tell.
+  void meet_missing_pairs() {
+    if (!options_.meets_every_pair || options_.cases != default_cases || options_.shard.count > 1) return;
+    for (Index round = 0; round < further_rounds && failures_ == 0 && !has_met_coarse_ && goes_on(); ++round) {
+      const std::vector<Case> further = series_->further_cases();
+      if (further.empty()) return;
+      run_series(std::ssize(further), [&](Index place) { return further[place]; }, false);
+    }
+  }
+
   // A failure ends a run early, so its gaps would say nothing.
   void list_missing_pairs() {
     if (!report_.coverage.contains(name_)) return;
@@ -119,6 +131,7 @@ class Campaign {
       if (!attempt.untested.empty()) note(name_ + " " + attempt.untested);
       const bool is_declined = attempt.verdict.status == Status::declined;
       if (is_declined) declined.push_back(place);
+      if (is_declined && series_) series_->count_as_declined(attempt.tried);
       if (!is_declined || lists_declined) add_result(attempt);
     }
     for (const auto& [generated, ticket] : ahead) workers_.cancel(ticket);

@@ -270,6 +270,8 @@ class PagedCache final : public Structure {
     };
     const auto stretch = [&drawing, raise] {
       raise(longest_context - drawing.random.between(0, longest_context / 64));
+      // Only these show one key among so many.
+      drawing.set("scores", drawing.random.pick<std::string>({"flat", "flat", "needle"}));
       return true;
     };
     return {"context", room, [&drawing, raise] { raise(drawing.random.between(1024, 16384)); },

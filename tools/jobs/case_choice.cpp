@@ -104,6 +104,7 @@ KernelRun CaseChoice::plan(const Kernel& kernel) const {
     options.cases = Index{1} << 40;
   }
   options.cases = at_least_one("cases", cases, options.cases);
+  options.meets_every_pair = !cases;
   for (const std::string& line : lines) run.only.push_back(parse_case(op, line));
   return run;
 }

@@ -9,6 +9,8 @@ namespace radiance {
 
 struct RunOptions {
   Index cases = default_cases;
+  /// Whether the default number of cases is followed by some for the pairs of classes that no pass has had.
+  bool meets_every_pair = true;
   /// If set, no case is started after this long. Kernels that are run together each have their own.
   std::optional<double> seconds;
   std::uint64_t seed = 0;
