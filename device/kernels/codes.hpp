@@ -133,12 +133,6 @@ struct Coded {
     const bool is_nan = size > encode.largest || (format == Format::e4m3fnuz && code == sign);
     return is_nan ? NAN : (code & sign) != 0 ? -size : size;
   }
-
-  /// An FP8 code saturates, and rounds to nearest even.
-  RADIANCE_DEVICE std::uint8_t code_of(float value) const {
-    const unsigned nan = encode.has_negative_zero ? 127 : 128;
-    return static_cast<std::uint8_t>(value == value ? encode(value) : nan);
-  }
 };
 
 /// An optional operand of one element, which is 1 if absent.

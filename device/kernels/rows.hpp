@@ -1,5 +1,5 @@
 // Kernels that compute each row on its own. A source makes the values, eight channels at a time, and an ending stores
-// them. A source that needs the whole row first reads it twice, the second time from the cache.
+// them. A thread asks for its share of a row at once and holds it in registers, so that memory stays busy.
 #pragma once
 
 #include "gdn/gates.hpp"
@@ -26,10 +26,6 @@ struct RowView {
   RADIANCE_DEVICE gpu::Run operator[](int row) const {
     return {view, 1, view.offset(row, 0, gpu::block_index().y), channels};
   }
-  /// Of the vector path, whose elements have 16 bits.
-  RADIANCE_DEVICE void prefetch(int row) const {
-    if (view) gpu::prefetch(view.at<std::uint16_t>(row, 0, gpu::block_index().y), 2 * channels);
-  }
 };
 
 template <class T>
@@ -43,6 +39,13 @@ RADIANCE_DEVICE void store_eight(const gpu::Run& row, int channel, const Eight& 
 
 /// A thread takes about so many packs of a long row, which spreads the cost of its reductions.
 inline constexpr int usual_turns = 5;
+/// The turns whose values are held. Those of later turns are read again.
+template <class T>
+inline constexpr int held_turns = gpu::is_any<T> ? 0 : usual_turns;
+template <class T>
+RADIANCE_DEVICE bool is_held(int turn) {
+  return !gpu::is_any<T> && turn < usual_turns;
+}
 
 /// What a thread knows of its row.
 struct RowPlace {
@@ -52,55 +55,77 @@ struct RowPlace {
   int first;  ///< Its channels begin here, and again every `step`,
   int step;
   int end;  ///< up to here.
+
+  /// Calls `visit(channel, turn)`. The turn is a constant once this is unrolled, so it can index registers.
+  template <class T, class Visit>
+  RADIANCE_DEVICE void each_held(int limit, const Visit& visit) const {
+    RADIANCE_UNROLL
+    for (int turn = 0; turn < held_turns<T>; ++turn) {
+      if (first + turn * step < limit) visit(first + turn * step, turn);
+    }
+  }
+  template <class T, class Visit>
+  RADIANCE_DEVICE void each(int limit, const Visit& visit) const {
+    each_held<T>(limit, visit);
+    RADIANCE_NO_UNROLL
+    for (int channel = first + held_turns<T> * step; channel < limit; channel += step) visit(channel, held_turns<T>);
+  }
+};
+
+template <class T>
+struct HeldRow {
+  gpu::Run run;
+  gpu::Pack<T, pack_width> packs[usual_turns] = {};
+
+  RADIANCE_DEVICE HeldRow(const gpu::Run& row, const RowPlace& place) : run(row) {
+    place.each_held<T>(
+        place.end, [&](int channel, int turn) { packs[turn] = run.from<T>(channel).template load<T, pack_width>(); });
+  }
+
+  RADIANCE_DEVICE Eight operator()(int channel, int turn) const {
+    return is_held<T>(turn) ? widen(packs[turn]) : load_eight<T>(run, channel);
+  }
+  RADIANCE_DEVICE void store(int channel, int turn, const Eight& values) {
+    if (is_held<T>(turn)) packs[turn] = gpu::narrow_pack<T>(values);
+    store_eight<T>(run, channel, values);
+  }
 };
 
 struct Copied {
   RowView x;
 
-  RADIANCE_DEVICE void prefetch(int row) const { x.prefetch(row); }
   template <class T>
   RADIANCE_DEVICE auto open(const RowPlace& place) const {
-    return [row = x[place.row]](int channel) { return load_eight<T>(row, channel); };
+    return HeldRow<T>(x[place.row], place);
   }
 };
 
 struct Stored {
-  using Shared = Teams::Shared;
-
   RowView out;
 
   template <class T, class Values>
-  RADIANCE_DEVICE void write(Shared& /*shared*/, const RowPlace& place, const Values& values) const {
+  RADIANCE_DEVICE void write(const RowPlace& place, const Values& values) const {
     const gpu::Run row = out[place.row];
-    for (int channel = place.first; channel < place.end; channel += place.step)
-      store_eight<T>(row, channel, values(channel));
+    place.each<T>(place.end, [&](int channel, int turn) { store_eight<T>(row, channel, values(channel, turn)); });
   }
 };
 
 template <class T, class Source, class Ending>
 struct RowKernel {
   static constexpr int threads = Teams::threads;
-  using Shared = typename Ending::Shared;
+  using Shared = Teams::Shared;
 
   Source source;
   Ending ending;
   Teams teams;
   int channels;
-  /// A thread has one load in flight, and none while its team reduces. Asking early for a later row keeps memory busy.
-  int rows_ahead = (3 << 20) / std::max(channels * 2, 1);
 
   RADIANCE_DEVICE void operator()(Shared& shared) const {
     gpu::admit_next_kernel();
     const int row = teams.row();
-    if constexpr (!gpu::is_any<T> && requires { source.prefetch(row); }) {
-      if (teams.lane() == 0 && row < teams.rows && channels >= 1024) {
-        if (row < rows_ahead) source.prefetch(row);
-        if (row + rows_ahead < teams.rows) source.prefetch(row + rows_ahead);
-      }
-    }
     const RowPlace place{
         teams, shared, row, teams.lane() * pack_width, teams.lanes * pack_width, row < teams.rows ? channels : 0};
-    ending.template write<T>(shared, place, source.template open<T>(place));
+    ending.template write<T>(place, source.template open<T>(place));
   }
 };
 

@@ -25,9 +25,9 @@ struct Teams {
   int blocks() const { return blocks_for(rows, threads / lanes); }
   RADIANCE_DEVICE int lane() const { return gpu::thread_index() & (lanes - 1); }
   /// A team past the last row must still reach every reduction.
-  RADIANCE_DEVICE int row() const {
-    return gpu::block_index().x * (threads >> lane_bits) + (gpu::thread_index() >> lane_bits);
-  }
+  RADIANCE_DEVICE int row() const { return first_row() + (gpu::thread_index() >> lane_bits); }
+  /// Of the block.
+  RADIANCE_DEVICE int first_row() const { return gpu::block_index().x * (threads >> lane_bits); }
 
   /// Over each aligned group of up to 32 lanes.
   template <class Join>

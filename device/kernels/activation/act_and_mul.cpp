@@ -30,9 +30,10 @@ struct Gated {
 
   template <class T>
   RADIANCE_DEVICE auto open(const RowPlace& place) const {
-    return [this, gate_row = gate[place.row], up_row = up[place.row]](int channel) {
-      const Eight gates = load_eight<T>(gate_row, channel);
-      Eight values = load_eight<T>(up_row, channel);
+    return [this, gate_row = HeldRow<T>(gate[place.row], place), up_row = HeldRow<T>(up[place.row], place)](int channel,
+                                                                                                            int turn) {
+      const Eight gates = gate_row(channel, turn);
+      Eight values = up_row(channel, turn);
       if (activation == Activation::gelu) {
         RADIANCE_UNROLL
         for (int i = 0; i < pack_width; ++i) values[i] *= 0.5F * gates[i] * (1 + erff(gates[i] * 0.707106781F));

@@ -24,16 +24,19 @@ struct CacheWrite {
   View slots;
   int tokens, heads, size, page_size;
 
-  RADIANCE_DEVICE void store(const Side& side, Eight own, Index slot, int head, int channel) const {
+  RADIANCE_DEVICE void store(const Side& side, Eight own, int page, int row, int head, int channel) const {
     const Coded& cache = side.cache;
-    RADIANCE_UNROLL
-    for (int i = 0; i < pack_width && side.scale; ++i) own[i] /= side.scale(0);
-    const Index offset = cache.view.offset(slot / page_size, slot % page_size, head, channel);
+    if (side.scale) {
+      const float scale = side.scale(0);
+      RADIANCE_UNROLL
+      for (int i = 0; i < pack_width; ++i) own[i] /= scale;
+    }
+    const Index offset = cache.view.offset(page, row, head, channel);
     if (!cache.is_code) return Run(cache.view, 3, offset, size - channel).store<T>(own);
-    Vector<std::uint8_t, pack_width> codes;
+    auto codes = bit_cast<Vector<std::uint8_t, pack_width>>(cache.encode(own));
     RADIANCE_UNROLL
     for (int i = 0; i < pack_width; ++i) {
-      codes[i] = cache.code_of(own[i]);
+      if (own[i] != own[i]) codes[i] = cache.encode.has_negative_zero ? 127 : 128;
       if (is_any<T> && channel + i < size) cache.view.data[offset + i * cache.view.strides[3]] = std::byte{codes[i]};
     }
     if constexpr (!is_any<T>) store_whole(cache.view.data + offset, codes);
@@ -54,8 +57,10 @@ struct CacheWrite {
     const auto key = load(keys.rows);
     const auto value = load(values.rows);
     if (slot < 0) return;
-    store(keys, widen(key), slot, head, channel);
-    store(values, widen(value), slot, head, channel);
+    const auto page = static_cast<int>(slot / page_size);
+    const auto row = static_cast<int>(slot - Index{page} * page_size);
+    store(keys, widen(key), page, row, head, channel);
+    store(values, widen(value), page, row, head, channel);
   }
 };
 

@@ -9,7 +9,7 @@ struct LookedUp {
 
   template <class T>
   RADIANCE_DEVICE auto open(const RowPlace& place) const {
-    return [row = weight[place.end > 0 ? ids(place.row) : 0]](int channel) { return load_eight<T>(row, channel); };
+    return HeldRow<T>(weight[place.end > 0 ? ids(place.row) : 0], place);
   }
 };
 

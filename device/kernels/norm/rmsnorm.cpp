@@ -6,12 +6,11 @@ namespace radiance::kernels {
 namespace {
 
 void launch_rmsnorm(const Launch& call) {
-  launch_rows(call, call["x"], {"x", "residual", "weight", "out"}, Normalized(call, "x", "weight"),
-              Stored{RowView(&call["out"])});
+  launch_rows(call, call["x"], {"x", "residual", "weight", "out"}, Normalized(call), Stored{RowView(&call["out"])});
 }
 
 void launch_rmsnorm_quant(const Launch& call) {
-  launch_quantized(call, call["x"], {"x", "residual", "weight", "out"}, Normalized(call, "x", "weight"));
+  launch_quantized(call, call["x"], {"x", "residual", "weight", "out"}, Normalized(call));
 }
 
 }  // namespace

@@ -4,43 +4,42 @@
 
 namespace radiance::kernels {
 
+RADIANCE_DEVICE float add_squares(const Eight& values, float sum) {
+  RADIANCE_UNROLL
+  for (int i = 0; i < pack_width; ++i) sum = gpu::multiply_add(values[i], values[i], sum);
+  return sum;
+}
+
 /// The source of a row kernel. With a residual, it normalises the sum as it is stored.
 struct Normalized {
   RowView x, residual, weight;
   float eps, offset;
 
-  Normalized(const Launch& call, const char* rows, const char* gains)
-      : x(&call[rows]),
+  explicit Normalized(const Launch& call)
+      : x(&call["x"]),
         residual(call.find("residual")),
-        weight(&call[gains]),
+        weight(&call["weight"]),
         eps(static_cast<float>(call.real("eps"))),
         offset(static_cast<float>(call.real("weight_offset"))) {}
 
-  RADIANCE_DEVICE void prefetch(int row) const {
-    x.prefetch(row);
-    residual.prefetch(row);
-  }
   template <class T>
   RADIANCE_DEVICE auto open(const RowPlace& place) const {
-    const gpu::Run given = x[place.row];
-    const gpu::Run sums = residual[place.row];
-    float squares = 0;
-    for (int channel = place.first; channel < place.end; channel += place.step) {
-      Eight values = load_eight<T>(given, channel);
-      if (residual.view) {
-        const Eight earlier = load_eight<T>(sums, channel);
+    HeldRow<T> row((residual.view ? residual : x)[place.row], place);
+    if (residual.view) {
+      const HeldRow<T> added(x[place.row], place);
+      place.each<T>(place.end, [&](int channel, int turn) {
+        Eight values = row(channel, turn);
+        const Eight others = added(channel, turn);
         RADIANCE_UNROLL
-        for (int i = 0; i < pack_width; ++i) values[i] += earlier[i];
-        store_eight<T>(sums, channel, values);
-        values = gpu::is_any<T> ? load_eight<T>(sums, channel) : widen(gpu::narrow_pack<T>(values));
-      }
-      RADIANCE_UNROLL
-      for (int i = 0; i < pack_width; ++i) squares = gpu::multiply_add(values[i], values[i], squares);
+        for (int i = 0; i < pack_width; ++i) values[i] += others[i];
+        row.store(channel, turn, values);
+      });
     }
+    float squares = 0;
+    place.each<T>(place.end, [&](int channel, int turn) { squares = add_squares(row(channel, turn), squares); });
     const float mean = place.teams.reduce(place.shared, squares, Sum()) / static_cast<float>(x.channels);
-    return [this, row = residual.view ? sums : given, weights = weight[0],
-            factor = gpu::fast_rsqrt(mean + eps)](int channel) {
-      Eight values = load_eight<T>(row, channel);
+    return [this, row, weights = weight[0], factor = gpu::fast_rsqrt(mean + eps)](int channel, int turn) {
+      Eight values = row(channel, turn);
       const Eight gains = load_eight<T>(weights, channel);
       RADIANCE_UNROLL
       for (int i = 0; i < pack_width; ++i) values[i] = values[i] * factor * (offset + gains[i]);

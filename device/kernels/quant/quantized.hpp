@@ -8,11 +8,6 @@ namespace radiance::kernels {
 
 class Quantized {
  public:
-  /// A thread's first values wait here for the row's scale, so that they are computed once.
-  struct Shared : Teams::Shared {
-    Eight kept[usual_turns][Teams::threads];
-  };
-
   /// `maxima` has the largest magnitude of each of `tensor_parts` parts, if the group is the tensor.
   explicit Quantized(const Launch& call, const float* maxima = nullptr)
       : maxima_(maxima),
@@ -32,6 +27,7 @@ class Quantized {
       if (!contains({"16", "32", "64", "128"}, group))
         throw Decline("a group is the tensor, a token, or 16, 32, 64 or 128 channels");
       group_ = static_cast<int>(call.integer("group"));
+      group_bits_ = std::countr_zero(static_cast<unsigned>(group_));
     }
     if (rule_ == Rule::given && scale_.data != nullptr) throw Decline("a static scale is not written again");
     // A rule's power of two is amax / divisor_, after the mantissas from some threshold on have carried.
@@ -55,7 +51,7 @@ class Quantized {
   }
 
   template <class T, class Values>
-  RADIANCE_DEVICE void write(Shared& shared, const RowPlace& place, const Values& values) const {
+  RADIANCE_DEVICE void write(const RowPlace& place, const Values& values) const {
     auto* const codes = codes_.at<std::uint8_t>(place.row);
     const gpu::Run out = out_[place.row];
     const auto store = [&](const Eight& own, float inverse, int channel) {
@@ -64,32 +60,34 @@ class Quantized {
     };
     if (group_ > 0) {
       // Every lane takes as many turns, since a group's lanes exchange their maxima.
-      for (int channel = place.first; channel - place.first < channels_; channel += place.step) {
+      place.each<T>(place.first + channels_, [&](int channel, int turn) {
         const bool is_live = channel < place.end;
-        const Eight own = is_live ? values(channel) : Eight{};
+        const Eight own = is_live ? values(channel, turn) : Eight{};
         const float amax = Teams::reduce_lanes(largest_magnitude(own), group_ / pack_width, Largest());
         const float inverse = settle(amax, place.row, channel, is_live && (channel & (group_ - 1)) == 0);
         if (is_live) store(own, inverse, channel);
-      }
+      });
       return;
     }
     const bool is_per_token = rule_ != Rule::given && maxima_ == nullptr;
+    Eight kept[usual_turns] = {};
     float amax = 0;
-    for (int channel = place.first, turn = 0; is_per_token && channel < place.end; channel += place.step, ++turn) {
-      const Eight own = values(channel);
-      if (turn < usual_turns) shared.kept[turn][gpu::thread_index()] = own;
+    place.each<T>(place.end, [&](int channel, int turn) {
+      if (!is_held<T>(turn) && !is_per_token) return;
+      const Eight own = values(channel, turn);
+      if (is_held<T>(turn)) kept[turn] = own;
       amax = fmaxf(amax, largest_magnitude(own));
-    }
+    });
     RADIANCE_NO_UNROLL
     for (int i = place.teams.lane(); maxima_ != nullptr && i < tensor_parts; i += place.teams.lanes)
       amax = fmaxf(amax, maxima_[i]);
     const bool stores = place.first == 0 && place.end > 0 && (is_per_token || place.row == 0);
     const float inverse = rule_ == Rule::given
                               ? 1 / static_scale_(0)
-                              : settle(place.teams.reduce(shared, amax, Largest()), place.row, 0, stores);
-    for (int channel = place.first, turn = 0; channel < place.end; channel += place.step, ++turn)
-      store(is_per_token && turn < usual_turns ? shared.kept[turn][gpu::thread_index()] : values(channel), inverse,
-            channel);
+                              : settle(place.teams.reduce(place.shared, amax, Largest()), place.row, 0, stores);
+    place.each<T>(place.end, [&](int channel, int turn) {
+      store(is_held<T>(turn) ? kept[turn] : values(channel, turn), inverse, channel);
+    });
   }
 
  private:
@@ -115,7 +113,7 @@ class Quantized {
       scale = gpu::bit_cast<float>(code << 20) * 0x1p120F;
     }
     if (stores) {
-      int column = group_ > 0 ? channel / group_ : 0;
+      int column = channel >> group_bits_;
       order_.locate(row, column);
       const Index offset = scale_.offset(row, column);
       if (scale_.format == Format::f32) {
@@ -151,6 +149,7 @@ class Quantized {
   Rule rule_;
   ScaleOrder order_;
   int group_ = 0;  ///< 0 for a token or the tensor.
+  int group_bits_ = 0;
   int channels_;
   float divisor_;
   unsigned carry_;

@@ -1,5 +1,4 @@
 #include "../norm/rmsnorm.hpp"
-#include "../scratch.hpp"
 
 namespace radiance::kernels {
 namespace {
@@ -28,147 +27,182 @@ struct Sections {
   }
 };
 
-struct Positions {
-  Integers<int> given;  ///< If absent, each token has its own row of the table.
-  Sections sections;
+// The queries, the keys, or the gate, which is only copied.
+struct Heads {
+  View from, to, weight;
+  int count = 0, pairs = 0;
 
-  RADIANCE_DEVICE int operator()(int token, int pair) const {
-    return given.column_bytes != 0 ? given(sections.row_of(pair), token) : given.value_or(token, token);
-  }
+  Heads() = default;
+  Heads(const Tensor* given, const Tensor* stored, const Tensor* gains, int turned_pairs)
+      : from(given),
+        to(stored),
+        weight(gains),
+        count(given != nullptr ? static_cast<int>(given->shape[1]) : 0),
+        pairs(turned_pairs) {}
 };
 
-// Makes a table with a row for each token, for a call that has none.
-struct Waves {
-  static constexpr int threads = 128;
-
-  View frequencies, table;
-  Positions positions;
-  int tokens, pairs;
-
-  RADIANCE_DEVICE void operator()() const {
-    const int item = block_index().x * threads + thread_index();
-    const int token = item / pairs;
-    const int pair = item % pairs;
-    if (token >= tokens) return;
-    const float turns = static_cast<float>(positions(token, pair)) * frequencies(pair) * 0.15915494F;
-    const float angle = (turns - rintf(turns)) * 6.2831853F;
-    table.store(cosf(angle), token, pair);
-    table.store(sinf(angle), token, pairs + pair);
-  }
-};
-
-Tensor own_table(const Launch& call, ScratchTensors& scratch) {
-  const Tensor* const frequencies = call.find("frequencies");
-  if (frequencies == nullptr) return call["cos_sin"];
-  return scratch.take(Format::f32, {call["q"].shape[0], 2 * frequencies->shape[0]});
-}
-
-// A thread turns eight pairs of a few heads, so that it looks their angles up once.
+// A team takes a few heads of a token, so that it looks their angles up once. Each lane has two packs of each head:
+// eight pairs, or else channels that do not turn, if the head is normalised or copied.
 template <class T>
 struct Rope {
-  static constexpr int threads = 128;
-  static constexpr int heads_per_thread = 2;
+  static constexpr int threads = Teams::threads;
+  static constexpr int team_heads = is_any<T> ? 1 : 4;
+  using Shared = Teams::Shared;
 
-  View q, k, table;
-  Positions positions;
-  int tokens, query_heads, head_count, pairs;  ///< The heads of k follow those of q.
+  Heads kinds[3];  ///< By the grid's y.
+  View table, frequencies;
+  Integers<int> positions;
+  Sections sections;
+  Teams teams;
+  int tokens, size;  ///< The channels of a head that are touched.
   bool is_neox;
+  float eps, offset;
 
-  RADIANCE_DEVICE void operator()() const {
+  RADIANCE_DEVICE void operator()(Shared& shared) const {
     admit_next_kernel();
-    const int packs = (pairs + pack_width - 1) / pack_width;
-    const int turns = (head_count + heads_per_thread - 1) / heads_per_thread;
-    const int item = block_index().x * threads + thread_index();
-    const int token = item / packs / turns;
-    if (token >= tokens) return;
-    const int pair = item % packs * pack_width;
-    Eight cos{}, sin{};
+    const Heads& heads = kinds[block_index().y];
+    const int groups = (heads.count + team_heads - 1) / team_heads;
+    if (teams.first_row() >= tokens * groups) return;
+    const int token = teams.row() / groups;
+    const int first_head = teams.row() % groups * team_heads;
+    const int pairs = heads.pairs;
+    const int pair = teams.lane() * pack_width;
+    const bool turns = pair < pairs;
+    // Each pack holds the channels from its start, up to its end.
+    const int still = 2 * pairs + pair - (pairs + pack_width - 1) / pack_width * pack_width;
+    const int middle = 2 * pairs + (size - 2 * pairs + 2 * pack_width - 1) / (2 * pack_width) * pack_width;
+    const int starts[2] = {!turns    ? still
+                           : is_neox ? pair
+                                     : 2 * pair,
+                           !turns    ? still + middle - 2 * pairs
+                           : is_neox ? pairs + pair
+                                     : 2 * pair + pack_width};
+    const int ends[2] = {!turns ? smaller(middle, size) : is_neox ? pairs : 2 * pairs, turns ? 2 * pairs : size};
+    const auto has = [&](int head, int half) {
+      return token < tokens && first_head + head < heads.count && starts[half] < ends[half];
+    };
+    const auto run = [&](const View& view, int head, int half) {
+      return Run(view, 2, view.offset(token, first_head, 0), ends[half]).from<T>(starts[half]) + head * view.strides[1];
+    };
+    Pack<T, pack_width> packs[team_heads][2] = {};
     RADIANCE_UNROLL
-    for (int i = 0; i < pack_width; ++i) {
-      if (pair + i >= pairs) continue;
-      const int position = positions(token, pair + i);
-      cos[i] = table(position, pair + i);
-      sin[i] = table(position, pairs + pair + i);
+    for (int i = 0; i < 2 * team_heads; ++i) {
+      if (has(i / 2, i % 2)) packs[i / 2][i % 2] = run(heads.from, i / 2, i % 2).template load<T, pack_width>();
     }
-    int head = item / packs % turns;
-    for (; head < query_heads; head += turns) turn(q, token, head, pair, cos, sin);
-    for (; head < head_count; head += turns) turn(k, token, head - query_heads, pair, cos, sin);
+    Pack<T, pack_width> gains[2] = {};
+    RADIANCE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (heads.weight && has(0, half))
+        gains[half] = Run(heads.weight, 0, 0, ends[half]).from<T>(starts[half]).template load<T, pack_width>();
+    }
+    Eight cos{}, sin{};
+    if (turns && token < tokens) look_up(token, pair, pairs, cos, sin);
+    RADIANCE_UNROLL
+    for (int head = 0; head < team_heads; ++head) {
+      Eight halves[2] = {widen(packs[head][0]), widen(packs[head][1])};
+      if (heads.weight) {
+        const float squares = teams.reduce(shared, add_squares(halves[1], add_squares(halves[0], 0)), Sum());
+        const float factor = fast_rsqrt(squares / static_cast<float>(size) + eps);
+        RADIANCE_UNROLL
+        for (int i = 0; i < 2 * pack_width; ++i) halves[i / 8][i % 8] *= factor * (offset + gains[i / 8][i % 8]);
+      }
+      if (turns) rotate(halves, cos, sin);
+      RADIANCE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        if (has(head, half)) run(heads.to, head, half).template store<T>(halves[half]);
+      }
+    }
   }
 
-  RADIANCE_DEVICE void turn(const View& heads, int token, int head, int pair, const Eight& cos,
-                            const Eight& sin) const {
-    const int first = is_neox ? pair : 2 * pair;
-    const int second = is_neox ? pairs + pair : first + pack_width;
-    const Run runs[2] = {{heads, 2, heads.offset(token, head, first), (is_neox ? pairs : 2 * pairs) - first},
-                         {heads, 2, heads.offset(token, head, second), 2 * pairs - second}};
-    Eight halves[2] = {widen(runs[0].load<T, pack_width>()), widen(runs[1].load<T, pack_width>())};
-    const auto rotate = [&](float& a, float& b, int i) {
+  RADIANCE_DEVICE void look_up(int token, int first, int pairs, Eight& cos, Eight& sin) const {
+    int rows[pack_width];
+    RADIANCE_UNROLL
+    for (int i = 0; i < pack_width; ++i)
+      rows[i] = positions.column_bytes != 0 ? positions(sections.row_of(first + i), token) : positions(token);
+    // Every load is under way before the first is used.
+    Scalar::Halves entries[pack_width][2];
+    const View& source = table ? table : frequencies;
+    RADIANCE_UNROLL
+    for (int i = 0; i < pack_width; ++i) {
+      const int pair = is_any<T> ? smaller(first + i, pairs - 1) : first + i;
+      entries[i][0] = source.scalar(table ? rows[i] : pair, pair).load();
+      entries[i][1] = source.scalar(table ? rows[i] : pair, pairs + pair).load();
+    }
+    RADIANCE_UNROLL
+    for (int i = 0; i < pack_width; ++i) {
+      cos[i] = source.scalar(0).value(entries[i][0]);
+      sin[i] = source.scalar(0).value(entries[i][1]);
+    }
+    if (table) return;
+    RADIANCE_UNROLL
+    for (int i = 0; i < pack_width; ++i) {
+      const float cycles = static_cast<float>(rows[i]) * cos[i] * 0.15915494F;
+      const float angle = (cycles - rintf(cycles)) * 6.2831853F;
+      cos[i] = cosf(angle);
+      sin[i] = sinf(angle);
+    }
+  }
+
+  RADIANCE_DEVICE void rotate(Eight (&halves)[2], const Eight& cos, const Eight& sin) const {
+    const auto turn = [&](float& a, float& b, int i) {
       const float turned = multiply_add(a, cos[i], -(b * sin[i]));
       b = multiply_add(b, cos[i], a * sin[i]);
       a = turned;
     };
-    RADIANCE_UNROLL
-    for (int i = 0; i < pack_width; ++i) {
-      if (is_neox) rotate(halves[0][i], halves[1][i], i);
+    if (is_neox) {
+      RADIANCE_UNROLL
+      for (int i = 0; i < pack_width; ++i) turn(halves[0][i], halves[1][i], i);
+    } else {
+      RADIANCE_UNROLL
+      for (int i = 0; i < pack_width; ++i) turn(halves[i / 4][i % 4 * 2], halves[i / 4][i % 4 * 2 + 1], i);
     }
-    RADIANCE_UNROLL
-    for (int i = 0; i < pack_width; ++i) {
-      if (!is_neox) rotate(halves[i / 4][i % 4 * 2], halves[i / 4][i % 4 * 2 + 1], i);
-    }
-    runs[0].store<T>(halves[0]);
-    runs[1].store<T>(halves[1]);
   }
 };
 
 void launch_rope(const Launch& call) {
-  Positions positions{Integers<int>(&call["positions"]), Sections(call)};
-  ScratchTensors scratch(call);
-  const Tensor table = own_table(call, scratch);
-  const int pairs = static_cast<int>(table.shape[1] / 2);
-  if (const Tensor* frequencies = call.find("frequencies")) {
-    launch(call.stream, {blocks_for(table.size() / 2, Waves::threads)},
-           Waves{View(frequencies), View(table), positions, extent(call, "q", 0), pairs});
-    positions.given = Integers<int>(nullptr);
-  }
   const Tensor& q = call["q"];
-  const Tensor* const k = call.find("k");
-  const int heads = extent(call, "q", 1) + (k != nullptr ? extent(call, "k", 1) : 0);
-  const bool is_typed =
-      holds_packs(&q, q.format, pack_width) && holds_packs(k, q.format, pack_width) && pairs % pack_width == 0;
+  const Tensor* const table = call.find("cos_sin");
+  const int pairs = table != nullptr ? extent(call, "cos_sin", 1) / 2 : extent(call, "frequencies", 0);
+  const bool has_norm = call.find("q_weight") != nullptr;
+  const int size = has_norm ? extent(call, "q", 2) : 2 * pairs;
+  const Index lanes = ceil_div(pairs, pack_width) + ceil_div(size - 2 * pairs, 2 * pack_width);
+  if (lanes > Teams::threads) throw Decline("a head has at most 4096 channels");
+  const Heads queries(&q, &q, call.find("q_weight"), pairs);
+  const Heads keys(call.find("k"), call.find("k"), call.find("k_weight"), pairs);
+  const Heads gate(call.find("gate"), call.find("gate_out"), nullptr, 0);
+  bool is_typed = pairs % pack_width == 0;
+  for (const char* name : {"q", "k", "q_weight", "k_weight", "gate", "gate_out"})
+    is_typed &= holds_packs(call.find(name), q.format, pack_width);
+  const auto real = [&](const char* name) { return has_norm ? static_cast<float>(call.real(name)) : 0; };
   with_element_type(q.format, is_typed, [&]<class T>(T) {
-    const Index items = q.shape[0] * ceil_div(heads, Rope<T>::heads_per_thread) * ceil_div(pairs, pack_width);
-    launch(call.stream, {blocks_for(items, Rope<T>::threads)},
-           Rope<T>{View(q), View(k), View(table), positions, extent(call, "q", 0), extent(call, "q", 1), heads, pairs,
-                   call.word("style") == "neox"});
+    const Index groups = ceil_div(std::max(queries.count, keys.count), Rope<T>::team_heads);
+    const Teams teams(static_cast<int>(q.shape[0] * groups), lanes);
+    launch(call.stream, {teams.blocks(), gate.count > 0 ? 3 : 2},
+           Rope<T>{{queries, keys, gate},
+                   View(table),
+                   View(call.find("frequencies")),
+                   Integers<int>(&call["positions"]),
+                   Sections(call),
+                   teams,
+                   extent(call, "q", 0),
+                   size,
+                   call.word("style") == "neox",
+                   real("eps"),
+                   real("weight_offset")});
   });
-}
-
-// Not fused: the norms are stored, and then turned.
-void launch_qk_norm_rope(const Launch& call) {
-  static_cast<void>(Sections(call));  // It may decline.
-  for (const auto& [heads, weight] : {std::pair{"q", "q_weight"}, {"k", "k_weight"}}) {
-    if (call.find(heads) != nullptr)
-      launch_rows(call, call[heads], {heads, weight}, Normalized(call, heads, weight), Stored{RowView(&call[heads])});
-  }
-  if (const Tensor* gate = call.find("gate"))
-    launch_rows(call, *gate, {"gate", "gate_out"}, Copied{RowView(gate)}, Stored{RowView(&call["gate_out"])});
-  launch_rope(call);
 }
 
 }  // namespace
 
 void add_rope(std::vector<Kernel>& kernels) {
-  const auto add = [&](const char* op, void (*launcher)(const Launch&), const char* recipe) {
+  for (const char* op : {"rope", "qk_norm_rope"}) {
     kernels.push_back({.name = op,
                        .op = op,
-                       .launch = launcher,
-                       .scratch_bytes = scratch_for(own_table),
-                       .recipe = recipe,
+                       .launch = launch_rope,
+                       .recipe = "plain",
                        .serves = {{"frequencies", {"no", "no", "yes"}}},
                        .laws = unsplit_laws()});
-  };
-  add("rope", launch_rope, "plain");
-  add("qk_norm_rope", launch_qk_norm_rope, "narrow-before-rope");
+  }
 }
 
 }  // namespace radiance::kernels
