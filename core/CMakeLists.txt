@@ -1,1 +1,2 @@
 radiance_library(core *.cpp)
+target_link_libraries(radiance_core PRIVATE OpenMP::OpenMP_CXX)

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <stdexcept>
 
@@ -13,7 +15,7 @@ namespace {
 
 // Calls visit(left, right, bytes) on runs that are contiguous in both tensors.
 template <class Visit>
-void for_each_run(const Tensor& left, const Tensor& right, Visit visit) {
+void for_each_run_of_part(const Tensor& left, const Tensor& right, Visit visit) {
   const Index width = left.element_bytes();
   if (left.size() == 0) return;
   if (left.is_dense() && right.is_dense()) return visit(left.data, right.data, left.bytes());
@@ -32,6 +34,20 @@ void for_each_run(const Tensor& left, const Tensor& right, Visit visit) {
     if (width == 2) return each(std::integral_constant<Index, 2>());
     return width == 4 ? each(std::integral_constant<Index, 4>()) : each(width);
   });
+}
+
+// The same, with a large tensor split over the cores along its first long axis.
+template <class Visit>
+void for_each_run(const Tensor& left, const Tensor& right, Visit visit) {
+  constexpr Index part_bytes = 1 << 18;
+  if (left.bytes() < 8 * part_bytes) return for_each_run_of_part(left, right, visit);
+  const Index axis = std::ranges::find_if(left.shape, [](Index extent) { return extent > 1; }) - left.shape.begin();
+  const Index height = ceil_div(part_bytes, left.bytes() / left.shape[axis]);
+#pragma omp parallel for
+  for (Index first = 0; first < left.shape[axis]; first += height) {
+    const Index count = std::min(height, left.shape[axis] - first);
+    for_each_run_of_part(left.slice(axis, first, count), right.slice(axis, first, count), visit);
+  }
 }
 
 }  // namespace
@@ -152,11 +168,15 @@ void copy_elements(const Tensor& source, const Tensor& destination) {
                [](const std::byte* from, std::byte* to, auto bytes) { std::memcpy(to, from, bytes); });
 }
 
+void copy_bytes(std::byte* destination, const std::byte* source, Index bytes) {
+  copy_elements({Format::u8, {bytes}, {1}, const_cast<std::byte*>(source)}, {Format::u8, {bytes}, {1}, destination});
+}
+
 bool same_bits(const Tensor& left, const Tensor& right) {
-  bool same = left.shape == right.shape && left.format == right.format;
-  if (!same) return false;
+  if (left.shape != right.shape || left.format != right.format) return false;
+  std::atomic<bool> same = true;
   for_each_run(left, right, [&](const std::byte* first, const std::byte* second, auto bytes) {
-    same = same && std::memcmp(first, second, bytes) == 0;
+    if (same && std::memcmp(first, second, bytes) != 0) same = false;
   });
   return same;
 }

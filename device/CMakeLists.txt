@@ -3,7 +3,7 @@ file(GLOB module_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/kernels/*
 set_source_files_properties(${module_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 list(APPEND module_sources ${CMAKE_CURRENT_SOURCE_DIR}/gpu/module/module.cpp)
 
-# Apart from the kernels, since the Python package uses it too.
+# Pages and copies are apart from the kernels, since the Python package uses them too.
 radiance_library(pages pages/*.cpp)
 target_link_libraries(radiance_pages PUBLIC radiance::core PRIVATE ${CMAKE_DL_LIBS})
 

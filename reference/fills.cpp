@@ -1,6 +1,7 @@
 #include "radiance/reference/fills.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace radiance::fills {
@@ -20,7 +21,7 @@ enum class Hostility : std::uint8_t {
 
 Hostility hostility(const Draw& draw) { return static_cast<Hostility>(draw.shared.fork("hostility").between(0, 7)); }
 
-double power_of_two(Index exponent) { return std::ldexp(1.0, static_cast<int>(exponent)); }
+double power_of_two(Index exponent) { return std::bit_cast<double>((exponent + 1023) << 52); }
 
 // Up to 15, so that products pass 8 bits and sums of 50,000 still fit in 24.
 void fill_exact(Draw& draw, std::span<double> row, double scale) {
@@ -86,7 +87,7 @@ Fill numbers(double scale, bool is_weight, bool is_moderate) {
   return [=](Draw& draw, std::span<double> row) {
     const Regime kind = regime(draw);
     if (kind == Regime::exact) return fill_exact(draw, row, scale);
-    for (double& value : row) value = scale * draw.random.normal();
+    draw_normals(draw.random, scale, row);
     const bool is_large = !is_weight && draw.settings.at("values") == "large";
     if (kind != Regime::hostile && !is_large) return;
     // f16 reaches its subnormals and, after a product, its overflow. The others reach far past both of those.

@@ -5,6 +5,7 @@
 #include <poll.h>
 
 #include <algorithm>
+#include <chrono>
 #include <list>
 #include <utility>
 
@@ -14,6 +15,8 @@
 
 namespace radiance {
 namespace {
+
+using Clock = std::chrono::steady_clock;
 
 protocol::Reply crash(std::string summary) {
   protocol::Reply reply;
@@ -111,6 +114,7 @@ class Workers::Pool {
   struct Worker {
     Worker(Device& device, const Serve& serve) : process(device, serve) {}
 
+    Clock::time_point start = Clock::now();
     WorkerProcess process;
     History history;  ///< Before the request in hand.
     bool is_ready = false;
@@ -127,7 +131,7 @@ class Workers::Pool {
 
   void hand_out(Ticket urgent) {
     const Index busy = std::ranges::count_if(workers_, [](const Worker& worker) { return worker.ticket.has_value(); });
-    const Index threads = cores_ / std::clamp<Index>(busy + std::ssize(queue_), 1, std::min(width_, cores_));
+    const Index threads = cores_ / std::clamp<Index>(busy + std::ssize(queue_), 1, std::clamp<Index>(std::ssize(workers_), 1, cores_));
     for (Worker& worker : workers_) {
       if (!worker.is_ready || worker.ticket || queue_.empty()) continue;
       const auto job = queue_.extract(queue_.contains(urgent) ? urgent : queue_.begin()->first);
@@ -138,11 +142,14 @@ class Workers::Pool {
       worker.history.requests->push_back(job.mapped().request);
       protocol::send(worker.process.socket(), protocol::Request{job.mapped().request, threads});
     }
-    // GPU contexts are slow to open and hold each other up, so the pool at most doubles at a time.
+    // GPU contexts are slow to open and hold each other up, so each further worker waits until the others have worked
+    // for twice as long as the first took to open. A short run then has one, and a long one soon has all.
+    const auto now = Clock::now();
+    worked_ += busy * (now - std::exchange(last_look_, now));
+    const Index earned = opening_ ? 1 + worked_ / (2 * *opening_) : 1;
     const Index ready = std::ranges::count(workers_, true, &Worker::is_ready);
     // A device may know its room only once a worker has opened it.
-    const Index wanted =
-        std::min({width_, device_.most_workers(), ready + std::ssize(queue_), std::max<Index>(2 * opened_, 1)});
+    const Index wanted = std::min({width_, device_.most_workers(), ready + std::ssize(queue_), earned});
     while (std::ssize(workers_) < wanted) workers_.emplace_back(device_, serve_);
   }
 
@@ -180,7 +187,8 @@ class Workers::Pool {
     }
     if (reply.is_last && reply.verdict.is_wrong()) reply.verdict.marks.emplace_back(mark::died);
     const bool stays = !reply.is_last && !(worker.is_ready && isolation_.is_single_use);
-    opened_ += std::exchange(worker.is_ready, true) ? 0 : 1;
+    if (!opening_) opening_ = Clock::now() - worker.start;
+    worker.is_ready = true;
     finish(worker, std::move(reply));
     return stays;
   }
@@ -218,7 +226,9 @@ class Workers::Pool {
   History latest_;
   std::list<Worker> workers_;
   std::list<Worker> leaving_;
-  Index opened_ = 0;  ///< How many workers have ever been ready.
+  std::optional<Clock::duration> opening_;
+  Clock::duration worked_{};
+  Clock::time_point last_look_;
 };
 
 Workers::Workers(Device& device, Serve serve, Isolation isolation)

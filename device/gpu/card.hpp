@@ -1,6 +1,6 @@
 #pragma once
 
-#include "../pages/driver.hpp"
+#include "radiance/device/driver.hpp"
 
 namespace radiance::gpu {
 

@@ -6,14 +6,14 @@
 #include <map>
 #include <optional>
 
-#include "copies.hpp"
+#include "radiance/device/copies.hpp"
 
 namespace radiance::gpu {
 namespace {
 
 class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDevice> {
  public:
-  GpuDevice(driver::Driver driver, Card card, decltype(Module::scatter) scatter)
+  GpuDevice(driver::Driver driver, Card card, Scatter scatter)
       : driver_(std::move(driver)), card_(std::move(card)), scatter_(scatter) {}
   GpuDevice(const GpuDevice&) = delete;
   GpuDevice& operator=(const GpuDevice&) = delete;
@@ -140,7 +140,7 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
 
   driver::Driver driver_;
   Card card_;
-  decltype(Module::scatter) scatter_;
+  Scatter scatter_;
   void* context_ = nullptr;
   void* stream_ = nullptr;
   void* uploaded_ = nullptr;  ///< An event.
@@ -151,7 +151,7 @@ class GpuDevice final : public Device, public std::enable_shared_from_this<GpuDe
 
 }  // namespace
 
-std::shared_ptr<Device> make_device(driver::Driver driver, Card card, decltype(Module::scatter) scatter) {
+std::shared_ptr<Device> make_device(driver::Driver driver, Card card, Scatter scatter) {
   return std::make_shared<GpuDevice>(std::move(driver), std::move(card), scatter);
 }
 

@@ -1,4 +1,4 @@
-#include "driver.hpp"
+#include "radiance/device/driver.hpp"
 
 #include <dlfcn.h>
 #include <fmt/format.h>

@@ -2,8 +2,8 @@
 #include <numeric>
 #include <thread>
 
-#include "driver.hpp"
 #include "radiance/core/error.hpp"
+#include "radiance/device/driver.hpp"
 
 namespace radiance {
 namespace {

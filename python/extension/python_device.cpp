@@ -8,7 +8,6 @@
 #include <nanobind/stl/vector.h>
 
 #include <csignal>
-#include <cstring>
 #include <utility>
 
 #include "radiance/core/error.hpp"
@@ -114,27 +113,32 @@ nb::tuple PythonDevice::locate(const std::byte* address) const {
   return nb::make_tuple(buffer, address - start);
 }
 
-void PythonDevice::copy(const char* direction, const std::byte* device, const std::byte* host, Index bytes) const {
-  if (bytes == 0) return;
-  in_python([&] {
-    // Writable even as a source, because torch has no read-only tensors.
-    char* const characters = reinterpret_cast<char*>(const_cast<std::byte*>(host));
-    memory_.attr(direction)(*locate(device), nb::steal(PyMemoryView_FromMemory(characters, bytes, PyBUF_WRITE)));
-  });
+template <class Work>
+void PythonDevice::with_copies(const Work& work) {
+  try {
+    if (!copies_) {
+      void* stream = nullptr;
+      in_python([&] { stream = PyLong_AsVoidPtr(memory_.attr("stream")().ptr()); });
+      copies_.emplace(driver_.emplace(vendor_.value()), stream, nullptr);
+    }
+    work(*copies_);
+  } catch (const DeviceError& error) {
+    throw DeviceError(std::string("the GPU faulted: ") + error.what());
+  }
 }
 
 void PythonDevice::upload(std::byte* destination, const std::byte* source, Index bytes) {
-  if (vendor_) return copy("upload", destination, source, bytes);
-  std::memcpy(destination, source, bytes);
+  if (!vendor_) return copy_bytes(destination, source, bytes);
+  with_copies([&](gpu::Copies& copies) { copies.upload(destination, source, bytes); });
 }
 
 void PythonDevice::download(std::byte* destination, const std::byte* source, Index bytes) {
-  if (vendor_) return copy("download", source, destination, bytes);
-  std::memcpy(destination, source, bytes);
+  if (!vendor_) return copy_bytes(destination, source, bytes);
+  with_copies([&](gpu::Copies& copies) { copies.download(destination, source, bytes); });
 }
 
 void PythonDevice::synchronize() {
-  if (vendor_) in_python([&] { memory_.attr("synchronize")(); });
+  if (vendor_) with_copies([](gpu::Copies& copies) { copies.finish(); });
 }
 
 std::function<void()> PythonDevice::capture(const std::function<void()>& enqueue) {

@@ -6,7 +6,7 @@
 
 #include "radiance/check/workers.hpp"
 #include "radiance/core/kernel.hpp"
-#include "radiance/device/pages.hpp"
+#include "radiance/device/copies.hpp"
 
 namespace radiance::python {
 
@@ -72,7 +72,8 @@ class PythonDevice : public Device {
   std::shared_ptr<std::byte> keep(const nanobind::object& buffer);
   /// The buffer that holds an address, and the address's offset in it.
   nanobind::tuple locate(const std::byte* address) const;
-  void copy(const char* direction, const std::byte* device, const std::byte* host, Index bytes) const;
+  template <class Work>
+  void with_copies(const Work& work);
 
   nanobind::object memory_;
   nanobind::object prepare_;
@@ -80,6 +81,8 @@ class PythonDevice : public Device {
   std::optional<Vendor> vendor_;  ///< None for the CPU.
   int ordinal_;
   std::unique_ptr<Pages> pages_;
+  std::optional<driver::Driver> driver_;
+  std::optional<gpu::Copies> copies_;
   Settings settings_;  ///< Of the case that is being run. Empty for a recorded call.
   std::map<std::string, Format> returned_formats_;
   std::map<const std::byte*, nanobind::object> buffers_;

@@ -119,16 +119,6 @@ class TorchMemory:
         first = (int(buffer.storage_offset()) + offset) // dtype.itemsize
         return torch.empty(0, dtype=dtype, device=self.device).set_(buffer.untyped_storage(), first, shape, strides)
 
-    def upload(self, buffer: torch.Tensor, offset: int, host: memoryview) -> None:
-        buffer[offset : offset + len(host)].copy_(torch.frombuffer(host, dtype=torch.uint8))
-
-    def download(self, buffer: torch.Tensor, offset: int, host: memoryview) -> None:
-        try:
-            torch.frombuffer(host, dtype=torch.uint8).copy_(buffer[offset : offset + len(host)])
-        except RuntimeError:
-            self.synchronize()
-            raise
-
     def synchronize(self) -> None:
         if not self._is_gpu:
             return

@@ -21,7 +21,14 @@ class Random {
     return stream;
   }
 
-  constexpr std::uint64_t bits() { return scramble(state_ += 0x9E3779B97F4A7C15); }
+  /// This stream, so many draws on.
+  constexpr Random after(std::uint64_t draws) const {
+    Random later = *this;
+    later.state_ += draws * step;
+    return later;
+  }
+
+  constexpr std::uint64_t bits() { return scramble(state_ += step); }
   /// In [low, high], both included.
   constexpr Index between(Index low, Index high) {
     return low + static_cast<Index>(bits() % static_cast<std::uint64_t>(high - low + 1));
@@ -48,6 +55,8 @@ class Random {
   }
 
  private:
+  static constexpr std::uint64_t step = 0x9E3779B97F4A7C15;
+
   // The SplitMix64 finaliser.
   static constexpr std::uint64_t scramble(std::uint64_t word) {
     word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9;

@@ -63,6 +63,8 @@ void for_each_row(const Shape& shape, const std::function<void(const Shape&)>& v
 
 /// The tensors must agree in shape and element size.
 void copy_elements(const Tensor& source, const Tensor& destination);
+/// Like memcpy, on all cores if it is large.
+void copy_bytes(std::byte* destination, const std::byte* source, Index bytes);
 bool same_bits(const Tensor& left, const Tensor& right);
 
 }  // namespace radiance

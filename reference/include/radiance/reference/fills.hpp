@@ -12,6 +12,9 @@ enum class Regime : std::uint8_t {
 };
 Regime regime(const Draw& draw);
 
+/// As `scale * random.normal()` for each value in turn, on the vector units.
+void draw_normals(Random& random, double scale, std::span<double> row);
+
 /// Values of about the size `scale`. Hostile ones stay small enough that a product of two does not overflow f32.
 Fill activation(double scale = 1);
 /// The other factor of a product with an activation. Hostile values pair with the activation's to cancel.

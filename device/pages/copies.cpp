@@ -1,7 +1,6 @@
-#include "copies.hpp"
+#include "radiance/device/copies.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "radiance/core/error.hpp"
@@ -9,21 +8,25 @@
 namespace radiance::gpu {
 namespace {
 
-constexpr Index pinned_bytes = Index{8} << 20;
+// Pinning a byte costs about as much as five plain copies of it, so a rare huge case goes without.
+constexpr Index most_pinned_bytes = Index{128} << 20;
 // Larger uploads are left to the driver.
 constexpr Index largest_gathered = Index{256} << 10;
 
 }  // namespace
 
-Copies::Copies(const driver::Driver& driver, void* stream, decltype(Module::scatter) scatter)
+Copies::Copies(const driver::Driver& driver, void* stream, Scatter scatter)
     : driver_(driver), stream_(stream), scatter_(scatter) {
-  driver_.require(driver::allocate_pinned, &pinned_, pinned_bytes, 0);
+  driver_.require(driver::allocate_pinned, &pinned_, pinned_bytes_, 0);
 }
 Copies::~Copies() { driver_.call(driver::release_pinned, pinned_); }
 
 std::byte* Copies::stage(Index bytes, const std::byte* like) {
   const auto skew = static_cast<Index>(reinterpret_cast<std::uintptr_t>(like) % 16);
-  if (staged_bytes_ + skew + bytes > pinned_bytes) return nullptr;
+  if (staged_bytes_ + skew + bytes > pinned_bytes_) {
+    unstaged_bytes_ += bytes;
+    return nullptr;
+  }
   return static_cast<std::byte*>(pinned_) + skew +
          std::exchange(staged_bytes_, staged_bytes_ + round_up(skew + bytes, 256));
 }
@@ -41,7 +44,8 @@ void Copies::upload(std::byte* destination, const std::byte* source, Index bytes
   };
   if (uploads_.size() == most_scattered || std::ranges::any_of(uploads_, overlaps)) flush();
   if (std::byte* const staged = stage(bytes, destination)) {
-    source = static_cast<std::byte*>(std::memcpy(staged, source, bytes));
+    copy_bytes(staged, source, bytes);
+    source = staged;
     if (bytes <= largest_gathered && scatter_ != nullptr) return uploads_.push_back({destination, staged, bytes});
   }
   enqueue({destination, source, bytes}, driver::to_device);
@@ -70,8 +74,14 @@ void Copies::finish() {
   const std::vector<Piece> downloads = std::exchange(downloads_, {});
   flush();
   driver_.require(driver::synchronize);
-  for (const Piece& piece : downloads) std::memcpy(piece.destination, piece.source, piece.bytes);
+  for (const Piece& piece : downloads) copy_bytes(piece.destination, piece.source, piece.bytes);
   staged_bytes_ = 0;
+  if (unstaged_bytes_ < 4 * pinned_bytes_ || pinned_bytes_ == most_pinned_bytes) return;
+  unstaged_bytes_ = 0;
+  void* larger = nullptr;
+  if (driver_.call(driver::allocate_pinned, &larger, 4 * pinned_bytes_, 0) != 0) return;
+  driver_.call(driver::release_pinned, std::exchange(pinned_, larger));
+  pinned_bytes_ *= 4;
 }
 
 }  // namespace radiance::gpu
