@@ -15,6 +15,7 @@ struct Encoder {
   int least_field;    ///< The exponent field, in f32, of its smallest normal value.
   unsigned sign_bit;
   bool has_negative_zero;
+  bool is_e4m3fn = mantissa_bits == 3 && largest == 448;
 
   Encoder(Format format, double qmax)
       : largest(static_cast<float>(qmax)),
@@ -25,6 +26,7 @@ struct Encoder {
 
   // Adding a power of two whose last bit is the format's step leaves the count of steps in the sum's low bits.
   RADIANCE_DEVICE unsigned operator()(float value) const {
+    if (value != value && mantissa_bits > 1) return has_negative_zero ? 127 : 128;
     const float magnitude = fminf(fabsf(value), largest);
     if (mantissa_bits == 0) return gpu::bit_cast<unsigned>(copysignf(magnitude, value) + 0x1.8p23F) & 255;
     const int field = gpu::larger(gpu::bit_cast<int>(magnitude) >> 23, least_field);
@@ -33,23 +35,41 @@ struct Encoder {
     return gpu::bit_cast<int>(value) < 0 && (has_negative_zero || code != 0) ? code | sign_bit : code;
   }
 
-  /// The codes of `values`, side by side from the lowest bits on.
+  /// Each gives the codes of `values`, side by side from the lowest bits on.
   RADIANCE_DEVICE std::uint64_t operator()(const gpu::Floats<8>& values) const {
+    return is_e4m3fn ? e4m3fn(values) : one_by_one(values);
+  }
+  RADIANCE_DEVICE std::uint64_t one_by_one(const gpu::Floats<8>& values) const {
     std::uint32_t words[2] = {};
-#ifdef RADIANCE_HOPPER
-    if (mantissa_bits == 3 && largest == 448) {
-      RADIANCE_UNROLL
-      for (int i = 0; i < 8; i += 2) {
-        std::uint16_t pair;
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(values[i + 1]), "f"(values[i]));
-        words[i / 4] |= std::uint32_t{pair} << i % 4 * 8;
-      }
-      return words[0] | std::uint64_t{words[1]} << 32;
-    }
-#endif
     RADIANCE_UNROLL
     for (int i = 0; i < 8; ++i) words[i / 4] |= (*this)(values[i]) << (i % 4 * bits());
     return words[0] | std::uint64_t{words[1]} << (4 * bits());
+  }
+  RADIANCE_DEVICE std::uint64_t e4m3fn(const gpu::Floats<8>& values) const {
+#ifdef RADIANCE_HOPPER
+    gpu::Vector<std::uint16_t, 4> pairs;
+    RADIANCE_UNROLL
+    for (int i = 0; i < 4; ++i)
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[i]) : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+    return gpu::bit_cast<std::uint64_t>(pairs);
+#else
+    return one_by_one(values);
+#endif
+  }
+  // A code is a concave function of the magnitude, in three straight pieces. Adding 2^23 rounds each to a whole number.
+  static RADIANCE_DEVICE std::uint32_t e2m1(const gpu::Floats<8>& values) {
+    constexpr float whole = 0x1p23F;
+    std::uint32_t codes = 0;
+    std::uint32_t signs = 0;
+    RADIANCE_UNROLL
+    for (int i = 7; i >= 0; --i) {
+      const float size = fabsf(values[i]);
+      const float code = fminf(fminf(gpu::multiply_add(size, 2, whole), size + (whole + 2)),
+                               fminf(gpu::multiply_add(size, 0.5F, whole + 4), whole + 7));
+      codes = codes * 16 + gpu::bit_cast<std::uint32_t>(code);
+      signs = signs << 4 | gpu::bit_cast<std::uint32_t>(values[i]) >> 28;
+    }
+    return (codes - gpu::bit_cast<std::uint32_t>(whole) * 0x11111111) | (signs & 0x88888888);
   }
   RADIANCE_DEVICE int bits() const { return sign_bit == 8 ? 4 : 8; }
 };
@@ -66,13 +86,16 @@ struct ScaleOrder {
                                  : Layout::linear),
         columns(static_cast<int>(scales.shape.back())) {}
 
+  /// Where the scale of a block lies in a tiled layout, counted along the rows.
+  RADIANCE_DEVICE unsigned place_of(unsigned i, unsigned j) const {
+    return layout == Layout::blocked
+               ? i / 128 * 128 * columns + j / 4 * 512 + 16 * (i % 32) + 4 * (i % 128 / 32) + j % 4
+               : i / 32 * 32 * columns + j / 8 * 256 + 64 * (j % 4) + 4 * (i % 16) + 2 * (j % 8 / 4) + i % 32 / 16;
+  }
   /// Turns the row and column of a block into those of its stored scale.
   RADIANCE_DEVICE void locate(int& i, int& j) const {
     if (layout == Layout::linear) return;
-    const int place =
-        layout == Layout::blocked
-            ? i / 128 * 128 * columns + j / 4 * 512 + 16 * (i % 32) + 4 * (i % 128 / 32) + j % 4
-            : i / 32 * 32 * columns + j / 8 * 256 + 64 * (j % 4) + 4 * (i % 16) + 2 * (j % 8 / 4) + i % 32 / 16;
+    const auto place = static_cast<int>(place_of(i, j));
     i = place / columns;
     j = place % columns;
   }

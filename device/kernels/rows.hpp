@@ -75,7 +75,7 @@ struct RowPlace {
 template <class T>
 struct HeldRow {
   gpu::Run run;
-  gpu::Pack<T, pack_width> packs[usual_turns] = {};
+  gpu::Pack<T, pack_width> packs[usual_turns];  // Zeros would hold registers from the start.
 
   RADIANCE_DEVICE HeldRow(const gpu::Run& row, const RowPlace& place) : run(row) {
     place.each_held<T>(
@@ -103,10 +103,20 @@ struct Copied {
 struct Stored {
   RowView out;
 
+  template <class T, class Use>
+  void specialised(const Use& use) const {
+    use(*this);
+  }
   template <class T, class Values>
   RADIANCE_DEVICE void write(const RowPlace& place, const Values& values) const {
     const gpu::Run row = out[place.row];
-    place.each<T>(place.end, [&](int channel, int turn) { store_eight<T>(row, channel, values(channel, turn)); });
+    if constexpr (requires { values(0); }) {
+      // The source holds nothing, and more threads fit without unrolling.
+      for (int channel = place.first; channel < place.end; channel += place.step)
+        store_eight<T>(row, channel, values(channel));
+    } else {
+      place.each<T>(place.end, [&](int channel, int turn) { store_eight<T>(row, channel, values(channel, turn)); });
+    }
   }
 };
 
@@ -140,8 +150,10 @@ void launch_rows(const Launch& call, const Tensor& like, std::initializer_list<c
   const Teams teams(static_cast<int>(like.shape[0]),
                     std::max(std::min<Index>(packs, 16), ceil_div(packs, usual_turns)));
   gpu::with_element_type(like.format, allows_vectors, [&]<class T>(T) {
-    gpu::launch(call.stream, {teams.blocks(), like.rank() == 3 ? static_cast<int>(like.shape[1]) : 1},
-                RowKernel<T, Source, Ending>{source, ending, teams, channels});
+    ending.template specialised<T>([&]<class Special>(const Special& special) {
+      gpu::launch(call.stream, {teams.blocks(), like.rank() == 3 ? static_cast<int>(like.shape[1]) : 1},
+                  RowKernel<T, Source, Special>{source, special, teams, channels});
+    });
   });
 }
 

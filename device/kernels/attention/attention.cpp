@@ -153,7 +153,7 @@ struct Merged {
     float total = 0;
     for (int part = 0; part < live_parts; ++part) total += weight(logarithm(part));
     if (lse && place.first == 0 && place.end > 0) lse.store(top + fast_log(total) / unit, head, token);
-    return [=, this](int channel, int /*turn*/) {
+    return [=, this](int channel) {
       Eight sums{};
       for (int part = 0; part < parts; ++part) {
         const float own = logarithm(part);

@@ -27,19 +27,16 @@ struct CacheWrite {
   RADIANCE_DEVICE void store(const Side& side, Eight own, int page, int row, int head, int channel) const {
     const Coded& cache = side.cache;
     if (side.scale) {
-      const float scale = side.scale(0);
+      const float inverse = 1 / side.scale(0);
       RADIANCE_UNROLL
-      for (int i = 0; i < pack_width; ++i) own[i] /= scale;
+      for (int i = 0; i < pack_width; ++i) own[i] *= inverse;
     }
     const Index offset = cache.view.offset(page, row, head, channel);
     if (!cache.is_code) return Run(cache.view, 3, offset, size - channel).store<T>(own);
-    auto codes = bit_cast<Vector<std::uint8_t, pack_width>>(cache.encode(own));
-    RADIANCE_UNROLL
-    for (int i = 0; i < pack_width; ++i) {
-      if (own[i] != own[i]) codes[i] = cache.encode.has_negative_zero ? 127 : 128;
-      if (is_any<T> && channel + i < size) cache.view.data[offset + i * cache.view.strides[3]] = std::byte{codes[i]};
-    }
+    const std::uint64_t codes = cache.encode(own);
     if constexpr (!is_any<T>) store_whole(cache.view.data + offset, codes);
+    for (int i = 0; is_any<T> && i < smaller(size - channel, pack_width); ++i)
+      cache.view.data[offset + i * cache.view.strides[3]] = static_cast<std::byte>(codes >> 8 * i);
   }
 
   RADIANCE_DEVICE void operator()() const {

@@ -8,6 +8,18 @@ namespace radiance::kernels {
 
 class Quantized {
  public:
+  /// What servers send has kernels of its own, without the branches and registers of the rest.
+  enum class Form : std::uint8_t { general, fp8_tokens, fp8_groups, fp4_groups };
+  template <Form form, class Self = Quantized>
+  struct In {
+    Self ending;
+
+    template <class T, class Values>
+    RADIANCE_DEVICE void write(const RowPlace& place, const Values& values) const {
+      ending.template write<T, form>(place, values);
+    }
+  };
+
   /// `maxima` has the largest magnitude of each of `tensor_parts` parts, if the group is the tensor.
   explicit Quantized(const Launch& call, const float* maxima = nullptr)
       : maxima_(maxima),
@@ -37,6 +49,8 @@ class Quantized {
              : rule == "nearest" ? 0x4AFB0C
                                  : 0;
     if (scale_.data != nullptr) order_ = {call.word("scale_layout"), call["scale"]};
+    is_tiled_densely_ = order_.layout != ScaleOrder::Layout::linear && call["scale"].is_dense();
+    reciprocal_ = 1 / divisor_;
     channels_ = extent(call, "codes", 1) * (is_packed(codes_.format) ? 2 : 1);
   }
 
@@ -50,27 +64,44 @@ class Quantized {
     return gpu::holds_packs(&codes, codes.format, is_packed(codes.format) ? pack_width / 2 : pack_width);
   }
 
-  template <class T, class Values>
+  template <class T, class Use>
+  void specialised(const Use& use) const {
+    if constexpr (std::is_same_v<T, gpu::Bf16>) {
+      const bool is_usual = out_.view.data == nullptr && maxima_ == nullptr;
+      if (is_usual && encode_.is_e4m3fn && group_ == 0) return use(In<Form::fp8_tokens>{*this});
+      if (is_usual && encode_.is_e4m3fn) return use(In<Form::fp8_groups>{*this});
+      if (is_usual && encode_.mantissa_bits == 1 && encode_.largest == 6 && group_ > 0)
+        return use(In<Form::fp4_groups>{*this});
+    }
+    use(In<Form::general>{*this});
+  }
+
+ private:
+  enum class Rule : std::uint8_t { given, amax, power, nvfp4 };
+
+  template <class T, Form form, class Values>
   RADIANCE_DEVICE void write(const RowPlace& place, const Values& values) const {
+    constexpr bool is_general = form == Form::general;
     auto* const codes = codes_.at<std::uint8_t>(place.row);
     const gpu::Run out = out_[place.row];
     const auto store = [&](const Eight& own, float inverse, int channel) {
-      store_codes<T>(own, inverse, codes, channel);
-      if (out_.view) store_eight<T>(out, channel, own);
+      store_codes<T, form>(own, inverse, codes, channel);
+      if (is_general && out_.view) store_eight<T>(out, channel, own);
     };
-    if (group_ > 0) {
+    const float global = rule_ == Rule::nvfp4 && static_scale_ ? static_scale_(0) : 1;
+    if (is_general ? group_ > 0 : form != Form::fp8_tokens) {
       // Every lane takes as many turns, since a group's lanes exchange their maxima.
       place.each<T>(place.first + channels_, [&](int channel, int turn) {
         const bool is_live = channel < place.end;
         const Eight own = is_live ? values(channel, turn) : Eight{};
         const float amax = Teams::reduce_lanes(largest_magnitude(own), group_ / pack_width, Largest());
-        const float inverse = settle(amax, place.row, channel, is_live && (channel & (group_ - 1)) == 0);
+        const float inverse = settle(amax, global, place.row, channel, is_live && (channel & (group_ - 1)) == 0);
         if (is_live) store(own, inverse, channel);
       });
       return;
     }
     const bool is_per_token = rule_ != Rule::given && maxima_ == nullptr;
-    Eight kept[usual_turns] = {};
+    Eight kept[usual_turns];
     float amax = 0;
     place.each<T>(place.end, [&](int channel, int turn) {
       if (!is_held<T>(turn) && !is_per_token) return;
@@ -79,19 +110,16 @@ class Quantized {
       amax = fmaxf(amax, largest_magnitude(own));
     });
     RADIANCE_NO_UNROLL
-    for (int i = place.teams.lane(); maxima_ != nullptr && i < tensor_parts; i += place.teams.lanes)
+    for (int i = place.teams.lane(); is_general && maxima_ != nullptr && i < tensor_parts; i += place.teams.lanes)
       amax = fmaxf(amax, maxima_[i]);
     const bool stores = place.first == 0 && place.end > 0 && (is_per_token || place.row == 0);
     const float inverse = rule_ == Rule::given
                               ? 1 / static_scale_(0)
-                              : settle(place.teams.reduce(place.shared, amax, Largest()), place.row, 0, stores);
+                              : settle(place.teams.reduce(place.shared, amax, Largest()), global, place.row, 0, stores);
     place.each<T>(place.end, [&](int channel, int turn) {
       store(is_held<T>(turn) ? kept[turn] : values(channel, turn), inverse, channel);
     });
   }
-
- private:
-  enum class Rule : std::uint8_t { given, amax, power, nvfp4 };
 
   static RADIANCE_DEVICE float largest_magnitude(const Eight& values) {
     float amax = 0;
@@ -101,21 +129,24 @@ class Quantized {
   }
 
   // Finds the scale of the group at `channel`, and returns what its values are multiplied by.
-  RADIANCE_DEVICE float settle(float amax, int row, int channel, bool stores) const {
-    const float global = rule_ == Rule::nvfp4 && static_scale_ ? static_scale_(0) : 1;
-    float scale = amax / divisor_ * global;
+  RADIANCE_DEVICE float settle(float amax, float global, int row, int channel, bool stores) const {
+    // One step of Newton's makes a quotient exact wherever it can be.
+    const float guess = amax * reciprocal_;
+    float scale =
+        (guess < INFINITY ? gpu::multiply_add(gpu::multiply_add(-guess, divisor_, amax), reciprocal_, guess) : guess) *
+        global;
     unsigned code = 0;
     if (rule_ == Rule::power) {
       code = (gpu::bit_cast<unsigned>(scale) + carry_) >> 23;
       scale = gpu::bit_cast<float>(code << 23);
     } else if (rule_ == Rule::nvfp4) {
-      code = encode_scale_(scale);
+      code = encode_scale_.e4m3fn(Eight{scale}) & 255;
       scale = gpu::bit_cast<float>(code << 20) * 0x1p120F;
     }
     if (stores) {
       int column = channel >> group_bits_;
-      order_.locate(row, column);
-      const Index offset = scale_.offset(row, column);
+      if (!is_tiled_densely_) order_.locate(row, column);
+      const Index offset = is_tiled_densely_ ? order_.place_of(row, column) : scale_.offset(row, column);
       if (scale_.format == Format::f32) {
         reinterpret_cast<float*>(scale_.data)[offset] = scale;
       } else {
@@ -125,12 +156,14 @@ class Quantized {
     return scale >= 0x1p-126F ? gpu::fast_divide(global, scale) : 0;
   }
 
-  template <class T>
+  template <class T, Form form>
   RADIANCE_DEVICE void store_codes(Eight values, float inverse, std::uint8_t* row, int channel) const {
-    const int bits = encode_.bits();
+    const int bits = form == Form::general ? encode_.bits() : form == Form::fp4_groups ? 4 : 8;
     RADIANCE_UNROLL
     for (int i = 0; i < pack_width; ++i) values[i] *= inverse;
-    const std::uint64_t all = encode_(values);
+    const std::uint64_t all = form == Form::general ? encode_(values)
+                              : bits == 4           ? Encoder::e2m1(values)
+                                                    : encode_.e4m3fn(values);
     const int column = bits == 4 ? channel / 2 : channel;
     if constexpr (gpu::is_any<T>) {
       for (int i = 0; i < gpu::smaller(channels_ - channel, pack_width) * bits / 8; ++i)
@@ -151,7 +184,8 @@ class Quantized {
   int group_ = 0;  ///< 0 for a token or the tensor.
   int group_bits_ = 0;
   int channels_;
-  float divisor_;
+  bool is_tiled_densely_;
+  float divisor_, reciprocal_;
   unsigned carry_;
 };
 

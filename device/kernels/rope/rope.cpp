@@ -7,7 +7,7 @@ using namespace gpu;
 
 // Which row of positions each pair takes.
 struct Sections {
-  int first_end = 1 << 30, second = 0, third = 0;
+  int count = 1, first_end = 0, second = 0, third = 0;
   bool is_cyclic = false;
 
   explicit Sections(const Launch& call) {
@@ -15,6 +15,7 @@ struct Sections {
     const std::vector<std::string> words = split(call.word("sections"), ",");
     if (words.size() != 3) throw Decline("there are three sections, or none");
     const auto size = [&](int i) { return static_cast<int>(parse_integer(words[i], "a section")); };
+    count = 3;
     first_end = size(0);
     second = size(1);
     third = size(2);
@@ -26,6 +27,18 @@ struct Sections {
     return pair < first_end ? 0 : pair < first_end + second ? 1 : 2;
   }
 };
+
+RADIANCE_DEVICE void sine_and_cosine(float angle, float& sine, float& cosine) {
+  const float cycles = angle * 0.15915494F;
+  const float rest = cycles - rintf(cycles);
+#ifdef RADIANCE_CUDA
+  // Unlike sinf, it has no slow path for huge angles, which would cost registers.
+  sincospif(2 * rest, &sine, &cosine);
+#else
+  sine = sinf(rest * 6.2831853F);
+  cosine = cosf(rest * 6.2831853F);
+#endif
+}
 
 // The queries, the keys, or the gate, which is only copied.
 struct Heads {
@@ -95,7 +108,7 @@ struct Rope {
       if (heads.weight && has(0, half))
         gains[half] = Run(heads.weight, 0, 0, ends[half]).from<T>(starts[half]).template load<T, pack_width>();
     }
-    Eight cos{}, sin{};
+    Eight cos, sin;
     if (turns && token < tokens) look_up(token, pair, pairs, cos, sin);
     RADIANCE_UNROLL
     for (int head = 0; head < team_heads; ++head) {
@@ -114,32 +127,33 @@ struct Rope {
     }
   }
 
+  static RADIANCE_DEVICE Eight entries(const View& of, int axis, Index row, int first, int end) {
+    const Run run(of, axis, row, end);
+    if (!is_any<T> && of.format == Format::f32) return load_eight<float>(run, first);
+    return load_eight<T>(run, first);
+  }
+
   RADIANCE_DEVICE void look_up(int token, int first, int pairs, Eight& cos, Eight& sin) const {
-    int rows[pack_width];
     RADIANCE_UNROLL
-    for (int i = 0; i < pack_width; ++i)
-      rows[i] = positions.column_bytes != 0 ? positions(sections.row_of(first + i), token) : positions(token);
-    // Every load is under way before the first is used.
-    Scalar::Halves entries[pack_width][2];
-    const View& source = table ? table : frequencies;
-    RADIANCE_UNROLL
-    for (int i = 0; i < pack_width; ++i) {
-      const int pair = is_any<T> ? smaller(first + i, pairs - 1) : first + i;
-      entries[i][0] = source.scalar(table ? rows[i] : pair, pair).load();
-      entries[i][1] = source.scalar(table ? rows[i] : pair, pairs + pair).load();
-    }
-    RADIANCE_UNROLL
-    for (int i = 0; i < pack_width; ++i) {
-      cos[i] = source.scalar(0).value(entries[i][0]);
-      sin[i] = source.scalar(0).value(entries[i][1]);
-    }
-    if (table) return;
-    RADIANCE_UNROLL
-    for (int i = 0; i < pack_width; ++i) {
-      const float cycles = static_cast<float>(rows[i]) * cos[i] * 0.15915494F;
-      const float angle = (cycles - rintf(cycles)) * 6.2831853F;
-      cos[i] = cosf(angle);
-      sin[i] = sinf(angle);
+    for (int section = 0; section < 3; ++section) {
+      if (section >= sections.count) break;
+      const int position = positions.column_bytes != 0 ? positions(section, token) : positions(token);
+      Eight cosines, sines;
+      if (table) {
+        cosines = entries(table, 1, table.offset(position), first, pairs);
+        sines = entries(table, 1, table.offset(position), pairs + first, 2 * pairs);
+      } else {
+        const Eight speeds = entries(frequencies, 0, 0, first, pairs);
+        RADIANCE_UNROLL
+        for (int i = 0; i < pack_width; ++i)
+          sine_and_cosine(static_cast<float>(position) * speeds[i], sines[i], cosines[i]);
+      }
+      RADIANCE_UNROLL
+      for (int i = 0; i < pack_width; ++i) {
+        if (section > 0 && sections.row_of(first + i) != section) continue;
+        cos[i] = cosines[i];
+        sin[i] = sines[i];
+      }
     }
   }
 
@@ -170,7 +184,9 @@ void launch_rope(const Launch& call) {
   const Heads queries(&q, &q, call.find("q_weight"), pairs);
   const Heads keys(call.find("k"), call.find("k"), call.find("k_weight"), pairs);
   const Heads gate(call.find("gate"), call.find("gate_out"), nullptr, 0);
-  bool is_typed = pairs % pack_width == 0;
+  const Tensor& waves = table != nullptr ? *table : call["frequencies"];
+  bool is_typed =
+      pairs % pack_width == 0 && holds_packs(&waves, waves.format == Format::f32 ? Format::f32 : q.format, pack_width);
   for (const char* name : {"q", "k", "q_weight", "k_weight", "gate", "gate_out"})
     is_typed &= holds_packs(call.find(name), q.format, pack_width);
   const auto real = [&](const char* name) { return has_norm ? static_cast<float>(call.real(name)) : 0; };
