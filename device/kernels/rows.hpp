@@ -14,17 +14,21 @@ using Eight = gpu::Floats<pack_width>;
 /// An operand of [tokens, channels], or of [tokens, heads, channels] with the head in the grid's y.
 struct RowView {
   gpu::View view;
-  int channels = 0;
+  int channels = 0, element_bytes = 0;
 
   explicit RowView(const Tensor* tensor) : view(tensor) {
     if (tensor == nullptr) return;
     channels = static_cast<int>(tensor->shape.back());
+    element_bytes = static_cast<int>(tensor->element_bytes());
     if (tensor->rank() == 1) view.strides[1] = std::exchange(view.strides[0], 0);
     if (tensor->rank() == 3) std::swap(view.strides[1], view.strides[2]);
   }
 
   RADIANCE_DEVICE gpu::Run operator[](int row) const {
-    return {view, 1, view.offset(row, 0, gpu::block_index().y), channels};
+    // From a pointer to the row, each address takes one instruction.
+    gpu::View line = view;
+    line.data += view.offset(row, 0, gpu::block_index().y) * element_bytes;
+    return {line, 1, 0, channels};
   }
 };
 
@@ -104,7 +108,7 @@ struct Stored {
   RowView out;
 
   template <class T, class Use>
-  void specialised(const Use& use) const {
+  void specialised(const Teams& /*teams*/, const Use& use) const {
     use(*this);
   }
   template <class T, class Values>
@@ -123,6 +127,7 @@ struct Stored {
 template <class T, class Source, class Ending>
 struct RowKernel {
   static constexpr int threads = Teams::threads;
+  static constexpr int resident_blocks = gpu::is_any<T> ? 0 : gpu::resident_blocks<Source>();
   using Shared = Teams::Shared;
 
   Source source;
@@ -150,7 +155,7 @@ void launch_rows(const Launch& call, const Tensor& like, std::initializer_list<c
   const Teams teams(static_cast<int>(like.shape[0]),
                     std::max(std::min<Index>(packs, 16), ceil_div(packs, usual_turns)));
   gpu::with_element_type(like.format, allows_vectors, [&]<class T>(T) {
-    ending.template specialised<T>([&]<class Special>(const Special& special) {
+    ending.template specialised<T>(teams, [&]<class Special>(const Special& special) {
       gpu::launch(call.stream, {teams.blocks(), like.rank() == 3 ? static_cast<int>(like.shape[1]) : 1},
                   RowKernel<T, Source, Special>{source, special, teams, channels});
     });

@@ -34,23 +34,21 @@ struct Teams {
   static RADIANCE_DEVICE float reduce_lanes(float value, int width, const Join& join) {
     RADIANCE_UNROLL
     for (int mask = 1; mask < 32; mask *= 2) {
-      if (mask < width) value = join(value, gpu::shuffle_xor(value, mask));
+      if (mask >= width) break;
+      value = join(value, gpu::shuffle_xor(value, mask));
     }
     return value;
   }
 
   template <class Join>
   RADIANCE_DEVICE float reduce(Shared& shared, float value, const Join& join) const {
-    value = reduce_lanes(value, gpu::smaller(lanes, 32), join);
-    if (lanes <= 32) return value;
-    const int first = (gpu::thread_index() - lane()) / 32;
+    if (lanes <= 32) return reduce_lanes(value, lanes, join);
+    value = reduce_lanes(value, 32, join);
     if (gpu::thread_index() % 32 == 0) shared.partials[gpu::thread_index() / 32] = value;
     gpu::sync_block();
-    value = shared.partials[first];
-    RADIANCE_NO_UNROLL
-    for (int i = 1; i < lanes / 32; ++i) value = join(value, shared.partials[first + i]);
+    value = shared.partials[(gpu::thread_index() - lane()) / 32 + (lane() & (lanes / 32 - 1))];
     gpu::sync_block();
-    return value;
+    return reduce_lanes(value, gpu::smaller(lanes / 32, threads / 32), join);
   }
 };
 

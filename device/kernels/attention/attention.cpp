@@ -126,6 +126,8 @@ void launch_attention(const Launch& call) {
 
 // The source of a row kernel, whose rows are the heads of each token. It stores the lse too.
 struct Merged {
+  static constexpr int resident_blocks = 8;
+
   RowView first_part;
   Index part_stride;
   View lses, lse;

@@ -12,8 +12,11 @@ RADIANCE_DEVICE float add_squares(const Eight& values, float sum) {
 
 /// The source of a row kernel. With a residual, it normalises the sum as it is stored.
 struct Normalized {
+  static constexpr int resident_blocks = 4;
+
   RowView x, residual, weight;
   float eps, offset;
+  float inverse_channels = 1 / static_cast<float>(x.channels);
 
   explicit Normalized(const Launch& call)
       : x(&call["x"]),
@@ -37,7 +40,7 @@ struct Normalized {
     }
     float squares = 0;
     place.each<T>(place.end, [&](int channel, int turn) { squares = add_squares(row(channel, turn), squares); });
-    const float mean = place.teams.reduce(place.shared, squares, Sum()) / static_cast<float>(x.channels);
+    const float mean = place.teams.reduce(place.shared, squares, Sum()) * inverse_channels;
     return [this, row, weights = weight[0], factor = gpu::fast_rsqrt(mean + eps)](int channel, int turn) {
       Eight values = row(channel, turn);
       const Eight gains = load_eight<T>(weights, channel);

@@ -65,9 +65,12 @@ class Quantized {
   }
 
   template <class T, class Use>
-  void specialised(const Use& use) const {
+  void specialised(const Teams& teams, const Use& use) const {
     if constexpr (std::is_same_v<T, gpu::Bf16>) {
-      const bool is_usual = out_.view.data == nullptr && maxima_ == nullptr;
+      // Then the scales of a thread's turns lie evenly apart.
+      const bool is_even = order_.layout == ScaleOrder::Layout::linear || (is_tiled_densely_ && teams.lanes >= group_);
+      const bool is_usual =
+          is_even && out_.view.data == nullptr && maxima_ == nullptr && (rule_ != Rule::nvfp4 || !encode_.is_e4m3fn);
       if (is_usual && encode_.is_e4m3fn && group_ == 0) return use(In<Form::fp8_tokens>{*this});
       if (is_usual && encode_.is_e4m3fn) return use(In<Form::fp8_groups>{*this});
       if (is_usual && encode_.mantissa_bits == 1 && encode_.largest == 6 && group_ > 0)
@@ -88,15 +91,21 @@ class Quantized {
       store_codes<T, form>(own, inverse, codes, channel);
       if (is_general && out_.view) store_eight<T>(out, channel, own);
     };
-    const float global = rule_ == Rule::nvfp4 && static_scale_ ? static_scale_(0) : 1;
+    const float global =
+        (is_general || form == Form::fp4_groups) && rule_ == Rule::nvfp4 && static_scale_ ? static_scale_(0) : 1;
     if (is_general ? group_ > 0 : form != Form::fp8_tokens) {
+      const bool leads = (place.first & (group_ - 1)) == 0;
+      Index offset = scale_offset(place.row, place.first);
+      const Index stride = is_general ? 0 : scale_offset(0, place.step);
       // Every lane takes as many turns, since a group's lanes exchange their maxima.
       place.each<T>(place.first + channels_, [&](int channel, int turn) {
         const bool is_live = channel < place.end;
         const Eight own = is_live ? values(channel, turn) : Eight{};
         const float amax = Teams::reduce_lanes(largest_magnitude(own), group_ / pack_width, Largest());
-        const float inverse = settle(amax, global, place.row, channel, is_live && (channel & (group_ - 1)) == 0);
+        if (is_general) offset = scale_offset(place.row, channel);
+        const float inverse = settle(amax, global, offset, is_live && leads);
         if (is_live) store(own, inverse, channel);
+        offset += stride;
       });
       return;
     }
@@ -113,9 +122,9 @@ class Quantized {
     for (int i = place.teams.lane(); is_general && maxima_ != nullptr && i < tensor_parts; i += place.teams.lanes)
       amax = fmaxf(amax, maxima_[i]);
     const bool stores = place.first == 0 && place.end > 0 && (is_per_token || place.row == 0);
-    const float inverse = rule_ == Rule::given
-                              ? 1 / static_scale_(0)
-                              : settle(place.teams.reduce(place.shared, amax, Largest()), global, place.row, 0, stores);
+    const float inverse = rule_ == Rule::given ? 1 / static_scale_(0)
+                                               : settle(place.teams.reduce(place.shared, amax, Largest()), global,
+                                                        scale_offset(place.row, 0), stores);
     place.each<T>(place.end, [&](int channel, int turn) {
       store(is_held<T>(turn) ? kept[turn] : values(channel, turn), inverse, channel);
     });
@@ -128,8 +137,15 @@ class Quantized {
     return amax;
   }
 
-  // Finds the scale of the group at `channel`, and returns what its values are multiplied by.
-  RADIANCE_DEVICE float settle(float amax, float global, int row, int channel, bool stores) const {
+  RADIANCE_DEVICE Index scale_offset(int row, int channel) const {
+    int column = channel >> group_bits_;
+    if (is_tiled_densely_) return order_.place_of(row, column);
+    order_.locate(row, column);
+    return scale_.offset(row, column);
+  }
+
+  // Finds the scale of a group, and returns what its values are multiplied by.
+  RADIANCE_DEVICE float settle(float amax, float global, Index offset, bool stores) const {
     // One step of Newton's makes a quotient exact wherever it can be.
     const float guess = amax * reciprocal_;
     float scale =
@@ -144,9 +160,6 @@ class Quantized {
       scale = gpu::bit_cast<float>(code << 20) * 0x1p120F;
     }
     if (stores) {
-      int column = channel >> group_bits_;
-      if (!is_tiled_densely_) order_.locate(row, column);
-      const Index offset = is_tiled_densely_ ? order_.place_of(row, column) : scale_.offset(row, column);
       if (scale_.format == Format::f32) {
         reinterpret_cast<float*>(scale_.data)[offset] = scale;
       } else {
@@ -164,7 +177,7 @@ class Quantized {
     const std::uint64_t all = form == Form::general ? encode_(values)
                               : bits == 4           ? Encoder::e2m1(values)
                                                     : encode_.e4m3fn(values);
-    const int column = bits == 4 ? channel / 2 : channel;
+    const auto column = static_cast<unsigned>(bits == 4 ? channel >> 1 : channel);
     if constexpr (gpu::is_any<T>) {
       for (int i = 0; i < gpu::smaller(channels_ - channel, pack_width) * bits / 8; ++i)
         row[(column + i) * codes_.strides[1]] = static_cast<std::uint8_t>(all >> (8 * i));

@@ -59,7 +59,8 @@ struct Heads {
 template <class T>
 struct Rope {
   static constexpr int threads = Teams::threads;
-  static constexpr int team_heads = is_any<T> ? 1 : 4;
+  static constexpr int team_heads = is_any<T> ? 1 : 2;
+  static constexpr int resident_blocks = 3;
   using Shared = Teams::Shared;
 
   Heads kinds[3];  ///< By the grid's y.
@@ -70,6 +71,7 @@ struct Rope {
   int tokens, size;  ///< The channels of a head that are touched.
   bool is_neox;
   float eps, offset;
+  float inverse_size = 1 / static_cast<float>(size);
 
   RADIANCE_DEVICE void operator()(Shared& shared) const {
     admit_next_kernel();
@@ -109,13 +111,16 @@ struct Rope {
         gains[half] = Run(heads.weight, 0, 0, ends[half]).from<T>(starts[half]).template load<T, pack_width>();
     }
     Eight cos, sin;
-    if (turns && token < tokens) look_up(token, pair, pairs, cos, sin);
+    if (turns && token < tokens) {
+      const bool is_f32 = !is_any<T> && (frequencies || table.format == Format::f32);
+      is_f32 ? look_up<float>(token, pair, pairs, cos, sin) : look_up<T>(token, pair, pairs, cos, sin);
+    }
     RADIANCE_UNROLL
     for (int head = 0; head < team_heads; ++head) {
       Eight halves[2] = {widen(packs[head][0]), widen(packs[head][1])};
       if (heads.weight) {
         const float squares = teams.reduce(shared, add_squares(halves[1], add_squares(halves[0], 0)), Sum());
-        const float factor = fast_rsqrt(squares / static_cast<float>(size) + eps);
+        const float factor = fast_rsqrt(multiply_add(squares, inverse_size, eps));
         RADIANCE_UNROLL
         for (int i = 0; i < 2 * pack_width; ++i) halves[i / 8][i % 8] *= factor * (offset + gains[i / 8][i % 8]);
       }
@@ -127,33 +132,34 @@ struct Rope {
     }
   }
 
-  static RADIANCE_DEVICE Eight entries(const View& of, int axis, Index row, int first, int end) {
-    const Run run(of, axis, row, end);
-    if (!is_any<T> && of.format == Format::f32) return load_eight<float>(run, first);
-    return load_eight<T>(run, first);
-  }
-
+  // `Entry` is the element type of the table. All loads are under way before the first is used.
+  template <class Entry>
   RADIANCE_DEVICE void look_up(int token, int first, int pairs, Eight& cos, Eight& sin) const {
-    RADIANCE_UNROLL
-    for (int section = 0; section < 3; ++section) {
-      if (section >= sections.count) break;
-      const int position = positions.column_bytes != 0 ? positions(section, token) : positions(token);
-      Eight cosines, sines;
-      if (table) {
-        cosines = entries(table, 1, table.offset(position), first, pairs);
-        sines = entries(table, 1, table.offset(position), pairs + first, 2 * pairs);
-      } else {
-        const Eight speeds = entries(frequencies, 0, 0, first, pairs);
-        RADIANCE_UNROLL
-        for (int i = 0; i < pack_width; ++i)
-          sine_and_cosine(static_cast<float>(position) * speeds[i], sines[i], cosines[i]);
-      }
+    const int position = positions.column_bytes != 0 ? positions(0, token) : positions(token);
+    if (sections.count == 1 && table) {
+      const Run row = Run(table, 1, table.offset(position), pairs).from<Entry>(first);
+      cos = widen(row.load<Entry, pack_width>());
+      sin = widen((row + pairs * table.strides[1]).template load<Entry, pack_width>());
+      return;
+    }
+    const int second = sections.count > 1 ? positions(1, token) : position;
+    const int third = sections.count > 1 ? positions(2, token) : position;
+    const auto row_of = [&](int pair) {
+      const int section = sections.row_of(pair);
+      return section == 0 ? position : section == 1 ? second : third;
+    };
+    if (frequencies) {
+      const Eight speeds = load_eight<Entry>(Run(frequencies, 0, 0, pairs), first);
       RADIANCE_UNROLL
-      for (int i = 0; i < pack_width; ++i) {
-        if (section > 0 && sections.row_of(first + i) != section) continue;
-        cos[i] = cosines[i];
-        sin[i] = sines[i];
-      }
+      for (int i = 0; i < pack_width; ++i)
+        sine_and_cosine(static_cast<float>(row_of(first + i)) * speeds[i], sin[i], cos[i]);
+      return;
+    }
+    RADIANCE_UNROLL
+    for (int i = 0; i < pack_width; ++i) {
+      const Run row = Run(table, 1, table.offset(row_of(first + i)), pairs).from<Entry>(first + i);
+      cos[i] = row.load<Entry, 1>()[0];
+      sin[i] = (row + pairs * table.strides[1]).template load<Entry, 1>()[0];
     }
   }
 

@@ -59,6 +59,12 @@ constexpr std::size_t shared_bytes() {
   return 0;
 }
 
+template <class Kernel>
+constexpr int resident_blocks() {
+  if constexpr (requires { Kernel::resident_blocks; }) return Kernel::resident_blocks;
+  return 0;
+}
+
 template <class Kernel, class... Guess>
 RADIANCE_DEVICE void run_after_previous(const Kernel& kernel, [[maybe_unused]] void* shared, const Guess&... guess) {
 #ifdef RADIANCE_HOPPER
@@ -234,12 +240,6 @@ inline std::size_t most_shared_bytes() {
     return cap != nullptr && std::atoi(cap) < bytes >> 10 ? std::atoi(cap) << 10 : bytes;
   }();
   return answer;
-}
-
-template <class Kernel>
-constexpr int resident_blocks() {
-  if constexpr (requires { Kernel::resident_blocks; }) return Kernel::resident_blocks;
-  return 0;
 }
 
 template <class Kernel>
