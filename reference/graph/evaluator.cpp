@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <deque>
+#include <mutex>
 #include <set>
 
 namespace radiance {
@@ -236,7 +238,7 @@ Evaluator::Evaluator(Frame& frame, const Graph& graph, const std::vector<Target>
   for (const Tensors* group : {&frame.call().capture().inputs, &frame.call().capture().outputs, &graph.constants}) {
     for (const auto& [name, tensor] : *group) room_ += 3 * static_cast<double>(tensor.bytes()) / bytes_per_element;
   }
-  for (const auto& [node, box] : targets) store_what_is_shared(frame, node, box);
+  for (const Target& target : targets) store_what_is_shared(frame, {target});
   double cost = 0;
   for (const auto& [node, box] : targets)
     cost += cost_of(stages_.emplace_back(std::make_unique<Stage>(*this, node))->all(), box);
@@ -269,19 +271,36 @@ void Evaluator::find_attentions() {
   }
 }
 
-void Evaluator::store_what_is_shared(Frame& frame, int root, const Box& box) {
-  for (std::vector<int> nodes; !(nodes = worth_storing(root, box)).empty();) {
-    for (const int node : nodes) room_ -= static_cast<double>(needed_[node].value().size());
-    for (const int node : nodes) store(frame, node);
+void Evaluator::store_what_is_shared(Frame& frame, const std::vector<Target>& roots) {
+  for (;;) {
+    std::set<int> nodes;
+    double cost = 0;
+    for (const auto& [root, box] : roots) cost += cost_of(subgraph_of(root), box);
+    for (const auto& [root, box] : roots) {
+      for (const int node : worth_storing(root, box, tile_limits(cost))) {
+        if (nodes.insert(node).second) room_ -= static_cast<double>(needed_[node].value().size());
+      }
+    }
+    if (nodes.empty()) return;
+    // Those that need none of the others are stored side by side, as one is too little for all cores.
+    while (std::erase_if(nodes, [&](int node) { return blocks_[node].has_value(); }), !nodes.empty()) {
+      std::vector<Target> ready;
+      for (const int node : nodes) {
+        const auto is_awaited = [&](const Subgraph::Step& step) {
+          return step.node != node && nodes.contains(step.node);
+        };
+        if (std::ranges::none_of(subgraph_of(node).steps(), is_awaited)) ready.push_back({node, needed_[node].value()});
+      }
+      store(frame, ready);
+    }
   }
 }
 
 // It follows the cuts down to a tile. Where one would repeat much, the nodes that both halves need whole are worth
 // storing. Where none makes a long reduction fit, the reduction before it is.
-std::vector<int> Evaluator::worth_storing(int root, Box box) const {
+std::vector<int> Evaluator::worth_storing(int root, Box box, const Subgraph::Limits& limits) const {
   const Subgraph all = subgraph_of(root);
   const std::vector<Subgraph::Step>& steps = all.steps();
-  const Subgraph::Limits limits = tile_limits(cost_of(all, box));
   const auto size_of = [&](int step) { return static_cast<double>(needed_[steps[step].node].value().size()); };
   const auto half_of = [&](int axis) { return box.with(axis, {box.begin[axis], box.count[axis] / 2}); };
   for (;;) {
@@ -328,25 +347,33 @@ std::vector<int> Evaluator::worth_storing(int root, Box box) const {
   }
 }
 
-void Evaluator::store(Frame& frame, int node) {
-  if (blocks_[node]) return;
-  const Box box = needed_[node].value();
-  store_what_is_shared(frame, node, box);
-  const Stage stage(*this, node);
-  std::vector<Box> tiles;
-  stage.all().for_each_piece(box, tile_limits(cost_of(stage.all(), box)),
-                             [&](const Box& tile, const auto&) { tiles.push_back(tile); });
-  Block result = Block::allocate(box);
-  std::atomic<bool> is_exact = true;
+void Evaluator::store(Frame& frame, const std::vector<Target>& nodes) {
+  store_what_is_shared(frame, nodes);
+  std::deque<Stage> stages;
+  double cost = 0;
+  for (const auto& [node, box] : nodes) cost += cost_of(stages.emplace_back(*this, node).all(), box);
+  std::vector<std::pair<std::size_t, Box>> tiles;
+  for (std::size_t i = 0; i < nodes.size(); ++i) {
+    stages[i].all().for_each_piece(nodes[i].box, tile_limits(cost),
+                                   [&](const Box& tile, const auto&) { tiles.emplace_back(i, tile); });
+  }
+  std::vector<Block> results(nodes.size());
+  std::vector<std::once_flag> is_allocated(nodes.size());
+  std::vector<std::atomic<bool>> has_radii(nodes.size());
   frame.parallel(std::ssize(tiles), [&](Frame&, Index tile) {
-    stage.run(tiles[tile], [&](const Block& strip) {
+    const std::size_t i = tiles[tile].first;
+    // Fresh pages take a while, so that is spread over the cores too.
+    std::call_once(is_allocated[i], [&] { results[i] = Block::allocate(nodes[i].box); });
+    stages[i].run(tiles[tile].second, [&](const Block& strip) {
       const Block values = loaded(strip, flushes_f16_);
-      if (values.radius != nullptr) is_exact = false;
-      copy(values, result.part(strip.box));
+      if (values.radius != nullptr) has_radii[i] = true;
+      copy(values, results[i].part(strip.box));
     });
   });
-  if (is_exact) result.radius = result.variance = nullptr;
-  blocks_[node] = std::move(result);
+  for (std::size_t i = 0; i < nodes.size(); ++i) {
+    if (!has_radii[i]) results[i].radius = results[i].variance = nullptr;
+    blocks_[nodes[i].node] = std::move(results[i]);
+  }
 }
 
 void Evaluator::run_tile(Frame& frame, const Take& take, Index tile) const {

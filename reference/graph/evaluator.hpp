@@ -46,9 +46,9 @@ class Evaluator {
   Subgraph subgraph_of(int root) const;
   void find_attentions();
   Subgraph::Limits tile_limits(double cost) const;
-  void store_what_is_shared(Frame& frame, int root, const Box& box);
-  std::vector<int> worth_storing(int root, Box box) const;
-  void store(Frame& frame, int node);
+  void store_what_is_shared(Frame& frame, const std::vector<Target>& roots);
+  std::vector<int> worth_storing(int root, Box box, const Subgraph::Limits& limits) const;
+  void store(Frame& frame, const std::vector<Target>& nodes);
   void run_tile(Frame& frame, const Take& take, Index tile) const;
 
   const Graph& graph_;

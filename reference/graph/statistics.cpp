@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "memo.hpp"
+#include "pruning.hpp"
 
 namespace radiance {
 namespace {
@@ -77,9 +78,12 @@ class SecondOpinion {
   SecondOpinion(Frame& frame, const Graph& graph, const Output& output, const Box& box, Arithmetic arithmetic,
                 const Memo& memo)
       : output_(output), length_(row_length(box)), observed_(output.observed(box)), plausible_(box.size()) {
+    const auto pruned = without_missing_parts(frame, graph, {output.node(), box}, arithmetic);
     const auto evaluate = [&](Frame& own, std::optional<int> probe) {
       const bool is_rough = probe && output.rounding().format != Format::f32;
-      return Evaluator(own, graph, {{output.node(), box}}, {arithmetic, is_rough, probe}).whole(own);
+      return Evaluator(own, pruned ? pruned->first : graph, {{pruned ? pruned->second : output.node(), box}},
+                       {arithmetic, is_rough, probe})
+          .whole(own);
     };
     const Block exact = memo.get(memo.key("exact", output, box), [&] { return evaluate(frame, std::nullopt); });
     expected_ = Block::allocate(box);

@@ -209,6 +209,7 @@ void multiply(const Dense<T>& destination, const Dense<T>& left, const Dense<T>&
 template void transpose(const Dense<float>&, const Dense<float>&);
 template void transpose(const Dense<double>&, const Dense<double>&);
 template void multiply_rows(const Dense<float>&, const Dense<float>&, const Dense<float>&, Write);
+template void multiply_rows(const Dense<double>&, const Dense<double>&, const Dense<double>&, Write);
 template void multiply(const Dense<float>&, const Dense<float>&, const Dense<float>&, Transpose, Write);
 template void multiply(const Dense<double>&, const Dense<double>&, const Dense<double>&, Transpose, Write);
 

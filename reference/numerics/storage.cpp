@@ -2,8 +2,8 @@
 #include <sys/mman.h>
 
 #include <array>
-#include <cstdlib>
 #include <list>
+#include <mutex>
 #include <new>
 
 #include "dense.hpp"
@@ -12,16 +12,18 @@
 namespace radiance {
 namespace {
 
+constexpr std::size_t huge_page = 2 << 20;
+
+// Faults on small pages cost more than the arithmetic on them, and they stop the other threads too.
+std::byte* in_huge_pages(std::size_t bytes, std::size_t used_bytes) {
+  void* const memory = ::operator new(bytes, std::align_val_t{huge_page});
+  madvise(memory, used_bytes, MADV_HUGEPAGE);
+  return static_cast<std::byte*>(memory);
+}
+
 // Tiles are made and dropped millions of times. Reusing the last one freed keeps them in cache.
 class Pool {
  public:
-  Pool() = default;
-  Pool(const Pool&) = delete;
-  Pool& operator=(const Pool&) = delete;
-  ~Pool() {
-    for (const auto& blocks : free_) std::ranges::for_each(blocks, release);
-  }
-
   // A block starts with room for its reference counts.
   static constexpr std::size_t header = 64;
 
@@ -32,35 +34,62 @@ class Pool {
       large_bytes_ -= bytes_if_large(size_class);
       return block;
     }
-    auto* const block = static_cast<std::byte*>(::operator new(header + (sizeof(double) << size_class), alignment));
-    // Fresh pages cost far less together than with a fault each. Where this fails, they come that way.
-    constexpr std::uintptr_t page = 4096;
-    if (used_bytes >= 4 * page)
-      madvise(block + -reinterpret_cast<std::uintptr_t>(block) % page, used_bytes - page, MADV_POPULATE_WRITE);
-    return block;
+    const std::size_t bytes = header + (sizeof(double) << size_class);
+    if (size_class >= first_large) return in_huge_pages(bytes, used_bytes);
+    if (rest_.size() < bytes) rest_ = {in_huge_pages(4 * huge_page, 4 * huge_page), 4 * huge_page};
+    return std::exchange(rest_, rest_.subspan(bytes)).data();
   }
 
   void give(std::size_t size_class, std::byte* block) {
-    if (large_bytes_ + bytes_if_large(size_class) > most_large_bytes) return release(block);
+    if (size_class >= free_.size() || large_bytes_ + bytes_if_large(size_class) > most_large_bytes)
+      return ::operator delete(block, std::align_val_t{huge_page});
     large_bytes_ += bytes_if_large(size_class);
     free_[size_class].push_back(block);
   }
 
  private:
-  static constexpr std::align_val_t alignment{64};
-  static void release(std::byte* block) { ::operator delete(block, alignment); }
-
   // Large blocks cost page faults to get again, but each thread keeps only so much of them.
+  static constexpr std::size_t first_large = 18;
   static constexpr std::size_t most_large_bytes = 48 << 20;
   static std::size_t bytes_if_large(std::size_t size_class) {
-    return size_class < 18 ? 0 : sizeof(double) << size_class;
+    return size_class < first_large ? 0 : sizeof(double) << size_class;
   }
 
   std::array<std::vector<std::byte*>, 23> free_;
   std::size_t large_bytes_ = 0;
+  std::span<std::byte> rest_;  ///< Small blocks are cut from here, and never released.
 };
 
-thread_local Pool pool;
+// A thread's blocks may outlive it, so its pool goes to a later thread.
+class Lease {
+ public:
+  Lease() {
+    const std::lock_guard lock(mutex);
+    if (idle().empty()) idle().emplace_back();
+    own_.splice(own_.end(), idle(), idle().begin());
+    pool_ = &own_.front();
+  }
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease() {
+    const std::lock_guard lock(mutex);
+    idle().splice(idle().end(), own_);
+  }
+
+  Pool* operator->() { return pool_; }
+
+ private:
+  // Never destroyed, since a thread may end after the program's statics.
+  static std::list<Pool>& idle() {
+    static auto* const pools = new std::list<Pool>;
+    return *pools;
+  }
+  static inline std::mutex mutex;
+  std::list<Pool> own_;
+  Pool* pool_;
+};
+
+thread_local Lease pool;
 
 // Gives a shared_ptr the header of its own block, and frees the block with it.
 template <class T>
@@ -75,7 +104,7 @@ struct InHeader {
     static_assert(sizeof(T) <= Pool::header);
     return reinterpret_cast<T*>(block);
   }
-  void deallocate(T* /*header*/, std::size_t /*count*/) const { pool.give(size_class, block); }
+  void deallocate(T* /*header*/, std::size_t /*count*/) const { pool->give(size_class, block); }
   bool operator==(const InHeader&) const = default;
 
   std::byte* block;
@@ -96,7 +125,7 @@ const double* numerics::zeros(Index count) {
 Balls Balls::allocate(Index rows, Index columns, int arrays) {
   const Index pitch = round_up(rows * columns, 8);
   const std::size_t size_class = std::bit_width<std::size_t>(std::max<Index>(pitch * arrays, 8) - 1);
-  std::byte* const header = pool.take(size_class, pitch * arrays * sizeof(double));
+  std::byte* const header = pool->take(size_class, pitch * arrays * sizeof(double));
   auto* const block = reinterpret_cast<double*>(header + Pool::header);
   return {.rows = rows,
           .columns = columns,

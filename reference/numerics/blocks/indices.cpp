@@ -63,10 +63,19 @@ Block raw_block(const Box& box, Format format) {
           .storage = room.storage};
 }
 
-void copy_bits(const Block& source, Index from, Index step, const Block& result, Index to, Index count, Index bytes) {
-  auto* const destination = const_cast<std::byte*>(result.raw) + to * bytes;
-  if (step == 1) return static_cast<void>(std::memcpy(destination, source.raw + from * bytes, count * bytes));
-  for (Index i = 0; i < count; ++i) std::memcpy(destination + i * bytes, source.raw + (from + i * step) * bytes, bytes);
+// Fills `result` with runs of `count` elements. Those of a paged cache lie anywhere, so later ones are asked for early.
+void copy_bits(const Block& source, std::span<const Index> starts, Index step, Index count, const Block& result) {
+  constexpr std::size_t runs_ahead = 8;
+  const Index bytes = info(source.format).bytes;
+  auto* to = const_cast<std::byte*>(result.raw);
+  for (std::size_t run = 0; run < starts.size(); ++run, to += count * bytes) {
+    const std::byte* const from = source.raw + starts[run] * bytes;
+    for (Index i = 0; run + runs_ahead < starts.size() && step == 1 && i < std::min<Index>(count * bytes, 1024);
+         i += 64)
+      __builtin_prefetch(source.raw + starts[run + runs_ahead] * bytes + i);
+    if (step == 1) std::memcpy(to, from, count * bytes);
+    for (Index i = 0; step != 1 && i < count; ++i) std::memcpy(to + i * bytes, from + i * step * bytes, bytes);
+  }
 }
 
 Block gathered(const Node& node, std::span<const Block> arguments, const Box& box, double deviations) {
@@ -77,7 +86,7 @@ Block gathered(const Node& node, std::span<const Block> arguments, const Box& bo
                             return all.radius == nullptr &&
                                    std::none_of(all.mid, all.mid + all.box.size(), [](double at) { return at != at; });
                           });
-  const Index bytes = info(source.format).bytes;
+  std::vector<Index> starts;
   Block result = moves_bits ? raw_block(box, source.format) : Block::allocate(box);
   std::vector<Place> strides{result.strides};
   for (const Block& argument : arguments) strides.push_back(broadcast_to(argument, box).strides);
@@ -103,7 +112,7 @@ Block gathered(const Node& node, std::span<const Block> arguments, const Box& bo
       }
       const Index to = walk.offset(0) + first;
       if (moves_bits) {
-        copy_bits(source, from, walk.step(1), result, to, length, bytes);
+        starts.push_back(from);
         continue;
       }
       if (is_proven && others == 1 && length >= 8) {
@@ -118,7 +127,10 @@ Block gathered(const Node& node, std::span<const Block> arguments, const Box& bo
       }
     }
   } while (walk.next());
-  if (moves_bits) return result;
+  if (moves_bits) {
+    copy_bits(source, starts, walk.step(1), length, result);
+    return result;
+  }
   const bool is_exact =
       std::all_of(result.radius, result.radius + box.size(), [](double radius) { return radius == 0; });
   return is_exact ? Block{.box = box, .strides = result.strides, .mid = result.mid, .storage = result.storage} : result;
@@ -154,6 +166,12 @@ class Scatter {
         const Value index = value_at(indices, walk.offset(1) + first * walk.step(1));
         const Span span = candidates(index, extent_, deviations);
         for (Index at = std::max(span.begin, box.begin[axis_]); at < std::min(span.end(), box[axis_].end()); ++at) {
+          if (adds_ && span.count == 1 && length > 1 && values.raw == nullptr && walk.step(0) == 1 &&
+              walk.step(2) == 1) {
+            add_run(walk.offset(0) + (at - box.begin[axis_]) * result_.strides[axis_],
+                    run_of(values, walk.offset(2), length), length);
+            continue;
+          }
           for (Index i = first; i < first + length; ++i) {
             write(walk.offset(0) + i * walk.step(0) + (at - box.begin[axis_]) * result_.strides[axis_],
                   value_at(values, walk.offset(2) + i * walk.step(2)), span.count == 1);
@@ -161,11 +179,12 @@ class Scatter {
         }
       }
     } while (walk.next());
+    double growth = 0;
     for (std::size_t i = 0; i < magnitudes_.size() && roundoff_ > 0; ++i) {
+      if (i == 0 || writes_[i] != writes_[i - 1]) growth = std::expm1(writes_[i] * roundoff_);
       if (writes_[i] == 0) continue;
       result_.variance[i] += writes_[i] * square(roundoff_ * magnitudes_[i] + flushed) / 3;
-      result_.radius[i] +=
-          std::expm1(writes_[i] * roundoff_) * (magnitudes_[i] + result_.radius[i]) + flushed * writes_[i];
+      result_.radius[i] += growth * (magnitudes_[i] + result_.radius[i]) + flushed * writes_[i];
       // In the worst order, all terms of one sign come first.
       const double peak = (magnitudes_[i] + std::abs(result_.mid[i])) / 2;
       if (peak + result_.radius[i] > largest_) result_.radius[i] = infinity;
@@ -175,6 +194,20 @@ class Scatter {
   }
 
  private:
+  void add_run(Index offset, Run terms, Index count) {
+    const Block sums = result_.advanced(offset);
+    int* const writes = &writes_[offset];
+    double* const magnitudes = &magnitudes_[offset];
+#pragma omp simd
+    for (Index i = 0; i < count; ++i) {
+      ++writes[i];
+      magnitudes[i] = std::abs(magnitudes[i]) + std::abs(terms.mid[i]);
+      sums.mid[i] += terms.mid[i];
+      sums.radius[i] += terms.radius[i];
+      sums.variance[i] += terms.variance[i];
+    }
+  }
+
   void write(Index offset, Value value, bool is_sure) {
     const Value old = run_of(result_, offset, 1)[0];
     if (!adds_) return put(result_, offset, writes_[offset]++ == 0 && is_sure ? value : hull(old, value));

@@ -2,9 +2,9 @@
 // over each row of the left factor and each column of the right one bound them.
 #include <Eigen/Core>
 
-#include "../load.hpp"
 #include "radiance/reference/sums.hpp"
 #include "rules.hpp"
+#include "streamed.hpp"
 
 namespace radiance::numerics {
 namespace {
@@ -60,9 +60,15 @@ class Product final : public BlockProduct {
   void add(Side side, const Block& piece) override {
     const FlushingSubnormals flushing;
     Factor<T>& factor = side == Side::left ? left_ : right_;
+    if (piece.raw != nullptr && piece.format == Format::f16) floor_ = smallest_normal(Format::f16);
+    if (side == Side::right && can_stream(piece)) {
+      streamed_.emplace(Tile{piece.format, piece.raw, piece.box.count[factor.outer], piece.box.count[factor.inner],
+                             2 * piece.strides[factor.outer], 2});
+      streamed_storage_ = piece.storage;
+      return;
+    }
     if (factor.values.data == nullptr)
       factor.allocate(side == Side::left || piece.box.count[factor.outer] == 1 || piece.strides[factor.inner] == 1);
-    if (piece.raw != nullptr && piece.format == Format::f16) floor_ = smallest_normal(Format::f16);
     const bool is_direct = std::is_same_v<T, float> && is_16_bit(piece.format);
     if (piece.raw != nullptr && !is_direct && piece.box.size() > 1 << 13) {
       const auto axis =
@@ -82,21 +88,27 @@ class Product final : public BlockProduct {
     box_ = box;
     for (Index axis = last, stride = 1; axis >= 0; stride *= box.count[axis--]) strides_[axis] = stride;
     sums_ = terms > 0 ? Dense<T>::allocate(1, Block::checked_size(box)) : Dense<T>::zeros(1, box.size());
-    Walk walk(box.with(last, {0, 1}).with(last - 1, {0, 1}), std::array{strides_, left_.strides, right_.strides});
-    do {
-      for (Index i = 0; i < walk.length() && terms > 0; ++i) {
-        Eigen::Map<Matrix> result(sums_.data + walk.offset(0) + i * walk.step(0), rows, columns);
-        const Eigen::Map<const Matrix> left(left_.values.data + walk.offset(1) + i * walk.step(1), rows, terms);
-        const T* const right = right_.values.data + walk.offset(2) + i * walk.step(2);
-        if (right_.strides[right_.inner] == 1) {
-          result.noalias() = left * Eigen::Map<const Matrix>(right, columns, terms).transpose();
-        } else {
-          result.noalias() = left * Eigen::Map<const Matrix>(right, terms, columns);
+    if (streamed_) {
+      const std::vector<double> squares =
+          streamed_->multiply({sums_.data, rows, columns, columns}, {left_.values.data, rows, terms, terms});
+      for (Index i = 0; i < columns; ++i) right_.lines[i].squares = squares[i];
+    } else {
+      Walk walk(box.with(last, {0, 1}).with(last - 1, {0, 1}), std::array{strides_, left_.strides, right_.strides});
+      do {
+        for (Index i = 0; i < walk.length() && terms > 0; ++i) {
+          Eigen::Map<Matrix> result(sums_.data + walk.offset(0) + i * walk.step(0), rows, columns);
+          const Eigen::Map<const Matrix> left(left_.values.data + walk.offset(1) + i * walk.step(1), rows, terms);
+          const T* const right = right_.values.data + walk.offset(2) + i * walk.step(2);
+          if (right_.strides[right_.inner] == 1) {
+            result.noalias() = left * Eigen::Map<const Matrix>(right, columns, terms).transpose();
+          } else {
+            result.noalias() = left * Eigen::Map<const Matrix>(right, terms, columns);
+          }
         }
-      }
-    } while (walk.next());
+      } while (walk.next());
+      sum_squares(right_);
+    }
     sum_squares(left_);
-    sum_squares(right_);
     left_.values = right_.values = {};
     bound();
   }
@@ -142,6 +154,15 @@ class Product final : public BlockProduct {
     double variance;
     double shared;
   };
+
+  bool can_stream(const Block& piece) const {
+    const Index terms = right_.box.count[right_.inner];
+    const Index rows = left_.box.count[left_.outer];
+    return piece.raw != nullptr && is_16_bit(piece.format) && piece.box == right_.box &&
+           piece.strides[right_.inner] == 1 && terms >= 256 && terms % width<float> == 0 &&
+           rows <= StreamedRows<T>::most_left_rows && left_.box.size() == rows * terms &&
+           piece.box.size() == piece.box.count[right_.outer] * terms;
+  }
 
   void take(Factor<T>& factor, const Block& piece, bool is_left) {
     // The walk follows the order in which the factor is stored.
@@ -230,9 +251,13 @@ class Product final : public BlockProduct {
     if (!weights_.empty()) return weights_.data();
     weights_.resize(right_.box.count[right_.inner]);
     const bool is_inner_last = right_.strides[right_.inner] == 1;
-    for_each_row(right_, [&](const T* values, Index count, Index, Index row) {
-      add_squares(values, count, is_inner_last ? nullptr : &weights_[row], is_inner_last ? weights_.data() : nullptr);
-    });
+    if (streamed_) {
+      weights_ = streamed_->column_squares();
+    } else {
+      for_each_row(right_, [&](const T* values, Index count, Index, Index row) {
+        add_squares(values, count, is_inner_last ? nullptr : &weights_[row], is_inner_last ? weights_.data() : nullptr);
+      });
+    }
     double total = 0;
     for (double& weight : weights_) total += weight = weight < infinity ? weight : 0;
     for (double& weight : weights_) weight = total > 0 ? weight / total : 0;
@@ -283,6 +308,8 @@ class Product final : public BlockProduct {
   const Node& node_;
   Factor<T> left_;
   Factor<T> right_;
+  std::optional<StreamedRows<T>> streamed_;  ///< In place of the right factor's values.
+  std::shared_ptr<double> streamed_storage_;
   bool is_exact_ = true;
   double floor_ = 0;
   std::vector<double> weights_;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 namespace radiance::ops {
 namespace {
@@ -43,11 +44,28 @@ void make_hostile(Draw& draw, std::span<double> row, Index k) {
 
 // A float's magnitude, with its sign, is ordered as an integer. A NaN comes out above infinity.
 template <class Bits>
-bool are_largest(std::span<const Bits> row, std::span<double> choices, Bits infinity) {
-  const auto rank = [infinity](Bits bits) {
-    const auto size = static_cast<Bits>(bits & std::numeric_limits<Bits>::max());
-    return static_cast<Bits>((bits < 0) & (size <= infinity) ? -size : size);
+Bits rank_of(Bits bits, Bits infinity) {
+  const auto size = static_cast<Bits>(bits & std::numeric_limits<Bits>::max());
+  return static_cast<Bits>((bits < 0) & (size <= infinity) ? -size : size);
+}
+
+// Calls visit(row, its bits, those of infinity) on all cores. Whether every call said yes.
+template <class Visit>
+bool for_all_rows(const Tensor& rows, const Visit& visit) {
+  const auto holds_in = [&]<class Bits>(Index row, Bits) {
+    return visit(row, std::span(reinterpret_cast<const Bits*>(rows.address(Position{row})), rows.shape[1]),
+                 static_cast<Bits>(encode(rows.format, HUGE_VAL)));
   };
+  bool holds = true;
+#pragma omp parallel for reduction(&& : holds) if (rows.size() > 500'000)
+  for (Index row = 0; row < rows.shape[0]; ++row)
+    holds = holds && (rows.format == Format::f32 ? holds_in(row, std::int32_t()) : holds_in(row, std::int16_t()));
+  return holds;
+}
+
+template <class Bits>
+bool are_largest(std::span<const Bits> row, std::span<double> choices, Bits infinity) {
+  const auto rank = [infinity](Bits bits) { return rank_of(bits, infinity); };
   std::ranges::sort(choices);
   if (choices.front() < 0 || choices.back() >= static_cast<double>(row.size()) ||
       std::ranges::adjacent_find(choices) != choices.end())
@@ -68,16 +86,35 @@ bool chose_largest(const Frame& frame, Operand logits, Operand choices) {
   if (frame.effort() != Effort::screen || rows.strides[1] != 1) return false;
   std::vector<double> chosen = frame.call().output(choices)->values();
   const std::size_t count = chosen.size() / rows.shape[0];
-  const auto holds_in = [&]<class Bits>(Index row, Bits) {
-    return are_largest<Bits>(
-        {reinterpret_cast<const Bits*>(rows.address(Position{row})), static_cast<std::size_t>(rows.shape[1])},
-        std::span(chosen).subspan(row * count, count), static_cast<Bits>(encode(rows.format, HUGE_VAL)));
-  };
-  bool holds = true;
-#pragma omp parallel for reduction(&& : holds) if (rows.size() > 1'000'000)
-  for (Index row = 0; row < rows.shape[0]; ++row)
-    holds = holds && (rows.format == Format::f32 ? holds_in(row, std::int32_t()) : holds_in(row, std::int16_t()));
-  return holds;
+  return for_all_rows(rows, [&](Index row, auto bits, auto infinity) {
+    return are_largest(bits, std::span(chosen).subspan(row * count, count), infinity);
+  });
+}
+
+std::optional<Tensor> largest_of_rows(const Frame& frame, Operand logits, Operand choices, bool takes_lowest) {
+  const Tensor& rows = frame.input(logits);
+  if (frame.effort() != Effort::screen || rows.strides[1] != 1) return std::nullopt;
+  std::vector<double> chosen = frame.call().output(choices)->values();
+  const std::optional<Focus>& focus = frame.variation().focus;
+  const bool holds = for_all_rows(rows, [&]<class Bits>(Index row, std::span<const Bits> bits, Bits infinity) {
+    if (focus && row != focus->index[0]) return true;
+    auto top = std::numeric_limits<Bits>::min();
+    auto near_top = bits.begin();
+    for (std::size_t first = 0; first < bits.size(); first += 512) {
+      Bits own = top;
+#pragma omp simd reduction(max : own)
+      for (std::size_t i = first; i < std::min(first + 512, bits.size()); ++i)
+        own = std::max(own, rank_of(bits[i], infinity));
+      if (std::exchange(top, own) < own) near_top = bits.begin() + first;
+    }
+    if (top <= -infinity || top >= infinity) return false;
+    const auto is_top = [&](Bits each) { return rank_of(each, infinity) == top; };
+    const bool is_within = chosen[row] >= 0 && chosen[row] < static_cast<double>(bits.size());
+    if (takes_lowest || !is_within || !is_top(bits[static_cast<std::size_t>(chosen[row])]))
+      chosen[row] = static_cast<double>(std::find_if(near_top, bits.end(), is_top) - bits.begin());
+    return true;
+  });
+  return holds ? std::optional(Tensor::from_values(Format::i64, {rows.shape[0]}, chosen)) : std::nullopt;
 }
 
 Fill fill_logits(const std::function<Index(const Draw&)>& count) {

@@ -14,6 +14,10 @@ inline Expression has_nan(Expression rows) { return max(elementwise(Kind::is_nan
 /// logit is a number that is no larger.
 bool chose_largest(const Frame& frame, Operand logits, Operand choices);
 
+/// A first pass too, for one choice in each row: the kernel's if it is right, and else the first of the largest.
+/// Nothing unless each row's largest logit is finite. Under a focus, other rows keep the kernel's.
+std::optional<Tensor> largest_of_rows(const Frame& frame, Operand logits, Operand choices, bool takes_lowest);
+
 /// [rows, choices, candidates]: 1 where a candidate's value equals that of the choice.
 Expression equals_chosen(Expression values, Expression chosen);
 /// The choices, if ties among `equals` go to the lowest position.

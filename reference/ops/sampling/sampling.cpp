@@ -97,7 +97,10 @@ Op argmax() {
                               ParamType::word,
                               {"any", "wins", "loses"}});
   return op.reference(equations([=](Equations& e, const Frame& f) {
-    if (f.word(axes.ties) == "any" && chose_largest(f, logits, index)) return e.expect(index, e.given(index));
+    if (const std::optional<Tensor> largest = largest_of_rows(f, logits, index, f.word(axes.ties) == "lowest")) {
+      e.graph.constants["largest"] = *largest;
+      return e.expect(index, operand(e.graph, Kind::input, "largest", largest->format, largest->shape));
+    }
     const Expression rows = e[logits];
     const Expression is_nan = elementwise(Kind::is_nan, {rows});
     const Expression keys = f.word(nan) == "loses"
