@@ -113,18 +113,6 @@ std::uint64_t code_of(Format format, double value, Rounding rounding) {
   return code | (has_sign ? sign_bit(f) * static_cast<std::uint64_t>(std::signbit(value)) : 0);
 }
 
-// To nearest even, for a value of an IEEE format that is normal and far from overflow, as nearly all are.
-std::optional<std::uint64_t> usual_code(Format format, double value) {
-  const FormatInfo& f = formats[static_cast<std::size_t>(format)];
-  if (f.specials != Specials::ieee || format == Format::f64) return std::nullopt;
-  const auto bits = std::bit_cast<std::uint64_t>(value);
-  const std::uint64_t rebiased = (bits << 1 >> 1) - (static_cast<std::uint64_t>(1023 - f.bias) << 52);
-  if ((rebiased >> 52) - 1 >= static_cast<std::uint64_t>(2 * f.bias - 1)) return std::nullopt;
-  const int shift = 52 - f.mantissa_bits;
-  return (rebiased + (std::uint64_t{1} << (shift - 1)) - 1 + (rebiased >> shift & 1)) >> shift |
-         (bits >> 63) * sign_bit(f);
-}
-
 std::int64_t ordinal(const FormatInfo& f, std::uint64_t bits) {
   if (f.format == Format::i32) return static_cast<std::int32_t>(bits);
   if (f.format == Format::i8) return static_cast<std::int64_t>((bits & 0xFF) ^ 0x80) - 0x80;
@@ -184,8 +172,7 @@ void encode_all(Format format, std::span<const double> values, std::byte* destin
   // With the format known at compile time, the table lookups fold away.
   const auto store_as = [&](auto known, auto word) __attribute__((flatten)) {
     for (const double value : values) {
-      const std::optional<std::uint64_t> usual = sizeof word > 1 ? usual_code(known, value) : std::nullopt;
-      word = static_cast<decltype(word)>(usual ? *usual : code_of(known, value, Rounding::nearest_even));
+      word = static_cast<decltype(word)>(code_of(known, value, Rounding::nearest_even));
       std::memcpy(destination, &word, sizeof word);
       destination += sizeof word;
     }

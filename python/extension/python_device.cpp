@@ -164,7 +164,7 @@ std::function<void()> PythonDevice::capture(const std::function<void()>& enqueue
 
 Kernel PythonDevice::bind(const PythonKernel& kernel) {
   const auto launch = [this, &kernel](const Launch& arguments) {
-    const std::string line = settings_.empty() ? "" : Case{&find_op(kernel.op), settings_}.text();
+    if (line_.empty() && !settings_.empty()) line_ = Case{&find_op(kernel.op), settings_}.text();
     in_python([&] {
       const nb::dict operands;
       for (const auto& [operand, tensor] : arguments.operands) {
@@ -172,7 +172,7 @@ Kernel PythonDevice::bind(const PythonKernel& kernel) {
             memory_.attr("view")(*locate(tensor.data), name(tensor.format), tensor.shape, tensor.strides);
       }
       returned_formats_.clear();
-      for (const auto& [output, format] : nb::cast<Settings>(kernel.launch(operands, arguments.params, line)))
+      for (const auto& [output, format] : nb::cast<Settings>(kernel.launch(operands, arguments.params, line_)))
         returned_formats_[output] = parse_format(format).value();
     });
   };

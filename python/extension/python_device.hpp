@@ -47,6 +47,7 @@ class PythonDevice : public Device {
 
   void configure(const Settings& settings) override {
     settings_ = settings;
+    line_.clear();
     returned_formats_.clear();
   }
 
@@ -84,6 +85,7 @@ class PythonDevice : public Device {
   std::optional<driver::Driver> driver_;
   std::optional<gpu::Copies> copies_;
   Settings settings_;  ///< Of the case that is being run. Empty for a recorded call.
+  std::string line_;   ///< The same as text, once a launch has needed it.
   std::map<std::string, Format> returned_formats_;
   std::map<const std::byte*, nanobind::object> buffers_;
 };

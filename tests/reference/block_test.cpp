@@ -193,6 +193,35 @@ RC_GTEST_PROP(Blocks, HoldAProductAndItsRoughFormLiesWithin, (std::uint64_t seed
   }
 }
 
+// The same weight in f32 is not streamed.
+RC_GTEST_PROP(Blocks, StreamAWeightWithoutChangingItsBounds, (std::uint64_t seed, bool is_rough)) {
+  Random random(seed);
+  const auto terms = random.pick<Index>({256, 528, 1040});
+  const Index columns = random.between(1, 19);
+  const std::vector<Drawn> x{{random, {random.between(1, 6), terms}, -8, 8}, {random, {terms, columns}, -8, 8}};
+  const Node node = node_of(x, [&](auto inputs) { return product(inputs[0], inputs[1]); });
+  std::vector<double> values(x[1].values.begin(), x[1].values.end());
+  const double scale = std::exp2(random.pick<double>({0, 0, -80, 70}));
+  for (double& value : values) value = round_to(Format::bf16, scale * value);
+  const auto multiplied = [&](Format format) {
+    Tensor weight = Tensor::from_values(format, {columns, terms}, values);
+    std::ranges::reverse(weight.shape);
+    std::ranges::reverse(weight.strides);
+    const auto whole = BlockProduct::start(node, x[0].block.box, x[1].block.box, is_rough);
+    whole->add(BlockProduct::Side::right, Block::of(weight));
+    whole->add(BlockProduct::Side::left, x[0].block);
+    whole->multiply(Box::whole(node.shape));
+    return whole->read(Box::whole(node.shape));
+  };
+  const Block streamed = multiplied(Format::bf16);
+  const Block whole = multiplied(Format::f32);
+  for (Index i = 0; i < whole.box.size(); ++i) {
+    RC_ASSERT(std::abs(streamed.mid[i] - whole.mid[i]) <= whole.radius[i] * (is_rough ? 0.1 : 1e-6));
+    RC_ASSERT(std::abs(streamed.radius[i] / whole.radius[i] - 1) < 1e-5);
+    RC_ASSERT(scale != 1 || std::abs(streamed.variance[i] / whole.variance[i] - 1) < 1e-4);
+  }
+}
+
 TEST(Blocks, KnowErfToFarBelowAnF32Ulp) {
   const Block x = Block::allocate(Box::whole({1400}), true);
   for (Index i = 0; i < 1400; ++i) x.mid[i] = static_cast<double>(i - 700) / 97;

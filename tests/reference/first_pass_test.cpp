@@ -221,6 +221,22 @@ TEST_P(FirstPassOf, GivesTheVerdictOfTheFullPath) {
   EXPECT_LE(passes, 56);
 }
 
+TEST(FirstPass, OfArgmaxGivesTheVerdictOfTheFullPath) {
+  const GenerateOptions options{.budget = 1 << 14, .reaches_far = false};
+  Index failures = 0;
+  for (Index index = 0; index < 60; ++index) {
+    const std::string line = generate_case(find_op("argmax"), 1, index, options).text();
+    Capture capture = test::right_capture(line);
+    Tensor& choices = capture.outputs.at("index") = capture.outputs.at("index").clone();
+    if (index % 3 > 0) choices.set({index % choices.size()}, static_cast<double>(index % 7 - 1));
+    const Verdict quick = judge(test::call_of(capture));
+    const Verdict full = judge(test::call_of(capture), {.first_passes = false});
+    EXPECT_EQ(quick.status, full.status) << line;
+    failures += full.is_wrong() ? 1 : 0;
+  }
+  EXPECT_GT(failures, 20);
+}
+
 INSTANTIATE_TEST_SUITE_P(
     Catalogue, FirstPassOf,
     ::testing::Values(

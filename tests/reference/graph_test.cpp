@@ -133,6 +133,31 @@ TEST(Statistics, FindAGainAndNoiseThatTheRadiusAdmits) {
   EXPECT_NE(finding([&](double value) { return value + 0.003 * random.sign(); }), "none");
 }
 
+// A second opinion on one row leaves out the parts that a scatter sends elsewhere.
+TEST(Statistics, TellOneWrongRowOfAScatterFromARightOne) {
+  Random random(2);
+  const auto value = [&] { return random.normal(); };
+  const Tensors inputs{{"x", drawn({6, 64}, Format::bf16, value)},
+                       {"w", drawn({64, 32}, Format::bf16, value)},
+                       {"rows", Tensor::from_values(Format::i32, {6, 1}, std::vector<double>{0, 1, 2, 3, 1, 3})}};
+  const Capture capture = traced(inputs, Format::bf16, [](auto in) {
+    std::vector<Expression> rows;
+    std::vector<Expression> parts;
+    for (const Index first : {0, 2, 4}) {
+      rows.push_back(slice(in["rows"], 0, first, 2));
+      parts.push_back(may_round(product(slice(in["x"], 0, first, 2), in["w"]), Format::bf16));
+    }
+    return scatter(expand(in["x"].real(0), {4, 32}), 0, concatenate(rows, 0), concatenate(parts, 0), true, Format::f32);
+  });
+  std::vector<double> values = evaluate(recorded_call(capture)).mid.at("out").values();
+  EXPECT_EQ(judged(capture, values).status, Status::pass);
+  for (double& each : std::span(values).subspan(32, 32)) each *= -1;
+  const Verdict verdict = judged(capture, values);
+  ASSERT_EQ(verdict.status, Status::fail);
+  EXPECT_EQ(verdict.findings.at(0).basis, Basis::proven);
+  EXPECT_EQ(verdict.findings.at(0).worst.value().index.at(0), 1);
+}
+
 TEST(Statistics, DoNotDependOnTheThreadCount) {
   Random random(3);
   const Capture capture = traced({{"x", drawn({700, 500}, Format::bf16, [&] { return random.normal(); })}},

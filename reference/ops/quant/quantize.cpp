@@ -307,6 +307,12 @@ Op with_quantized_output(OpBuilder op, const TokenRows& rows, Operand source) {
   const Quantizer quantizer(op, rows, true);
   const Operand out =
       op.optional(op.output("out", "The result before it is quantised", {rows.tokens, rows.channels}, "dtype"));
+  // A fusion is there to spare that store.
+  op->preset = [plain = op->preset](const Model& model, Index length) {
+    Narrowing pins = plain(model, length);
+    if (!pins.empty()) pins["out"] = {"no"};
+    return pins;
+  };
   return op.reference(equations([=](Equations& e, const Frame& f) {
     const Expression value = rows.value(e);
     if (f.call().output(out) != nullptr) e.expect(out, value);

@@ -14,6 +14,8 @@ Regime regime(const Draw& draw);
 
 /// As `scale * random.normal()` for each value in turn, on the vector units.
 void draw_normals(Random& random, double scale, std::span<double> row);
+/// As `encode_all`, likewise. `destination` is aligned.
+void store_row(Format format, std::span<const double> row, std::byte* destination);
 
 /// Values of about the size `scale`. Hostile ones stay small enough that a product of two does not overflow f32.
 Fill activation(double scale = 1);
