@@ -12,8 +12,8 @@ from pathlib import Path
 import h5py
 import torch
 from table import Row, duration, heading, median_seconds
-from verdict_cases import gated_norm
-from verdicts import write_capture
+from verdict_cases import gated_norm, prefill
+from verdicts import spoil, write_capture
 
 import radiance_oracle as ro
 
@@ -82,6 +82,11 @@ def rows(program: Path, _only: str) -> Iterator[Row]:
         shapes = "; ".join(f"{rows} x {channels}" for rows, channels in SIZES)
         for name in by_size[0]:
             yield Row(name, shapes, "; ".join(duration(median_seconds(timed[name], 3)) for timed in by_size))
+        write_capture(path := folders[0] / "prefill.h5", prefill(3300, 8, 24))
+        spoil(path)
+        shrink = [program, "golden", "add", path, "--shrink", "--known-bad", "--name=long", "--dir=.", "--force"]
+        seconds = median_seconds(partial(subprocess.run, shrink, cwd=folders[0], capture_output=True, check=True), 3)
+        yield Row("`golden add --shrink`", "`gdn_prefill`, 3300 tokens, 24 heads", duration(seconds))
     for name, workers in {"`ro.run`": None, "`ro.run`, `workers=0`": 0}.items():
         seconds = median_seconds(partial(ro.assert_correct, OP, norm, workers=workers), 3)
         yield Row(name, "200 generated cases", duration(seconds))

@@ -33,14 +33,14 @@ def row(comparison: Comparison, timed: dict[str, Any], overlapping: float, bandw
     ours, moved = timed["microseconds"], comparison.moved or timed["bytes"]
     share = moved / ours / 1000 / bandwidth
     peers = [(microseconds_per_launch(peer, moved), peer.name) for peer in comparison.peers]
-    theirs, peer = min(peers, default=(0.0, ""))
+    theirs, peer = min(peers or [(moved / copy_bandwidth(moved // 2) / 1000, "A copy of as many bytes")])
     return Row(
         f"`{comparison.kernel}`",
         comparison.shape + ("" if comparison.tuned else NOT_TUNED),
         f"{ours:.2f} ({overlapping:.2f}) us",
         peer,
-        f"{theirs:.2f} us" if peers else "",
-        f"{theirs / ours:.2f}x; {share:.0%}" if peers else f"{share:.0%}",
+        f"{theirs:.2f} us",
+        f"{theirs / ours:.2f}x; {share:.0%}",
     )
 
 

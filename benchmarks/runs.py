@@ -3,14 +3,20 @@
 import os
 import resource
 import subprocess
+import sys
+import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 from table import Row, duration, heading, seconds_of
 
 import radiance_oracle as ro
+from radiance_oracle.adapters import sglang, sglang_layers
 
 SMALL_CASES = 10_000
 SMALL = {
@@ -26,15 +32,15 @@ def gated_norm(x: torch.Tensor, z: torch.Tensor, weight: torch.Tensor, eps: floa
     return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight.float() * z * z.sigmoid()).bfloat16()
 
 
-def by_hand(device: str, cases: int, count: int, channels: int) -> None:
+def by_hand(cases: int, count: int, channels: int) -> None:
     for _ in range(cases):
-        x, z = torch.randn(2, count, channels, dtype=torch.bfloat16, device=device)
-        weight = torch.randn(channels, dtype=torch.bfloat16, device=device)
+        x, z = torch.randn(2, count, channels, dtype=torch.bfloat16)
+        weight = torch.randn(channels, dtype=torch.bfloat16)
         expected = torch.rms_norm(x.float(), [channels], weight.float(), 1e-6) * torch.nn.functional.silu(z.float())
         torch.testing.assert_close(gated_norm(x, z, weight, 1e-6), expected.bfloat16())
 
 
-def by_oracle(device: str, cases: int, count: int, channels: int) -> None:
+def by_oracle(device: str, cases: int, count: int, channels: int, **options: Any) -> None:
     ro.assert_correct(
         "gated_rmsnorm",
         lambda call: gated_norm(call.x, call.z, call.weight, call.eps),
@@ -45,6 +51,7 @@ def by_oracle(device: str, cases: int, count: int, channels: int) -> None:
         channels=channels,
         dtype="bf16",
         activation="silu",
+        **options,
     )
 
 
@@ -58,17 +65,33 @@ def times_of(action: Callable[[], object]) -> tuple[float, float]:
     return seconds_of(action), used() - before
 
 
-def python_rows(device: str) -> Iterator[Row]:
+def cpu_rows() -> Iterator[Row]:
     for cases, count, channels in PYTHON_RUNS:
-        shape = f"{cases} cases of {count} x {channels}"
-        ours, our_cpu = times_of(partial(by_oracle, device, cases, count, channels))
-        if device == "cuda":
-            yield Row("`ro.run`, GPU", shape, duration(ours), result=f"{duration(ours / cases)} a case")
-            continue
-        by_hand(device, 1, count, channels)
-        theirs, their_cpu = times_of(partial(by_hand, device, cases, count, channels))
+        ours, our_cpu = times_of(partial(by_oracle, "cpu", cases, count, channels))
+        by_hand(1, count, channels)
+        theirs, their_cpu = times_of(partial(by_hand, cases, count, channels))
         result = f"{ours / theirs:.1f}x its time, {our_cpu / their_cpu:.1f}x its CPU time"
+        shape = f"{cases} cases of {count} x {channels}"
         yield Row("`ro.run`, CPU", shape, duration(ours), "Draw, run, `assert_close`", duration(theirs), result)
+
+
+def gpu_row(what: str, cases: int, count: int, channels: int) -> Row:
+    # Each is taken just before a verdict is awaited.
+    times = [time.perf_counter()]
+    by_oracle("cuda", cases, count, channels, on_case=lambda _: times.append(time.perf_counter()))
+    start, _, first, *_, last = times
+    each = (last - first) / (cases - 2)
+    result = f"{duration(first - start)} to the first verdict, then {duration(each)} a case"
+    return Row(what, f"{cases} cases of {count} x {channels}", duration(time.perf_counter() - start), result=result)
+
+
+def triton_row(kernel: ro.Kernel) -> Row:
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
+        seconds = seconds_of(
+            partial(ro.run, kernel.op, kernel, cases=100, failure_limit=100, shrink=False, progress=False)
+        )
+        compiled = f"{len(list(Path(cache).glob('*/*.ttir')))} variants compiled"
+    return Row(f"`ro.run`, `{kernel.name}`", "100 cases, cold cache", duration(seconds), result=compiled)
 
 
 def rows(program: Path, _only: str) -> Iterator[Row]:
@@ -81,10 +104,17 @@ def rows(program: Path, _only: str) -> Iterator[Row]:
     yield heading("Generated cases", f"{device}, {len(os.sched_getaffinity(0))} cores")
     yield Row("`run`", "The whole catalogue", duration(timed("run")))
     yield Row("`scenario`", "Every line-up", duration(timed("scenario")))
-    yield from python_rows("cpu")
+    yield from cpu_rows()
     if is_emulated:
         return
-    yield from python_rows("cuda")
+    yield from (gpu_row("`ro.run`, GPU", *sizes) for sizes in PYTHON_RUNS)
+    yield from map(triton_row, (sglang_layers.rmsnorm, sglang.conv_update, sglang.decode))
+    torch.zeros(1, device="cuda")
+    for call in ("first", "second"):
+        yield gpu_row(f"The {call} once the caller has used the GPU", *PYTHON_RUNS[0])
+    yield Row(
+        "`import torch`", "", duration(seconds_of(partial(subprocess.run, [sys.executable, "-c", "import torch"])))
+    )
     for kernel, settings in SMALL.items():
         seconds = timed("run", f"--kernel={kernel}", f"--cases={SMALL_CASES}", *(f"--set={text}" for text in settings))
         rate = SMALL_CASES / seconds

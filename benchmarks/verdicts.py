@@ -16,11 +16,14 @@ from verdict_cases import SERVING, SMALLER, UNTUNED, Tensors, Workload
 from verdict_model_cases import LARGE_OPS
 
 ROUNDS = 5
+# For the calls that take less time than a process does to start.
+LAYERS = 40
+IN_A_FOLDER = f"{LAYERS} calls at once"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def write_capture(path: Path, workload: Workload) -> None:
-    torch.manual_seed(0)
+def write_capture(path: Path, workload: Workload, seed: int = 0) -> None:
+    torch.manual_seed(seed)
     inputs = workload.inputs()
     with h5py.File(path, "w") as file:
         file.attrs["op"] = workload.op
@@ -59,20 +62,21 @@ def spoil(path: Path) -> None:
         dataset[...] = values
 
 
-def measure(program: Path, workload: Workload) -> tuple[float, float, float]:
+def measure(program: Path, workload: Workload, calls: int) -> tuple[float, float, float]:
     """The seconds of the oracle, of PyTorch, and of the oracle once some outputs are wrong."""
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "call.h5"
+        paths = [Path(folder) / f"{number}.h5" for number in range(calls)]
 
         def check(status: int) -> None:
-            finished = subprocess.run([program, "check", path], capture_output=True, text=True)
+            finished = subprocess.run([program, "check", *paths], capture_output=True, text=True)
             if finished.returncode != status:
                 raise RuntimeError(f"{workload.op} exited with {finished.returncode}: {finished.stdout}")
 
-        write_capture(path, workload)
+        for seed, path in enumerate(paths):
+            write_capture(path, workload, seed)
         ours = median_seconds(partial(check, 0), ROUNDS)
-        theirs = median_seconds(partial(check_with_pytorch, path, workload), ROUNDS)
-        spoil(path)
+        theirs = median_seconds(lambda: [check_with_pytorch(path, workload) for path in paths], ROUNDS)
+        spoil(paths[0])
         return ours, theirs, median_seconds(partial(check, 1), 1)
 
 
@@ -82,12 +86,14 @@ def rows(program: Path, only: str) -> Iterator[Row]:
     kinds = {"serving sizes": SERVING}
     if DEVICE == "cpu":
         kinds |= {"smaller calls": SMALLER, f"others{NOT_TUNED}": UNTUNED, "attention, GEMMs and experts": LARGE_OPS}
+        kinds[IN_A_FOLDER] = [workload for workload in SERVING if workload.op in ("moe_route", "argmax")]
     for kind, workloads in kinds.items():
         gains = []
         for workload in (workload for workload in workloads if fnmatch(workload.op, only)):
-            ours, theirs, failing = measure(program, workload)
+            ours, theirs, failing = measure(program, workload, LAYERS if kind == IN_A_FOLDER else 1)
             gains.append(theirs / ours)
             shape = workload.shape + (NOT_TUNED if workloads is UNTUNED else "")
+            shape += f", {kind}" if kind == IN_A_FOLDER else ""
             times = f"{duration(ours)} ({duration(failing)})", "PyTorch", duration(theirs)
             yield Row(f"`{workload.op}`", shape, *times, f"{gains[-1]:.1f}x")
         if len(gains) == len(workloads):
