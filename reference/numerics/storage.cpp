@@ -15,9 +15,9 @@ namespace {
 constexpr std::size_t huge_page = 2 << 20;
 
 // Faults on small pages cost more than the arithmetic on them, and they stop the other threads too.
-std::byte* in_huge_pages(std::size_t bytes, std::size_t used_bytes) {
+std::byte* in_huge_pages(std::size_t bytes, std::size_t huge_bytes) {
   void* const memory = ::operator new(bytes, std::align_val_t{huge_page});
-  madvise(memory, used_bytes, MADV_HUGEPAGE);
+  madvise(memory, huge_bytes, MADV_HUGEPAGE);
   return static_cast<std::byte*>(memory);
 }
 
@@ -36,6 +36,8 @@ class Pool {
     }
     const std::size_t bytes = header + (sizeof(double) << size_class);
     if (size_class >= first_large) return in_huge_pages(bytes, used_bytes);
+    // Clearing a huge page would be much of a small call's time, so the first blocks do without.
+    if (rest_.data() == nullptr) rest_ = {in_huge_pages(huge_page / 2, 0), huge_page / 2};
     if (rest_.size() < bytes) rest_ = {in_huge_pages(4 * huge_page, 4 * huge_page), 4 * huge_page};
     return std::exchange(rest_, rest_.subspan(bytes)).data();
   }
