@@ -41,7 +41,7 @@ def read_group(group: h5py.Group) -> Tensors:
     return {name: t.view(torch.bfloat16) if t.dtype == torch.uint16 else t for name, t in tensors.items()}
 
 
-def check_with_pytorch(path: Path, workload: Workload) -> None:
+def check_file(path: Path, workload: Workload) -> None:
     with h5py.File(path) as file:
         inputs, outputs = read_group(file["inputs"]), read_group(file["outputs"])
     with torch.device(DEVICE) if DEVICE != "cpu" else contextlib.nullcontext():
@@ -50,6 +50,11 @@ def check_with_pytorch(path: Path, workload: Workload) -> None:
             atol = 1 if DEVICE != "cpu" and expected.dtype == torch.int8 else 0.1
             if DEVICE == "cpu" or name not in ("ids", "index"):  # It also breaks ties in another order.
                 torch.testing.assert_close(outputs[name], expected, rtol=5e-2, atol=atol)
+
+
+def check_with_pytorch(paths: list[Path], workload: Workload) -> None:
+    for path in paths:
+        check_file(path, workload)
 
 
 def spoil(path: Path) -> None:
@@ -75,7 +80,7 @@ def measure(program: Path, workload: Workload, calls: int) -> tuple[float, float
         for seed, path in enumerate(paths):
             write_capture(path, workload, seed)
         ours = median_seconds(partial(check, 0), ROUNDS)
-        theirs = median_seconds(lambda: [check_with_pytorch(path, workload) for path in paths], ROUNDS)
+        theirs = median_seconds(partial(check_with_pytorch, paths, workload), ROUNDS)
         spoil(paths[0])
         return ours, theirs, median_seconds(partial(check, 1), 1)
 

@@ -30,12 +30,10 @@ struct Teams {
   RADIANCE_DEVICE int first_row() const { return gpu::block_index().x * (threads >> lane_bits); }
 
   /// Over each aligned group of up to 32 lanes.
-  template <class Join>
+  template <int Mask = 1, class Join>
   static RADIANCE_DEVICE float reduce_lanes(float value, int width, const Join& join) {
-    RADIANCE_UNROLL
-    for (int mask = 1; mask < 32; mask *= 2) {
-      if (mask >= width) break;
-      value = join(value, gpu::shuffle_xor(value, mask));
+    if constexpr (Mask < 32) {
+      if (Mask < width) return reduce_lanes<2 * Mask>(join(value, gpu::shuffle_xor(value, Mask)), width, join);
     }
     return value;
   }

@@ -81,15 +81,27 @@ class Job:
 
     def on_copies(self, kernels: Sequence[Kernel], hooks: Hooks) -> Report:
         """Only workers unpack the functions, which may open a GPU."""
-        bare = [dataclasses.replace(kernel, function=print) for kernel in kernels]
+        bare = [dataclasses.replace(kernel, op=str(kernel.op), function=print) for kernel in kernels]
+        ops = [kernel.op for kernel in kernels]
         try:
+            traced = pickling.pack_ops(ops) if any(type(op) is not str for op in ops) else None
             parcel, imported = pickling.pack([kernel.function for kernel in kernels])
-            task = cloudpickle.dumps(lambda *hooks: self._host(bare, lambda: pickling.unpack(parcel), hooks))
+            task = cloudpickle.dumps(
+                lambda *hooks: self._host(_with_ops(bare, traced), lambda: pickling.unpack(parcel), hooks)
+            )
         except Exception as error:
             raise NoDevice(f"{type(error).__name__}: {error}") from error
         report = Report(fork_server.call(task, *hooks))
         note = f"workers took these from a fresh import, since they cannot be copied: {', '.join(imported)}"
         return report.noting(note) if imported else report
+
+
+def _with_ops(kernels: Sequence[Kernel], parcel: bytes | None) -> Sequence[Kernel]:
+    if parcel is None:
+        return kernels
+    # Else a library that asks for a GPU as it is imported would start the runtime, which no fork could then use.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    return [dataclasses.replace(kernel, op=op) for kernel, op in zip(kernels, pickling.unpack(parcel), strict=True)]
 
 
 def _become_worker(stdout: Any) -> None:

@@ -15,7 +15,7 @@ import pkgutil
 import sys
 import threading
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -87,9 +87,10 @@ def _cached(function: Any, **options: Any) -> Any:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Adds what kernels are made of: Triton functions, extensions built on the spot, and ctypes libraries."""
 
-    def __init__(self, file: io.BytesIO, places: dict[int, str]) -> None:
+    def __init__(self, file: io.BytesIO, places: dict[int, str], off_the_gpu: bool = False) -> None:
         super().__init__(file)
         self._places = places
+        self._off_the_gpu = off_the_gpu
         self._users = cloudpickle.list_registry_pickle_by_value()
         self.imports: set[str] = set()
         self.taken: set[str] = set()
@@ -100,6 +101,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return place
 
     def reducer_override(self, value: Any) -> Any:
+        if self._off_the_gpu and isinstance(value, torch.Tensor) and value.is_cuda:
+            copy = value.detach().cpu()
+            return (
+                (torch.nn.Parameter, (copy, False))
+                if isinstance(value, torch.nn.Parameter)
+                else (torch.detach, (copy,))
+            )
         if type(value) in _MADE_ANEW:
             return _MADE_ANEW[type(value)], ()
         if type(value) is threading.local:
@@ -152,9 +160,12 @@ def _dumps(value: Any, *modules: types.ModuleType) -> bytes:
     return file.getvalue()
 
 
-def _users_modules(functions: Sequence[Function]) -> dict[str, types.ModuleType]:
-    """The functions' own modules, and the loose files that are no part of an installed package."""
-    own = {getattr(f.func if isinstance(f, functools.partial) else f, "__module__", "") for f in functions}
+def _module_of(function: Function) -> str:
+    return getattr(function.func if isinstance(function, functools.partial) else function, "__module__", "")
+
+
+def _users_modules(own: Container[str]) -> dict[str, types.ModuleType]:
+    """These, and the loose files that are no part of an installed package."""
     modules = {}
     for name, module in list(sys.modules.items()):
         if type(module) is types.ModuleType and module.__name__ == name and not name.startswith(f"{__package__}."):
@@ -183,13 +194,24 @@ def pack(functions: Sequence[Function]) -> tuple[bytes, list[str]]:
 
     Also gives the globals that cannot be pickled, which a worker takes from a fresh import instead.
     """
-    modules = _users_modules(functions)
+    return _pack(functions, set(map(_module_of, functions)), off_the_gpu=False)
+
+
+def pack_ops(ops: Sequence[str]) -> bytes:
+    """For a process that must not open a GPU. So it imports no module of the user's, and gets weights on the CPU."""
+    names = [_module_of(op.function) for op in ops if hasattr(op, "function")]
+    own = {name for name in names if not is_installed(getattr(sys.modules.get(name), "__file__", None) or "")}
+    return _pack(ops, own, off_the_gpu=True)[0]
+
+
+def _pack(values: Sequence[object], own: Container[str], off_the_gpu: bool) -> tuple[bytes, list[str]]:
+    modules = _users_modules(own)
     users = {*modules, "__main__"}
     with _by_value(modules.values()):
         try:
-            (pickler := _Pickler(body := io.BytesIO(), {})).dump(functions)
+            (pickler := _Pickler(body := io.BytesIO(), {}, off_the_gpu)).dump(values)
         except Exception:
-            (pickler := _Pickler(body := io.BytesIO(), _find_unpicklable(modules.values()))).dump(functions)
+            (pickler := _Pickler(body := io.BytesIO(), _find_unpicklable(modules.values()), off_the_gpu)).dump(values)
         copies = ModuleCopies(users, _dumps)
         finders = []
         for finder in sys.meta_path:
@@ -200,7 +222,7 @@ def pack(functions: Sequence[Function]) -> tuple[bytes, list[str]]:
     return pickle.dumps(parts), sorted(pickler.taken)
 
 
-def unpack(parcel: bytes) -> list[Function]:
+def unpack(parcel: bytes) -> list[Any]:
     copies, finders, libraries, imports, body = pickle.loads(parcel)
     copies.install()
     sys.meta_path[:0] = map(pickle.loads, finders)

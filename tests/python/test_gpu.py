@@ -62,6 +62,17 @@ print(report.counts["pass"], report.notes, "on the CPU" in str(report))
     assert python("-c", script).stdout == "6 [] False\n"
 
 
+def test_a_traced_op_may_have_its_weights_on_the_gpu():
+    norm = torch.nn.RMSNorm(96, eps=1e-6, device="cuda", dtype=torch.bfloat16)
+    gain = torch.rand(96, device="cuda").bfloat16()
+
+    def scaled(x):
+        return norm(x) * gain
+
+    op = ro.op(scaled, x="rows 96", dtypes=torch.bfloat16)
+    assert ro.assert_correct(op, lambda call: scaled(call.x), device="cuda", cases=6).counts["pass"] == 6
+
+
 def test_a_dropped_read_past_the_end_faults_and_is_shrunk():
     assert "fence=end" in run(lambda call: l2norm(call, "overreads")).failures[0].shrunk
     assert torch.ones(1, device="cuda").item() == 1

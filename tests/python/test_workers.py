@@ -273,3 +273,16 @@ def test_a_module_that_pip_put_in_a_folder_is_imported_and_not_copied(tmp_path, 
         del sys.modules["one_file"]
     assert report.ok
     assert "fresh import" not in str(report)
+
+
+@pytest.mark.usefixtures("_sent")
+def test_the_module_of_a_traced_op_is_not_imported_again(tmp_path, monkeypatch):
+    """It may open a GPU as it is imported, which the process that forks the workers must not."""
+    source = "import torch\nopen('imports', 'a').write('once')\ngain = torch.rand(8)\ndef scaled(x): return x * gain\n"
+    (tmp_path / "layers_of_mine.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    from layers_of_mine import scaled
+
+    op = ro.op(scaled, x="rows 8", dtypes=torch.float32)
+    assert ro.run(op, lambda call: scaled(call.x), device="cpu", cases=4).counts["pass"] == 4
+    assert (tmp_path / "imports").read_text() == "once"
