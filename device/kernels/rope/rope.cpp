@@ -26,6 +26,10 @@ struct Sections {
     if (is_cyclic) return pair / 3 < (pair % 3 == 1 ? second : third) ? pair % 3 : 0;
     return pair < first_end ? 0 : pair < first_end + second ? 1 : 2;
   }
+  RADIANCE_DEVICE int pick(int pair, int of_first, int of_second, int of_third) const {
+    const int section = row_of(pair);
+    return section == 0 ? of_first : section == 1 ? of_second : of_third;
+  }
 };
 
 RADIANCE_DEVICE void sine_and_cosine(float angle, float& sine, float& cosine) {
@@ -144,10 +148,7 @@ struct Rope {
     }
     const int second = sections.count > 1 ? positions(1, token) : position;
     const int third = sections.count > 1 ? positions(2, token) : position;
-    const auto row_of = [&](int pair) {
-      const int section = sections.row_of(pair);
-      return section == 0 ? position : section == 1 ? second : third;
-    };
+    const auto row_of = [&](int pair) { return sections.pick(pair, position, second, third); };
     if (frequencies) {
       const Eight speeds = load_eight<Entry>(Run(frequencies, 0, 0, pairs), first);
       RADIANCE_UNROLL
