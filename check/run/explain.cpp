@@ -117,6 +117,8 @@ class Explanation {
 
   bool passes(const Case& changed) {
     const Verdict& verdict = verdict_on(changed);
+    // The smallest case that crashes may compute nothing.
+    if (failure_.verdict.status == Status::crashed && verdict.status == Status::inconclusive) return true;
     return verdict.status == Status::pass && !contains(verdict.marks, mark::law_not_tested);
   }
 
