@@ -131,7 +131,8 @@ class Workers::Pool {
 
   void hand_out(Ticket urgent) {
     const Index busy = std::ranges::count_if(workers_, [](const Worker& worker) { return worker.ticket.has_value(); });
-    const Index threads = cores_ / std::clamp<Index>(busy + std::ssize(queue_), 1, std::clamp<Index>(std::ssize(workers_), 1, cores_));
+    const Index threads =
+        cores_ / std::clamp<Index>(busy + std::ssize(queue_), 1, std::clamp<Index>(std::ssize(workers_), 1, cores_));
     for (Worker& worker : workers_) {
       if (!worker.is_ready || worker.ticket || queue_.empty()) continue;
       const auto job = queue_.extract(queue_.contains(urgent) ? urgent : queue_.begin()->first);
