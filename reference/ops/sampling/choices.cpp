@@ -59,7 +59,7 @@ bool for_all_rows(const Tensor& rows, const Visit& visit) {
   bool holds = true;
 #pragma omp parallel for reduction(&& : holds) if (rows.size() > 500'000)
   for (Index row = 0; row < rows.shape[0]; ++row)
-    holds = holds && (rows.format == Format::f32 ? holds_in(row, std::int32_t()) : holds_in(row, std::int16_t()));
+    holds = holds && (rows.format == Format::f32 ? holds_in(row, std::int32_t{0}) : holds_in(row, std::int16_t{0}));
   return holds;
 }
 
