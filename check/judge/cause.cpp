@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "evenness.hpp"
 #include "inconclusive.hpp"
 #include "lost_terms.hpp"
+#include "radiance/check/execute.hpp"
 #include "radiance/core/error.hpp"
 #include "recipe_search.hpp"
 #include "residuals.hpp"
@@ -28,9 +30,6 @@ bool look_like_rounding(const Verdict& verdict) {
   Index checked = 0;
   double ulps = 0;
   for (const Finding& finding : verdict.findings) {
-    if (!contains({"value", "noise", "rounding", "truncation", "gain"}, finding.kind)) return false;
-    if (finding.worst && !(std::isfinite(finding.worst->value()) && std::isfinite(finding.worst->expected)))
-      return false;
     const OutputSummary& output = *std::ranges::find(verdict.outputs, finding.operand, &OutputSummary::operand);
     // Tiny outputs have few bits, and a code or an index has no relative error to speak of.
     const bool is_near = finding.kind == "value" && (output.ulps <= most_steps || !is_float(finding.worst->format));
@@ -93,7 +92,7 @@ class Inquiry {
         coarse_(failed.recipe.with(step::coarse)),
         allowed_(allowed_recipes(call_, options_)),
         verdict_(verdict),
-        is_small_(look_like_rounding(verdict)) {}
+        is_small_(is_only_numeric(verdict) && look_like_rounding(verdict)) {}
 
   // The exact explanations come first, since a wrong formula can be near enough to fit the coarse bounds too.
   void run() {
@@ -101,8 +100,9 @@ class Inquiry {
     if (!is_small_) trials_.hurry();
     if (matches_a_recipe()) return call_it_coarse();
     // Of a large error, this says only that the coarse bounds are too wide to rule anything out.
-    fits_coarsely_ = is_small_ ? trials_.fitting(coarse_).has_value() : trials_.may_fit(coarse_);
-    const bool may_be_coarse = fits_coarsely_ && is_small_;
+    fits_coarsely_ = trials_.fitting(coarse_).has_value();
+    if (fits_coarsely_) verdict_.marks.emplace_back(mark::fits_coarse_bounds);
+    const bool may_be_coarse = fits_coarsely_ && is_small_ && !has_uneven_errors(trials_, failed_, coarse_);
     if (!may_be_coarse && !options_.explain) return;
     // A lost term fits several elements exactly, which no rounding does, even in one row.
     if (may_be_coarse && !spans_rows() && failed_.comparator->wrong() >= least_rows / 2 && !trials_.has_noise() &&
@@ -333,6 +333,13 @@ class Inquiry {
 };
 
 }  // namespace
+
+bool is_only_numeric(const Verdict& verdict) {
+  return std::ranges::all_of(verdict.findings, [](const Finding& finding) {
+    return contains({"value", "noise", "rounding", "truncation", "gain"}, finding.kind) &&
+           (!finding.worst || (std::isfinite(finding.worst->value()) && std::isfinite(finding.worst->expected)));
+  });
+}
 
 void find_cause(Trials& trials, const Fit& failed, Verdict& verdict) { Inquiry(trials, failed, verdict).run(); }
 

@@ -15,12 +15,18 @@ struct RowGain {
   double high = HUGE_VAL;
   double sum = 0;
   double count = 0;
+  RowError error;
 
   void add(double value, double right, double step) {
     const double gain = value / right - 1;
     const double doubt = std::abs(step / right) / 2 + 0x1p-21;
-    *this = {std::max(low, gain - doubt), std::min(high, gain + doubt), sum + gain, count + 1};
+    *this = {std::max(low, gain - doubt), std::min(high, gain + doubt), sum + gain, count + 1, error};
+    error.error += (value - right) * (value - right);
+    error.size += right * right;
+    error.along += (value - right) * right;
   }
+  /// Whether one factor gives the very outputs, or a fair part of their errors.
+  bool is_scaled() const { return low <= high || 16 * error.along * error.along >= error.error * error.size; }
   double estimate() const { return low <= high ? (low + high) / 2 : sum / count; }
 };
 using Rows = std::map<Shape, RowGain>;
@@ -111,7 +117,8 @@ bool is_matched(const Rows& rows, const std::vector<double>& lost) {
 std::optional<Span> terms_lost_by_a_norm(const Trials& trials, const Recipe& recipe, Operand output) {
   const Call& call = trials.call();
   const Shape& shape = call.output(output)->shape;
-  if (shape.size() < 2 || shape.back() <= Leeway::short_sum || !is_float(call.output(output)->format))
+  if (shape.size() < 2 || shape.back() <= Leeway::short_sum || !is_float(call.output(output)->format) ||
+      call.op()[output].direction == Direction::state)
     return std::nullopt;
   RowGains sink(call, output);
   for (Index part = 0; part < wanted_rows && std::ssize(sink.rows) < wanted_rows; ++part) {
@@ -125,7 +132,8 @@ std::optional<Span> terms_lost_by_a_norm(const Trials& trials, const Recipe& rec
   std::vector<double> gains;
   for (const auto& [index, gain] : sink.rows) gains.push_back(gain.estimate());
   const double chance = 1e-7 / static_cast<double>(shape.back());
-  if (gains.size() < 4) return std::nullopt;
+  const auto scaled = std::ranges::count_if(sink.rows, [](const auto& row) { return row.second.is_scaled(); });
+  if (gains.size() < 4 || 2 * scaled < std::ssize(gains)) return std::nullopt;
   double best = std::max(0.9, std::sqrt(1 - std::pow(chance, 2 / static_cast<double>(gains.size() - 2))));
   std::optional<Span> found;
   std::vector<double> lost(gains.size());

@@ -12,6 +12,7 @@
 #include "radiance/fixtures/constraint.hpp"
 #include "radiance/fixtures/coverage.hpp"
 #include "radiance/reference/catalog.hpp"
+#include "second_look.hpp"
 
 namespace radiance {
 namespace {
@@ -128,6 +129,7 @@ class Campaign {
           each->second = attempts_.submit(each->first);
       }
       Attempt attempt = attempts_.wait(ahead.front().first, ahead.front().second);
+      if (series_) attempt = with_second_look(attempts_, std::move(attempt), are_values_open());
       if (!attempt.untested.empty()) note(name_ + " " + attempt.untested);
       const bool is_declined = attempt.verdict.status == Status::declined;
       if (is_declined) declined.push_back(place);
@@ -176,6 +178,9 @@ class Campaign {
     if (!contains(report_.notes, text)) report_.notes.push_back(text);
   }
 
+  bool are_values_open() const {
+    return !serves_.contains("values") && !options_.generate.narrowing.contains("values");
+  }
   bool is_emulated() const { return device_.backend() == "emulator"; }
   // A device that workers can open must not be opened here first.
   bool has_pages() const {

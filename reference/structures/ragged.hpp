@@ -50,6 +50,9 @@ class Ragged final : public Structure {
   void resume(const Call& head, Capture& rest) const override;
 
  private:
+  /// A graph pads its batch, and kernels drop their masks for whole tiles. So many pad rows are cut back to make one.
+  static constexpr Index row_tile = 32;
+
   const Mark* find_mark(char letter) const;
   bool allows(char letter, const Settings& settings) const;
   std::vector<SequencePlan> draw_sequences(Drawing& drawing) const;

@@ -175,6 +175,10 @@ void Ragged::finish(Drawing& drawing) const {
     change_lengths(drawing, [](std::vector<SequencePlan>& drawn) { drawn[0].length += drawn[0].length == 1 ? 1 : 0; });
   if (drawing.stretched != "count")
     change_lengths(drawing, [&](std::vector<SequencePlan>& drawn) { drawing.random.shuffle(drawn); });
+  if (drawing.settings.at("extra_rows") != std::to_string(row_tile)) return;
+  Index rows = 0;
+  for (const SequencePlan& sequence : lengths_of(drawing.settings)) rows += sequence.length;
+  drawing.set("extra_rows", row_tile - rows % row_tile);
 }
 
 void Ragged::plan(const Op& /*op*/, const Settings& settings, Sizes& sizes) const {

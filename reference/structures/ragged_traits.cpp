@@ -147,13 +147,17 @@ std::vector<Trait> Ragged::traits() const {
                                   batch_class(fmt::format("a sequence {}", words), mark->when, has, set)}});
   }
   Trait& pad_rows = traits.emplace_back(Trait{.setting = "extra_rows"});
-  for (const bool has : {false, true}) {
+  const auto add = [&](const char* name, bool (*includes)(bool has_pad_rows, Index rows), const Shape& counts) {
     pad_rows.classes.push_back(
-        {.name = has ? "trailing pad rows" : "no trailing pad rows",
-         .includes = [=](const Settings& settings, const Sizes&) { return has == (settings.at("extra_rows") != "0"); },
-         .draw = [=](Drawing& drawing,
-                     const Sizes&) { drawing.set("extra_rows", has ? drawing.random.pick<Index>({1, 3, 8}) : 0); }});
-  }
+        {.name = name,
+         .includes = [=, this](
+                         const Settings& settings,
+                         const Sizes& sizes) { return includes(settings.at("extra_rows") != "0", sizes[tokens]); },
+         .draw = [=](Drawing& drawing, const Sizes&) { drawing.set("extra_rows", drawing.random.pick(counts)); }});
+  };
+  add("no trailing pad rows", [](bool has, Index) { return !has; }, {0});
+  add("trailing pad rows", [](bool has, Index rows) { return has && rows % row_tile != 0; }, {1, 3, 8});
+  add("pad rows up to a whole tile", [](bool has, Index rows) { return has && rows % row_tile == 0; }, {row_tile});
   return traits;
 }
 

@@ -81,6 +81,15 @@ TEST(Coarse, IsNeverAWrongIndexBesideRounding) {
   EXPECT_EQ(judge(call_of(capture), {.accept = {"coarse"}}).status, Status::fail);
 }
 
+TEST(Coarse, IsNeverTheGateOfAnotherHead) {
+  Capture capture = right_capture("gdn_decode key_size=128 value_size=128 key_heads=4 ratio=2 lengths=1,1,1 seed=5");
+  const Tensor& b = capture.inputs.at("b");
+  for (Index token = 0; token < 3; ++token) b.set({token, 7}, b.value({token, 7}) + 0.0625);
+  const Verdict verdict = judge(call_of(capture), {.accept = {"coarse"}});
+  EXPECT_EQ(verdict.status, Status::fail);
+  EXPECT_TRUE(contains(verdict.marks, mark::fits_coarse_bounds));
+}
+
 TEST(Coarse, IsNeverTheSecondBestChoiceOfEveryRow) {
   const Capture capture = right_capture("argmax tokens=32 vocabulary=100");
   const Tensor& logits = capture.inputs.at("logits");

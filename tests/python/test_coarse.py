@@ -48,6 +48,16 @@ def test_a_lost_term_is_wrong_whatever_is_accepted():
     assert ro.run("gated_rmsnorm", without_last_term, accept="coarse", **QUICKLY).counts["fail"] > 0
 
 
+def test_a_rounded_factor_is_no_gain_where_tiny_values_make_it_constant():
+    def l2norm(call):
+        x = call.x.float()
+        return (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + call.eps).bfloat16()).to(call.x.dtype)
+
+    report = ro.run("l2norm", l2norm, **QUICKLY | {"cases": 120, "rows": [48], "channels": [128]})
+    assert report.counts["fail"] == 0
+    assert "looked wrong but left that open" in report.to_json()
+
+
 def test_check_and_replay_accept(tmp_path):
     path = tmp_path / "call.h5"
     ro.record("gated_rmsnorm", all_in_bf16, "gated_rmsnorm rows=16 channels=128", path, device="cpu", workers=0)

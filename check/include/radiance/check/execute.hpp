@@ -40,6 +40,8 @@ inline constexpr const char* law_not_tested = "law-not-tested";
 inline constexpr const char* unfenced = "unfenced";
 /// The failure came in the plain launch with which `alternate` and `graph` begin.
 inline constexpr const char* first_launch = "first-launch";
+/// The values fit the bounds of 16-bit arithmetic, so it was their look that told coarse from wrong.
+inline constexpr const char* fits_coarse_bounds = "fits-coarse-bounds";
 inline constexpr const char* hang = "hang";
 /// The kernel ended its process or lost its device.
 inline constexpr const char* died = "died";
