@@ -19,6 +19,7 @@ class Workload:
     # With narrow=True it rounds where real kernels do, which gives the recorded outputs.
     reference: Callable[[Tensors, bool], Tensors]
     dtypes: dict[str, str] = field(default_factory=dict)
+    params: dict[str, str] = field(default_factory=dict)
 
 
 def normal(*shape: int, scale: float = 1.0) -> Tensor:
@@ -115,6 +116,35 @@ def rope(tokens: int, heads: int) -> Workload:
     return Workload(f"{tokens} tokens, {heads} heads", "rope", inputs, reference)
 
 
+def qk_norm_rope(tokens: int, heads: int) -> Workload:
+    plain = rope(tokens, heads)
+
+    def reference(t: Tensors, narrow: bool) -> Tensors:
+        normed = F.rms_norm(t["q"].float(), (128,), t["q_weight"].float(), 1e-6)
+        return plain.reference(t | {"q": rounded(normed, narrow)}, narrow)
+
+    return Workload(plain.shape, "qk_norm_rope", lambda: plain.inputs() | {"q_weight": normal(128)}, reference)
+
+
+def embedding(tokens: int, vocabulary: int, channels: int) -> Workload:
+    return Workload(
+        f"{tokens} of {vocabulary} x {channels}",
+        "embedding",
+        lambda: {"ids": torch.randint(vocabulary, (tokens,)), "weight": normal(vocabulary, channels)},
+        lambda t, _: {"out": F.embedding(t["ids"], t["weight"])},
+    )
+
+
+def fp8_groups(tokens: int, channels: int) -> Workload:
+    def reference(t: Tensors, _: bool) -> Tensors:
+        x = t["x"].float().view(tokens, -1, 128)
+        scale = x.abs().amax(2, keepdim=True) / 448
+        return {"codes": (x / scale).to(torch.float8_e4m3fn).view(torch.uint8).flatten(1), "scale": scale[..., 0]}
+
+    shape = f"{tokens} x {channels}, FP8 by 128"
+    return Workload(shape, "quantize", lambda: {"x": normal(tokens, channels)}, reference, {"codes": "e4m3fn"}, {"group": "128"})
+
+
 def quantized(op: str, plain: Workload | None, tokens: int, channels: int) -> Workload:
     """int8 by token, of an input or of another op's result."""
 
@@ -142,6 +172,20 @@ def argmax(tokens: int, vocabulary: int) -> Workload:
         lambda: {"logits": normal(tokens, vocabulary)},
         lambda t, _: {"index": t["logits"].float().argmax(1)},
     )
+
+
+def top_k_top_p(tokens: int, vocabulary: int) -> Workload:
+    def inputs() -> Tensors:
+        limits = {"k": torch.full((tokens,), 20, dtype=torch.int32), "p": torch.full((tokens,), 0.95)}
+        return {"logits": 3 * torch.randn(tokens, vocabulary)} | limits
+
+    def reference(t: Tensors, _: bool) -> Tensors:
+        rising, order = t["logits"].sort(1)
+        rising.masked_fill_(rising < rising.gather(1, vocabulary - t["k"].long()[:, None]), -torch.inf)
+        rising.masked_fill_(rising.softmax(1).cumsum(1) <= 1 - t["p"][:, None], -torch.inf)
+        return {"logits": torch.empty_like(rising).scatter_(1, order, rising)}
+
+    return Workload(f"{tokens} x {vocabulary}", "top_k_top_p", inputs, reference)
 
 
 def delta_inputs(tokens: int, key_heads: int, value_heads: int) -> Tensors:
@@ -175,10 +219,35 @@ def read_out(q: Tensor, k: Tensor, v: Tensor, h: Tensor, summed: Tensor, narrow:
     return out
 
 
+def summed_in_chunks(g: Tensor) -> Tensor:
+    return unchunked(chunked(g[..., None], g.shape[1]).cumsum(2), len(g))[..., 0].contiguous()
+
+
+def inverse_of(k: Tensor, summed: Tensor, beta: Tensor) -> Tensor:
+    mixing = (beta * k) @ k.mT * decays(summed)
+    identity = torch.eye(CHUNK).expand_as(mixing)
+    inverse: Tensor = torch.linalg.solve_triangular(mixing, identity, upper=False, unitriangular=True)
+    return inverse
+
+
+def scan(t: Tensors, summed: Tensor, inverse: Tensor, narrow: bool) -> Tensors:
+    q, k, v, beta = (chunked(x, summed.shape[1]) for x in (t["q"], t["k"], t["v"], t["beta"][..., None]))
+    u = rounded(inverse @ rounded(beta * v, narrow), narrow)
+    w = rounded(inverse @ rounded(beta * k * summed.exp(), narrow), narrow)
+    state = t["initial_state"][0]
+    out = torch.empty_like(v)
+    for c, last in enumerate(summed[:, :, -1:]):
+        snapshot = rounded(state, narrow)
+        writes = u[c] - w[c] @ snapshot.mT
+        out[c] = read_out(q[c], k[c], rounded(writes, narrow), snapshot, summed[c], narrow)
+        state = state * last.exp() + rounded(writes * (last - summed[c]).exp(), narrow).mT @ k[c]
+    return {"out": unchunked(out, len(t["v"])).bfloat16(), "final_state": state[None]}
+
+
 def chunk_o(tokens: int, key_heads: int, value_heads: int) -> Workload:
     def inputs() -> Tensors:
         t = delta_inputs(tokens, key_heads, value_heads)
-        t["g"] = unchunked(chunked(t["g"][..., None], value_heads).cumsum(2), tokens)[..., 0].contiguous()
+        t["g"] = summed_in_chunks(t["g"])
         return t | {"h": normal(-(-tokens // CHUNK), value_heads, 128, 128, scale=0.5)}
 
     def reference(t: Tensors, narrow: bool) -> Tensors:
@@ -196,24 +265,36 @@ def prefill(tokens: int, key_heads: int, value_heads: int) -> Workload:
         }
 
     def reference(t: Tensors, narrow: bool) -> Tensors:
-        rows = (t["q"], t["k"], t["v"], t["g"][..., None], t["beta"][..., None])
-        q, k, v, g, beta = (chunked(x, value_heads) for x in rows)
+        k, g, beta = (chunked(x, value_heads) for x in (t["k"], t["g"][..., None], t["beta"][..., None]))
         summed = g.cumsum(2)
-        mixing = (beta * k) @ k.mT * decays(summed)
-        identity = torch.eye(CHUNK).expand_as(mixing)
-        inverse = rounded(torch.linalg.solve_triangular(mixing, identity, upper=False, unitriangular=True), narrow)
-        u = rounded(inverse @ rounded(beta * v, narrow), narrow)
-        w = rounded(inverse @ rounded(beta * k * summed.exp(), narrow), narrow)
-        state = t["initial_state"][0]
-        out = torch.empty_like(v)
-        for c, last in enumerate(summed[:, :, -1:]):
-            snapshot = rounded(state, narrow)
-            writes = u[c] - w[c] @ snapshot.mT
-            out[c] = read_out(q[c], k[c], rounded(writes, narrow), snapshot, summed[c], narrow)
-            state = state * last.exp() + rounded(writes * (last - summed[c]).exp(), narrow).mT @ k[c]
-        return {"out": unchunked(out, tokens).bfloat16(), "final_state": state[None]}
+        return scan(t, summed, rounded(inverse_of(k, summed, beta), narrow), narrow)
 
     return Workload(f"{tokens} tokens, {value_heads} heads", "gdn_prefill", inputs, reference)
+
+
+def kkt_solve(tokens: int, key_heads: int, value_heads: int) -> Workload:
+    def inputs() -> Tensors:
+        t = prefill(tokens, key_heads, value_heads).inputs()
+        return {name: t[name] for name in ("k", "beta", "cu_seqlens")} | {"g": summed_in_chunks(t["g"])}
+
+    def reference(t: Tensors, _: bool) -> Tensors:
+        operands = (chunked(x, value_heads) for x in (t["k"], t["g"][..., None], t["beta"][..., None]))
+        return {"out": unchunked(inverse_of(*operands), tokens).bfloat16()}
+
+    return Workload(f"{tokens} tokens, {value_heads} heads", "gdn_kkt_solve", inputs, reference)
+
+
+def chunk_scan(tokens: int, key_heads: int, value_heads: int) -> Workload:
+    def inputs() -> Tensors:
+        t = prefill(tokens, key_heads, value_heads).inputs()
+        t["g"] = summed_in_chunks(t["g"])
+        return t | {"A": kkt_solve(tokens, key_heads, value_heads).reference(t, True)["out"]}
+
+    def reference(t: Tensors, narrow: bool) -> Tensors:
+        summed = chunked(t["g"][..., None], value_heads).cummin(2).values  # Padding keeps the last token's.
+        return scan(t, summed, chunked(t["A"], value_heads), narrow)
+
+    return Workload(f"{tokens} tokens, {value_heads} heads", "gdn_chunk_scan", inputs, reference)
 
 
 def nvfp4(m: int, k: int) -> Workload:
@@ -251,12 +332,18 @@ SERVING = [
     rmsnorm(3296, 5120),
     act_and_mul(3296, 8704),
     rope(3296, 32),
+    qk_norm_rope(3296, 32),
+    embedding(3296, 32000, 5120),
     quantized("quantize", None, 3296, 5120),
+    fp8_groups(3296, 5120),
     quantized("rmsnorm_quant", rmsnorm(3296, 5120), 3296, 5120),
     quantized("act_and_mul_quant", act_and_mul(3296, 8704), 3296, 8704),
     moe_route(3296, 256),
     argmax(32, 248320),
+    top_k_top_p(32, 248320),
     chunk_o(3296, 8, 24),
+    kkt_solve(3296, 8, 24),
+    chunk_scan(3296, 8, 24),
     prefill(3000, 8, 24),
     nvfp4(7168, 16384),
 ]

@@ -27,6 +27,7 @@ def write_capture(path: Path, workload: Workload, seed: int = 0) -> None:
     inputs = workload.inputs()
     with h5py.File(path, "w") as file:
         file.attrs["op"] = workload.op
+        file.create_group("params").attrs.update(workload.params)
         for group, tensors in (("inputs", inputs), ("outputs", workload.reference(inputs, True))):
             for name, tensor in tensors.items():
                 is_bf16 = tensor.dtype == torch.bfloat16

@@ -14,6 +14,8 @@ constexpr Subgraph::Limits strip_limits{.small = 1 << 14, .large = 1 << 15, .gro
 // Attention takes its inputs in pieces that fit the cache already.
 constexpr Subgraph::Limits piece_limits{.small = 1 << 16, .large = 1 << 17, .growth = 1.2, .most_cost = HUGE_VAL};
 constexpr double bytes_per_element = 3 * sizeof(double);
+// A stored element goes to fresh pages and comes back from memory.
+constexpr double cost_per_stored = 16;
 
 double cost_of(const Subgraph& all, const Box& box) { return all.load(all.needs(box)).cost; }
 
@@ -66,8 +68,7 @@ class Evaluator::Stage {
 
   void run(const Box& tile, const std::function<void(const Block&)>& take,
            const Subgraph::Limits& limits = strip_limits) const {
-    const Subgraph::Boxes boxes =
-        held_steps_.empty() && attention_steps_.empty() ? Subgraph::Boxes() : all_.needs(tile);
+    const Subgraph::Boxes boxes = holds_nothing() ? Subgraph::Boxes() : all_.needs(tile);
     std::map<int, Held> held;
     for (const std::size_t step : attention_steps_) {
       const Subgraph::Step& fused = all_.steps()[step];
@@ -87,6 +88,19 @@ class Evaluator::Stage {
       }
     }
     in_strips(segments_.back(), tile, held, take, limits);
+  }
+
+  bool holds_nothing() const { return held_steps_.empty() && attention_steps_.empty(); }
+
+  /// Of several roots that hold nothing.
+  void run_joined(const Subgraph& joined, const Box& rows, const std::function<void(Index, const Block&)>& take) const {
+    for_each_strip(joined, rows, {}, strip_limits, [&](const Box& strip, std::vector<Block>& blocks) {
+      for (Index target = 0; target < std::ssize(evaluator_.targets_); ++target) {
+        const auto [step, part] = joined.part_of_root(target, strip);
+        take(target, blocks[step].part(part));
+      }
+      std::ranges::fill(blocks, Block());
+    });
   }
 
  private:
@@ -163,10 +177,18 @@ class Evaluator::Stage {
 
   void in_strips(const Subgraph& segment, const Box& box, const std::map<int, Held>& held,
                  const std::function<void(const Block&)>& take, const Subgraph::Limits& limits = strip_limits) const {
+    for_each_strip(segment, box, held, limits,
+                   [&](const Box&, std::vector<Block>& blocks) { take(std::exchange(blocks.back(), {})); });
+  }
+
+  // Gives `visit` the blocks by step, of which those of the roots are left.
+  void for_each_strip(const Subgraph& segment, const Box& box, const std::map<int, Held>& held,
+                      const Subgraph::Limits& limits,
+                      const std::function<void(const Box&, std::vector<Block>&)>& visit) const {
     const std::vector<Subgraph::Step>& steps = segment.steps();
     std::vector<Block> blocks(steps.size());
     std::vector<Block> arguments;
-    segment.for_each_piece(box, limits, [&](const Box&, const Subgraph::Boxes& boxes) {
+    segment.for_each_piece(box, limits, [&](const Box& strip, const Subgraph::Boxes& boxes) {
       for (int i = 0; i < std::ssize(steps); ++i) {
         const Subgraph::Step& step = steps[i];
         if (const std::optional<Box>& own = boxes[i])
@@ -175,7 +197,7 @@ class Evaluator::Stage {
           if (steps[argument].last_use == i) blocks[argument] = {};
         }
       }
-      take(std::exchange(blocks.back(), {}));
+      visit(strip, blocks);
     });
   }
 
@@ -242,6 +264,7 @@ Evaluator::Evaluator(Frame& frame, const Graph& graph, const std::vector<Target>
   double cost = 0;
   for (const auto& [node, box] : targets)
     cost += cost_of(stages_.emplace_back(std::make_unique<Stage>(*this, node))->all(), box);
+  if (options.joins_targets && join_targets(cost)) return;
   for (Index i = 0; i < std::ssize(targets); ++i) {
     stages_[i]->all().for_each_piece(targets[i].box, tile_limits(cost),
                                      [&](const Box& tile, const auto&) { tiles_.emplace_back(i, tile); });
@@ -249,6 +272,24 @@ Evaluator::Evaluator(Frame& frame, const Graph& graph, const std::vector<Target>
 }
 
 Evaluator::~Evaluator() = default;
+
+// As codes and their scales do, or the halves of a rotated head.
+bool Evaluator::join_targets(double cost_apart) {
+  std::set<int> nodes;
+  for (const Target& target : targets_) {
+    if (target.box.rank == 0 || target.box[0] != targets_[0].box[0] || !nodes.insert(target.node).second) return false;
+  }
+  if (nodes.size() < 2 || !std::ranges::all_of(stages_, &Stage::holds_nothing)) return false;
+  const Subgraph joined(graph_, targets_, attentions_, [&](int node) { return at_hand(node); });
+  const Box rows{.rank = 1, .begin = {targets_[0].box.begin[0]}, .count = {targets_[0].box.count[0]}};
+  const double cost = cost_of(joined, rows);
+  const Subgraph::Load one_row = joined.load(joined.needs(rows.with(0, {rows.begin[0], 1})));
+  if (cost > 0.9 * cost_apart || one_row.footprint > strip_limits.large || tile_limits(cost).starves_threads(one_row))
+    return false;
+  joined.for_each_piece(rows, tile_limits(cost), [&](const Box& tile, const auto&) { tiles_.emplace_back(0, tile); });
+  joined_.emplace(joined);
+  return true;
+}
 
 // `cost` is that of all the tiles that run side by side. Probes run side by side themselves.
 Subgraph::Limits Evaluator::tile_limits(double cost) const {
@@ -303,19 +344,22 @@ std::vector<int> Evaluator::worth_storing(int root, Box box, const Subgraph::Lim
   const std::vector<Subgraph::Step>& steps = all.steps();
   const auto size_of = [&](int step) { return static_cast<double>(needed_[steps[step].node].value().size()); };
   const auto half_of = [&](int axis) { return box.with(axis, {box.begin[axis], box.count[axis] / 2}); };
+  const double whole_cost = cost_of(all, box);
   for (;;) {
     const Subgraph::Boxes boxes = all.needs(box);
     const Subgraph::Load load = all.load(boxes);
-    if (load.footprint <= limits.large && load.cost <= limits.most_cost) return {};
+    if (load.footprint <= limits.large && !limits.starves_threads(load)) return {};
     if (const int axis = all.cut_of(box, load, {0, HUGE_VAL, limits.growth, HUGE_VAL}).axis; axis >= 0) {
       box = half_of(axis);
       continue;
     }
     std::vector<int> best;
     double least = room_;
+    double least_growth = HUGE_VAL;
     for (int axis = 0; axis < box.rank; ++axis) {
       if (box.count[axis] < 2) continue;
       const Subgraph::Boxes half = all.needs(half_of(axis));
+      least_growth = std::min(least_growth, 2 * all.load(half).cost / load.cost);
       std::set<int> shared;
       for (std::size_t i = 0; i < steps.size(); ++i) {
         for (int argument : half[i] && half[i] != boxes[i] ? steps[i].arguments : std::vector<int>()) {
@@ -334,7 +378,8 @@ std::vector<int> Evaluator::worth_storing(int root, Box box, const Subgraph::Lim
       }
       if (!nodes.empty() && size < least) std::tie(best, least) = std::pair(nodes, size);
     }
-    if (!best.empty()) return best;
+    const double repeats = (least_growth - 1) * whole_cost;
+    if (!best.empty() && (load.footprint > limits.large || repeats > least * cost_per_stored)) return best;
     if (const int axis = all.cut_of(box, load, limits).axis; axis >= 0) {
       box = half_of(axis);
       continue;
@@ -377,9 +422,10 @@ void Evaluator::store(Frame& frame, const std::vector<Target>& nodes) {
 }
 
 void Evaluator::run_tile(Frame& frame, const Take& take, Index tile) const {
-  const Index target = tiles_[tile].first;
-  stages_[target]->run(tiles_[tile].second,
-                       [&](const Block& strip) { take(frame, tile, target, dense(loaded(strip, flushes_f16_))); });
+  const auto& [target, box] = tiles_[tile];
+  const auto give = [&](Index of, const Block& strip) { take(frame, tile, of, dense(loaded(strip, flushes_f16_))); };
+  if (joined_) return stages_[0]->run_joined(*joined_, box, give);
+  stages_[target]->run(box, std::bind_front(give, target));
 }
 
 void Evaluator::run(Frame& frame, const Take& take) const {

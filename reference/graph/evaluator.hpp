@@ -10,17 +10,13 @@
 
 namespace radiance {
 
-struct Target {
-  int node;
-  Box box;
-};
-
 struct EvaluatorOptions {
   Arithmetic arithmetic;
   bool is_rough = false;  ///< As for BlockProduct.
   /// If set, the values are not balls but those of one imagined right kernel, a probe. Each number gives another.
   std::optional<int> probe;
   bool fuses_attention = false;  ///< Then evaluating may throw UnfitForFirstPass.
+  bool joins_targets = false;    ///< Whether a tile may hold the same rows of every target, if they share work.
 };
 
 class Evaluator {
@@ -49,6 +45,7 @@ class Evaluator {
   void store_what_is_shared(Frame& frame, const std::vector<Target>& roots);
   std::vector<int> worth_storing(int root, Box box, const Subgraph::Limits& limits) const;
   void store(Frame& frame, const std::vector<Target>& nodes);
+  bool join_targets(double cost_apart);
   void run_tile(Frame& frame, const Take& take, Index tile) const;
 
   const Graph& graph_;
@@ -61,6 +58,7 @@ class Evaluator {
   std::map<int, std::unique_ptr<Stage>> attention_inputs_;
   std::vector<Target> targets_;
   std::vector<std::unique_ptr<Stage>> stages_;  ///< By target.
+  std::optional<Subgraph> joined_;
   std::vector<std::pair<Index, Box>> tiles_;    ///< With their targets.
 };
 

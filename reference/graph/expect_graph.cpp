@@ -31,7 +31,7 @@ void expect_graph(Frame& asked, const Graph& given) {
                               !graph.is_traced};
   if (is_statistical) return expect_statistically(frame, graph, outputs, arithmetic);
   if (outputs.size() == 1 && expect_if_gated_rows(frame, graph, outputs[0], arithmetic)) return;
-  Evaluator(frame, graph, targets_of(outputs), {arithmetic})
+  Evaluator(frame, graph, targets_of(outputs), {.arithmetic = arithmetic, .joins_targets = true})
       .run(frame,
            [&](Frame& own, Index, Index target, const Block& strip) { outputs[target].expect(own, strip, nullptr); });
 }

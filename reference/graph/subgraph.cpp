@@ -78,10 +78,10 @@ Box bounding(const Box& left, const Box& right) {
   return both;
 }
 
-Subgraph::Subgraph(const Graph& graph, int root, const Attentions& attentions,
-                   const std::function<const Block*(int)>& source)
-    : graph_(graph) {
-  std::map<int, int, std::greater<>> step_of{{root, 0}};
+Subgraph::Subgraph(const Graph& graph, std::vector<Target> roots, const Attentions& attentions, const Sources& source)
+    : graph_(graph), roots_(std::move(roots)) {
+  std::map<int, int, std::greater<>> step_of;
+  for (const Target& root : roots_) step_of[root.node] = 0;
   for (const auto& [node, unused] : step_of) {
     Step& step = steps_.emplace_back(Step{node});
     if (const Block* const block = source(node)) {
@@ -103,11 +103,19 @@ Subgraph::Subgraph(const Graph& graph, int root, const Attentions& attentions,
     step_of[steps_[i].node] = i;
     for (int& argument : steps_[i].arguments) steps_[argument = step_of[argument]].last_use = i;
   }
+  for (Target& root : roots_) steps_[root.node = step_of[root.node]].last_use = -1;
+}
+
+std::pair<int, Box> Subgraph::part_of_root(std::size_t root, const Box& box) const {
+  return {roots_[root].node, roots_.size() == 1 ? box : roots_[root].box.with(0, box[0])};
 }
 
 Subgraph::Boxes Subgraph::needs(const Box& box) const {
   Boxes boxes(steps_.size());
-  boxes.back() = box;
+  for (std::size_t root = 0; root < roots_.size(); ++root) {
+    const auto [step, part] = part_of_root(root, box);
+    boxes[step] = part;
+  }
   for (Index i = std::ssize(steps_) - 1; i >= 0; --i) {
     const Step& step = steps_[i];
     if (!boxes[i] || step.is_source) continue;
@@ -155,8 +163,7 @@ Subgraph::Load Subgraph::load(const Boxes& boxes) const {
 }
 
 Subgraph::Cut Subgraph::cut_of(const Box& box, Load whole, const Limits& limits) const {
-  const bool is_costly = whole.cost > limits.most_cost;
-  if (whole.footprint <= limits.small && !is_costly) return {};
+  if (whole.footprint <= limits.small && whole.cost <= limits.most_cost) return {};
   Cut best;
   double least = HUGE_VAL;
   for (int axis = 0; axis < box.rank && least > 1.02; ++axis) {
@@ -167,13 +174,20 @@ Subgraph::Cut Subgraph::cut_of(const Box& box, Load whole, const Limits& limits)
     const double growth = (first.cost + second.cost) / whole.cost;
     const bool must =
         whole.footprint > limits.large && std::min(first.footprint, second.footprint) < 0.9 * whole.footprint;
-    if (growth >= least || !(must || growth < (is_costly ? 1.15 : limits.growth))) continue;
+    if (growth >= least || !(must || growth < (limits.starves_threads(whole) ? 1.15 : limits.growth))) continue;
     least = growth;
     // Where halving repeats next to nothing, more pieces at once save planning.
     const double wanted = std::max(whole.footprint / limits.small, whole.cost / limits.most_cost);
     const double affordable = 1 + (limits.growth - 1) / std::max(growth - 1, 1e-3);
     best = {axis, std::clamp<Index>(static_cast<Index>(std::min(std::ceil(wanted), affordable)), 2, span.count)};
   }
+  if (best.pieces <= 2) return best;
+  // Halves may share nothing although thirds do, as where query heads share keys.
+  const Span span = box[best.axis];
+  const Index size = ceil_div(span.count, best.pieces);
+  const double share = static_cast<double>(size) / static_cast<double>(span.count);
+  if (load(needs(box.with(best.axis, {span.begin, size}))).cost > 1.1 * limits.growth * share * whole.cost)
+    best.pieces = 2;
   return best;
 }
 

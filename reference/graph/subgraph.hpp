@@ -16,6 +16,11 @@ inline bool picks_from(const Node& node, std::size_t argument) {
 }
 Box bounding(const Box& left, const Box& right);
 
+struct Target {
+  int node;
+  Box box;
+};
+
 class Subgraph {
  public:
   struct Step {
@@ -26,6 +31,7 @@ class Subgraph {
     int last_use = -1;
     const Attention* attention = nullptr;  ///< Of a source that is computed on demand.
   };
+  using Sources = std::function<const Block*(int)>;
   /// By step, where it is needed.
   using Boxes = std::vector<std::optional<Box>>;
 
@@ -38,7 +44,10 @@ class Subgraph {
     double small;      ///< A piece with a larger footprint is cut, if that repeats little work.
     double large;      ///< And one past this is cut whatever that repeats.
     double growth;     ///< What counts as little.
-    double most_cost;  ///< A piece that costs more is cut more readily, to give every thread one.
+    double most_cost;  ///< A piece that costs more is cut as a small one is, to keep the threads in step.
+
+    /// Such a piece is cut more readily, since some threads would get none.
+    bool starves_threads(Load load) const { return load.cost > 3 * most_cost; }
   };
   /// The pieces that a box would be cut into, or none.
   struct Cut {
@@ -47,9 +56,14 @@ class Subgraph {
   };
 
   /// It ends at the nodes for which `source` gives a block, which may be an empty one, and at `attentions`.
-  Subgraph(const Graph& graph, int root, const Attentions& attentions, const std::function<const Block*(int)>& source);
+  Subgraph(const Graph& graph, int root, const Attentions& attentions, const Sources& source)
+      : Subgraph(graph, std::vector<Target>{{root}}, attentions, source) {}
+  /// Of several roots, a box has one axis. It stands for those rows of each, along its first axis.
+  Subgraph(const Graph& graph, std::vector<Target> roots, const Attentions& attentions, const Sources& source);
 
   const std::vector<Step>& steps() const { return steps_; }
+  /// The step of a root, and what `box` means for it.
+  std::pair<int, Box> part_of_root(std::size_t root, const Box& box) const;
   Boxes needs(const Box& box) const;
   Load load(const Boxes& boxes) const;
   Cut cut_of(const Box& box, Load load, const Limits& limits) const;
@@ -58,7 +72,8 @@ class Subgraph {
 
  private:
   const Graph& graph_;
-  std::vector<Step> steps_;  ///< In the graph's order, so the root is last.
+  std::vector<Target> roots_;  ///< With steps in place of nodes.
+  std::vector<Step> steps_;  ///< In the graph's order, so a root is last.
 };
 
 }  // namespace radiance
