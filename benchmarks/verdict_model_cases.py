@@ -1,5 +1,7 @@
 """Calls of attention, the quantised GEMMs and the experts, each with the f32 reference that a user would write."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -95,7 +97,13 @@ def int4_gemm(m: int, n: int, k: int) -> Workload:
     return Workload(f"{m} x {n} x {k}", "int4_gemm", inputs, reference, {"codes": "u4x2"})
 
 
-def experts(tokens: int, count: int, hidden: int, width: int) -> Workload:
+def experts(
+    tokens: int,
+    count: int,
+    hidden: int,
+    width: int,
+    matrix: Callable[[Tensors, str, int], Tensor] = lambda t, name, expert: t[name][expert].float(),
+) -> Workload:
     def inputs() -> Tensors:
         weights, ids = torch.randn(tokens, count).softmax(-1).topk(8)
         return {
@@ -110,8 +118,8 @@ def experts(tokens: int, count: int, hidden: int, width: int) -> Workload:
         out = torch.zeros(tokens, hidden)
         for expert in range(count):
             token, choice = torch.where(t["ids"] == expert)
-            gate, up = F.linear(t["x"][token].float(), t["w13"][expert].float()).chunk(2, -1)
-            terms = F.linear(F.silu(gate) * up, t["w2"][expert].float())
+            gate, up = F.linear(t["x"][token].float(), matrix(t, "w13", expert)).chunk(2, -1)
+            terms = F.linear(F.silu(gate) * up, matrix(t, "w2", expert))
             out.index_add_(0, token, terms * t["weights"][token, choice, None])
         return {"out": out.bfloat16()}
 

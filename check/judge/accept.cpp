@@ -47,6 +47,8 @@ std::vector<Recipe> accepted_recipes(const Op& op, const std::vector<std::string
 }
 
 std::vector<std::string> check_accepted(const std::vector<std::string>& accept) {
+  // Declaring every op takes longer than judging a small call.
+  if (accept.empty()) return {};
   const Op traced = judged_by_own_graph(OpBuilder("a traced function", "", ""));
   std::vector<const Op*> ops = all_ops();
   ops.push_back(&traced);

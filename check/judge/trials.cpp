@@ -37,8 +37,10 @@ std::unique_ptr<Comparator> Trials::attempt(const Recipe& recipe, const Variatio
   // A ULP limit is measured from the fp64 midpoints, and first passes know of no gain.
   const bool screens = options_.first_passes && !options_.max_ulp && variation.gains.empty();
   auto comparator = run(screens ? Effort::screen : Effort::exact, variation, most_wrong);
-  if (screens &&
-      (comparator->left_f32_range() || (comparator->wrong() == 0 && needs_exact_figures(call_, *comparator))))
+  const auto is_open = [&] {
+    return comparator->wrong() == 0 ? needs_exact_figures(call_, *comparator) : call_.op().has_narrow_first_pass;
+  };
+  if (screens && (comparator->left_f32_range() || is_open()))
     comparator = run(Effort::exact, variation, most_wrong);
   if (!comparator->is_statistical_close_call()) return comparator;
   Variation worst = variation;

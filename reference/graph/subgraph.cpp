@@ -41,7 +41,7 @@ double cost_per_element(Kind kind) {
   if (kind == Kind::sin || kind == Kind::cos || kind >= Kind::top_values) return 30;
   return (kind >= Kind::exp && kind <= Kind::softplus) || kind == Kind::softmax ? 4 : 1;
 }
-constexpr double cost_per_node = 300;
+constexpr double cost_per_node = 1500;
 constexpr double cost_per_row_loaded = 24;
 constexpr double cost_per_row_gathered = 100;
 constexpr double cost_per_term = 1.0 / 20;

@@ -47,7 +47,7 @@ class Subgraph {
     double most_cost;  ///< A piece that costs more is cut as a small one is, to keep the threads in step.
 
     /// Such a piece is cut more readily, since some threads would get none.
-    bool starves_threads(Load load) const { return load.cost > 3 * most_cost; }
+    bool starves_threads(Load load) const { return load.cost > 6.5 * most_cost; }
   };
   /// The pieces that a box would be cut into, or none.
   struct Cut {

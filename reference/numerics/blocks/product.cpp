@@ -193,7 +193,11 @@ class Product final : public BlockProduct {
         }
       }
       const double* const mid = piece.mid + at(0);
-      for (Index i = 0; i < count; ++i) to[i * to_step] = static_cast<T>(mid[i * from_step]);
+      if (from_step == 1 && to_step == 1) {
+        std::copy_n(mid, count, to);
+      } else {
+        for (Index i = 0; i < count; ++i) to[i * to_step] = static_cast<T>(mid[i * from_step]);
+      }
       if (piece.radius == nullptr) continue;
       add_errors(run_of(piece, at(0), count), walk, &factor.lines[at(2)],
                  weights != nullptr ? weights + at(3) : nullptr);

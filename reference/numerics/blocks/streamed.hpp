@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../load.hpp"
+#include "../lookahead.hpp"
 #include "runs.hpp"
 
 namespace radiance::numerics {
@@ -13,7 +14,11 @@ class StreamedRows {
   static constexpr Index most_left_rows = 64;
 
   /// The rows of `tile` are whole vectors.
-  explicit StreamedRows(const Tile& tile) : tile_(tile) {}
+  explicit StreamedRows(const Tile& tile) : tile_(tile) {
+    // A prefetch is dropped where a file's page is not yet mapped. A fault maps 64 KiB.
+    for (Index row = 0; row < tile.rows; row += std::max<Index>((32 << 10) / std::max<Index>(tile.row_stride, 1), 1))
+      [[maybe_unused]] const std::byte touched = *static_cast<const volatile std::byte*>(tile.address(row, 0));
+  }
 
   /// result = left * transpose(rows). Gives the sum of each row's squares.
   std::vector<double> multiply(const Dense<T>& result, const Dense<T>& left) const {
@@ -48,6 +53,7 @@ class StreamedRows {
     std::vector<T> sums(tile_.columns);
     for_each_piece([&](const Dense<T>& piece, Span rows, Span columns) {
       for (Index row = 0; row < rows.count; ++row) {
+        Lookahead::of_this_thread().fetch(1 + 2 * columns.count / cache_line);
         for (Index i = 0; i < columns.count; ++i) sums[columns.begin + i] += piece[row][i] * piece[row][i];
       }
     });

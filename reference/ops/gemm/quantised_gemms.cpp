@@ -49,7 +49,8 @@ struct Gemm {
   using Tiles = std::function<void(Frame&, Span tokens, Span features)>;
   void for_tiles(Frame& frame, const Tiles& visit) const {
     constexpr Index tile_tokens = 128;
-    constexpr Index tile_features = 64;
+    // Each tile decodes its tokens anew.
+    const Index tile_features = frame[m] > 64 ? 128 : 64;
     const Index tiles = ceil_div(frame[n], tile_features);
     frame.parallel(ceil_div(frame[m], tile_tokens) * tiles, [&](Frame& f, Index task) {
       visit(f, piece(task / tiles, tile_tokens, f[m]), piece(task % tiles, tile_features, f[n]));

@@ -52,6 +52,7 @@ Op moe_route() {
   op.step({"floor-total",
            "1e-20 is added to the sum of the chosen scores, as in transformers, or is its floor, as in vLLM"});
   op->recipes = {"plain", "narrow-weights", "floor-total", "narrow-weights+floor-total"};
+  op->has_narrow_first_pass = true;
   op->preset = [](const Model& model, Index length) {
     if (!model.contains("experts")) return Narrowing();
     return pinned({{"tokens", length}, {"experts", model.at("experts")}, {"k", model.at("experts_per_token")}},
@@ -60,10 +61,13 @@ Op moe_route() {
   return op.reference(equations([=](Equations& e, const Frame& f) {
     const Expression scores = f.word(scoring) == "softmax" ? softmax(e[logits]) : sigmoid(e[logits]);
     // Scores rise with their logits, so the largest logits are a legal choice.
-    const Expression chosen = !f.has(bias) && chose_largest(f, logits, ids)
-                                  ? e.given(ids)
-                                  : selection(f.has(bias) ? scores + e[bias] : scores, e.given(ids), false);
-    const Expression own = gather(scores, {-1}, {chosen});
+    const bool are_largest = !f.has(bias) && chose_largest(f, logits, ids);
+    const Expression chosen =
+        are_largest ? e.given(ids) : selection(f.has(bias) ? scores + e[bias] : scores, e.given(ids), false);
+    // Renormalising cancels the other experts. Without them a ball loses the 3 u of each one's addition, and gains less
+    // than 2.5 u ln E from the larger mean of the exponents' errors, so it lies within the true one.
+    const bool cancels = are_largest && f.word(scoring) == "softmax" && f.word(renormalize) == "1" && f[experts] > 2 * f[k] + 32;
+    const Expression own = cancels ? softmax(gather(e[logits], {-1}, {chosen})) : gather(scores, {-1}, {chosen});
     // A row with a NaN score has no order to break ties in.
     const auto lowest = [&] {
       const Expression sure = exactly(chosen);

@@ -64,19 +64,24 @@ bool for_all_rows(const Tensor& rows, const Visit& visit) {
 }
 
 template <class Bits>
-bool are_largest(std::span<const Bits> row, std::span<double> choices, Bits infinity) {
-  const auto rank = [infinity](Bits bits) { return rank_of(bits, infinity); };
-  std::ranges::sort(choices);
-  if (choices.front() < 0 || choices.back() >= static_cast<double>(row.size()) ||
-      std::ranges::adjacent_find(choices) != choices.end())
-    return false;
-  const auto rank_at = [&](double place) { return rank(row[static_cast<std::size_t>(place)]); };
-  const Bits last = rank_at(std::ranges::min(choices, {}, rank_at));
-  if (last <= -infinity || rank_at(std::ranges::max(choices, {}, rank_at)) >= infinity) return false;
-  int above = 0;
-#pragma omp simd reduction(+ : above)
-  for (std::size_t i = 0; i < row.size(); ++i) above += rank(row[i]) > last ? 1 : 0;
-  return above == std::ranges::count_if(choices, [&](double place) { return rank_at(place) > last; });
+bool are_largest(std::span<const Bits> row, std::span<const double> choices, Bits infinity) {
+  // Each choice is struck off, so a repeated one is found as -inf.
+  thread_local std::vector<Bits> room;
+  room.resize(row.size());
+  Bits* const ranks = room.data();
+#pragma omp simd
+  for (std::size_t i = 0; i < row.size(); ++i) ranks[i] = rank_of(row[i], infinity);
+  Bits last = infinity;
+  for (const double place : choices) {
+    if (place < 0 || place >= static_cast<double>(row.size())) return false;
+    const Bits rank = std::exchange(ranks[static_cast<Index>(place)], -infinity);
+    if (rank <= -infinity || rank >= infinity) return false;
+    last = std::min(last, rank);
+  }
+  Bits next = last;
+#pragma omp simd reduction(max : next)
+  for (std::size_t i = 0; i < row.size(); ++i) next = std::max(next, ranks[i]);
+  return next == last;
 }
 
 }  // namespace

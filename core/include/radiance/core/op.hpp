@@ -175,6 +175,8 @@ struct Op {
   std::function<void(const Call&)> validate;
   /// Whether every right kernel gives a non-finite result where exact arithmetic does.
   bool propagates_nan = false;
+  /// Whether the bounds of a first pass may lie within the true ones, so that its failures prove nothing.
+  bool has_narrow_first_pass = false;
   /// Work beyond touching the operands, in the same unit as one element.
   Formula work;
   /// The settings that make a case model-shaped. `tokens` is the length of a prefill.
