@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from .._native import Decline
 from ..call import Call
 from ..capture.bindings import sglang as bound
 from ..declare import kernel
-from .upstream import Upstream, batch, dense, with_pad_rows
+from .upstream import Upstream, batch, dense, state_with_dense_slots, with_pad_rows
 
 Outputs = dict[str, torch.Tensor]
 
@@ -47,26 +46,25 @@ def l2norm(call: Call) -> torch.Tensor:
 
 @kernel("gdn_decode", name="sglang.sigmoid_gating_update", mode="plain", null_slot=-1, pad_rows="free")
 def decode(call: Call) -> torch.Tensor:
-    if not call.state[0].is_contiguous():
-        raise Decline("of the state's strides, the kernel takes only that of the slots")
     count = len(call.slot)
     q, k, v = (dense(rows[:count])[None] for rows in (call.q, call.k, call.v))
-    out = _decode(
-        A_log=call.A_log,
-        a=call.a[:count],
-        dt_bias=call.dt_bias,
-        softplus_beta=1.0,
-        softplus_threshold=20.0,
-        q=q,
-        k=k,
-        v=v,
-        b=call.b[:count],
-        initial_state_source=call.state,
-        initial_state_indices=dense(call.slot),
-        scale=call.scale,
-        use_qk_l2norm_in_kernel=bool(call.l2norm),
-        cu_seqlens=torch.arange(count + 1, dtype=torch.int32, device=q.device),
-    )
+    with state_with_dense_slots(call) as state:
+        out = _decode(
+            A_log=call.A_log,
+            a=call.a[:count],
+            dt_bias=call.dt_bias,
+            softplus_beta=1.0,
+            softplus_threshold=20.0,
+            q=q,
+            k=k,
+            v=v,
+            b=call.b[:count],
+            initial_state_source=state,
+            initial_state_indices=dense(call.slot),
+            scale=call.scale,
+            use_qk_l2norm_in_kernel=bool(call.l2norm),
+            cu_seqlens=torch.arange(count + 1, dtype=torch.int32, device=q.device),
+        )
     return with_pad_rows(out[0], call.out)
 
 

@@ -26,15 +26,13 @@ _served = kernel(
 def _multiply(call: Call, *, fast: bool) -> torch.Tensor:
     a_scale, b_scale = call.a_scale, call.b_scale
     if a_scale.numel() > 1 or b_scale.numel() > 1:
-        if call.out.dtype != torch.bfloat16:
-            raise Decline("scales by row need a bf16 output")
         a_scale, b_scale = a_scale.expand(len(call.a), 1), b_scale.expand(len(call.b), 1)
     a, b, a_scale, b_scale = map(dense, (call.a, call.b, a_scale, b_scale.T))
     bias = None if call.bias is None else dense(call.bias)
     try:
         return torch._scaled_mm(a, b.T, a_scale, b_scale, bias=bias, out_dtype=call.out.dtype, use_fast_accum=fast)
     except RuntimeError as error:
-        is_refused = any(words in str(error) for words in ("CUBLAS_STATUS_NOT_SUPPORTED", "only support"))
+        is_refused = any(words in str(error) for words in ("CUBLAS_STATUS_NOT_SUPPORTED", "only support", "Only bf16"))
         if not is_refused and not isinstance(error, NotImplementedError):
             raise
         raise Decline("this device has no kernel for this call") from error

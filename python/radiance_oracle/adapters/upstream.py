@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from .._native import Decline
+from ..call import Call
 
 
 class Upstream:
@@ -70,3 +72,21 @@ def with_pad_rows(live: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """An aligned copy, with dense strides even on axes of size 1."""
     return tensor.new_empty(tensor.shape).copy_(tensor)
+
+
+@contextlib.contextmanager
+def pool_or_copy(call: Call, pool: torch.Tensor, *, as_it_is: bool) -> Iterator[torch.Tensor]:
+    """The pool itself, or for a kernel that cannot be told its strides, a dense copy that is written back."""
+    if as_it_is:
+        yield pool
+        return
+    if "slot_reach=2^" in call.case:
+        raise Decline("the kernel does not take this pool's strides, and its unmapped slots forbid a copy")
+    copy = dense(pool)
+    yield copy
+    pool.copy_(copy)
+
+
+def state_with_dense_slots(call: Call) -> contextlib.AbstractContextManager[torch.Tensor]:
+    """Of a state's strides, the decode kernels take only that of the slots."""
+    return pool_or_copy(call, call.state, as_it_is=call.state[0].is_contiguous())

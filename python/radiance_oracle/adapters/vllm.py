@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from .._native import Decline
 from ..call import Call
 from ..capture.bindings import vllm as bound
 from ..declare import kernel
-from .upstream import Upstream, batch, with_pad_rows
+from .upstream import Upstream, batch, state_with_dense_slots, with_pad_rows
 
 Outputs = dict[str, torch.Tensor]
 
@@ -79,31 +78,26 @@ def _convolve_update(call: Call, slot: torch.Tensor, activation: str) -> torch.T
     )
 
 
-def _pool(state: torch.Tensor) -> torch.Tensor:
-    if not state[0].is_contiguous():
-        raise Decline("of the state's strides, the kernel takes only that of the slots")
-    return state
-
-
 def _decode(call: Call, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     def tokens(tensor: torch.Tensor) -> torch.Tensor:
         return tensor[: len(call.slot), None] if call.cu_seqlens is None else tensor[None]
 
-    out, _ = _gating_update(
-        A_log=call.A_log,
-        a=call.a,
-        b=call.b,
-        dt_bias=call.dt_bias,
-        q=tokens(q),
-        k=tokens(k),
-        v=tokens(v),
-        scale=call.scale,
-        initial_state=_pool(call.state),
-        cu_seqlens=call.cu_seqlens,
-        ssm_state_indices=call.slot,
-        num_accepted_tokens=call.num_accepted,
-        use_qk_l2norm_in_kernel=bool(call.l2norm),
-    )
+    with state_with_dense_slots(call) as state:
+        out, _ = _gating_update(
+            A_log=call.A_log,
+            a=call.a,
+            b=call.b,
+            dt_bias=call.dt_bias,
+            q=tokens(q),
+            k=tokens(k),
+            v=tokens(v),
+            scale=call.scale,
+            initial_state=state,
+            cu_seqlens=call.cu_seqlens,
+            ssm_state_indices=call.slot,
+            num_accepted_tokens=call.num_accepted,
+            use_qk_l2norm_in_kernel=bool(call.l2norm),
+        )
     return with_pad_rows(out.flatten(0, 1), call.out)
 
 
@@ -147,18 +141,19 @@ def gating_update(call: Call) -> torch.Tensor:
 def packed_decode(call: Call) -> torch.Tensor:
     rows = len(call.slot)
     out = call.out.new_empty(rows, 1, *call.out.shape[1:])
-    _packed_decode(
-        mixed_qkv=torch.cat([part[:rows].flatten(1) for part in (call.q, call.k, call.v)], 1),
-        a=call.a[:rows],
-        b=call.b[:rows],
-        A_log=call.A_log,
-        dt_bias=call.dt_bias,
-        scale=call.scale,
-        initial_state=_pool(call.state),
-        out=out,
-        ssm_state_indices=call.slot,
-        use_qk_l2norm_in_kernel=bool(call.l2norm),
-    )
+    with state_with_dense_slots(call) as state:
+        _packed_decode(
+            mixed_qkv=torch.cat([part[:rows].flatten(1) for part in (call.q, call.k, call.v)], 1),
+            a=call.a[:rows],
+            b=call.b[:rows],
+            A_log=call.A_log,
+            dt_bias=call.dt_bias,
+            scale=call.scale,
+            initial_state=state,
+            out=out,
+            ssm_state_indices=call.slot,
+            use_qk_l2norm_in_kernel=bool(call.l2norm),
+        )
     return with_pad_rows(out[:, 0], call.out)
 
 
@@ -238,7 +233,7 @@ def conv_then_prep(call: Call) -> Outputs:
 
 @kernel("gdn_fused_update", name="vllm.conv_then_update")
 def conv_then_update(call: Call) -> torch.Tensor:
-    _, value_heads, value_size, key_size = _pool(call.state).shape
+    _, value_heads, value_size, key_size = call.state.shape
     mixed = _convolve_update(call, call.conv_slot, "silu")
     key_channels = (mixed.shape[1] - value_heads * value_size) // 2
     q, k, v = torch.split(mixed, [key_channels, key_channels, value_heads * value_size], 1)

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from .._native import Decline
 from ..call import Call
 from ..declare import kernel
-from .upstream import Upstream, dense
+from .upstream import Upstream, dense, pool_or_copy
 
 _write = Upstream("vllm.v1.attention.ops.triton_reshape_and_cache_flash:triton_reshape_and_cache_flash")
 _attention = Upstream("vllm.v1.attention.ops.triton_unified_attention:unified_attention")
@@ -21,7 +20,7 @@ _served = kernel(
     cache_dtype=("dtype", "dtype", "e4m3fn"),
     lse=False,
     pad_rows="free",
-    page_size=(16, 16, 32, 64, 528, 784),
+    page_size=(16, 16, 32, 64, 528, 784),  # The backend states that it takes only multiples of 16.
     head_size=(32, 64, 72, 96, 128, 192, 256),
     launch=("eager", "alternate"),
 )
@@ -33,11 +32,15 @@ def _or_one(scale: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor:
 
 @kernel("kv_cache_write", name="vllm.reshape_and_cache_flash", cache_dtype=("dtype", "e4m3fn"))
 def write(call: Call) -> None:
-    if call.k_cache.stride() != call.v_cache.stride():
-        raise Decline("the kernel takes the strides of one cache for both")
+    # The kernel takes the strides of one cache for both.
+    are_alike = call.k_cache.stride() == call.v_cache.stride()
     k, v = (rows if rows[0].is_contiguous() else dense(rows) for rows in (call.k, call.v))
     form = "fp8" if call.k_cache.element_size() == 1 else "auto"
-    _write(k, v, call.k_cache, call.v_cache, call.slot, form, _or_one(call.k_scale, k), _or_one(call.v_scale, k))
+    with (
+        pool_or_copy(call, call.k_cache, as_it_is=are_alike) as k_cache,
+        pool_or_copy(call, call.v_cache, as_it_is=are_alike) as v_cache,
+    ):
+        _write(k, v, k_cache, v_cache, call.slot, form, _or_one(call.k_scale, k), _or_one(call.v_scale, k))
 
 
 def _attend(call: Call, **splits: Any) -> None:

@@ -52,9 +52,11 @@ def _in_words(codes: torch.Tensor) -> torch.Tensor:
 
 @kernel("int4_gemm", name="vllm.triton_w4a16_gemm", n=(8, 16, 48, 128, 264, 384), bias=False)
 def w4a16(call: Call) -> torch.Tensor:
-    group, rest = divmod(call.x.shape[1], call.scale.shape[1])
-    if rest:
-        raise Decline("the last group is partial")
+    columns, groups = call.x.shape[1], call.scale.shape[1]
+    # A partial last group can leave a count that divides the columns too, as 6 groups of 128 do 720.
+    group = columns if groups == 1 else 1 << ((columns - 1) // groups).bit_length()
+    if columns % group:
+        raise Decline("vLLM's layer refuses a partial last group")
     codes = torch.stack([call.codes & 15, call.codes >> 4], -1).flatten(1)
     zeros = None if call.zero is None else _in_words(call.zero)
     return _w4a16(dense(call.x), _in_words(codes), dense(call.scale.T), zeros, group)

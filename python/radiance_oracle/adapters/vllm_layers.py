@@ -5,12 +5,13 @@ Operands keep their strides wherever the function takes strides. The others are 
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from typing import Any
+from unittest import mock
 
 import torch
 
-from .._native import Decline
 from ..call import Call
 from ..capture.bindings import vllm_layers as bound
 from ..declare import kernel
@@ -41,10 +42,9 @@ def _key(name: str) -> Any:
     return getattr(importlib.import_module(f"{_QUANT}.quant_utils"), name)
 
 
-def _whole_lanes(x: torch.Tensor) -> torch.Tensor:
-    if x.shape[1] <= 8:
-        raise Decline("the kernel does not compile for 8 channels or fewer")
-    return x.contiguous()
+def _without_compiled_kernels() -> contextlib.AbstractContextManager[object]:
+    """The group quantisers prefer a compiled kernel wherever the platform has one."""
+    return mock.patch.object(importlib.import_module("vllm.platforms").current_platform, "is_cuda_alike", lambda: False)
 
 
 @kernel("rmsnorm", name="vllm.rms_norm_batch_invariant", residual=False, weight_offset=0)
@@ -54,7 +54,7 @@ def rms_norm(call: Call) -> torch.Tensor:
 
 @kernel("rmsnorm", name="vllm.gemma_add_rms_norm", dtype=HALVES, weight_offset=1, residual_layout="dense")
 def add_norm(call: Call) -> Outputs:
-    return {"out": _add_norm(_whole_lanes(call.x), call.residual, call.weight, call.eps)}
+    return {"out": _add_norm(call.x.contiguous(), call.residual, call.weight, call.eps)}
 
 
 @kernel(
@@ -68,9 +68,7 @@ def add_norm(call: Call) -> Outputs:
 def add_norm_quant(call: Call) -> Outputs:
     key = _key("kFp8DynamicTokenSym" if call.group == "token" else "kFp8Dynamic128Sym")
     wants_out = call.out is not None
-    codes, scale, out = _add_norm_quant(
-        _whole_lanes(call.x), call.residual, call.weight, call.eps, None, key, wants_out
-    )
+    codes, scale, out = _add_norm_quant(call.x.contiguous(), call.residual, call.weight, call.eps, None, key, wants_out)
     return {"codes": codes, "scale": scale, **({"out": out} if wants_out else {})}
 
 
@@ -127,9 +125,21 @@ def norm_rope(call: Call) -> Outputs:
     return {**rotated(call, q, k), "gate_out": gate.view(call.gate.shape)}
 
 
-@kernel("quantize", name="vllm.per_token_group_quant_fp8", **fp8(group=(16, 32, 128), scale_rule=("amax", "ceil")))
+_fp8_groups = kernel("quantize", **fp8(group=(16, 32, 128), scale_rule=("amax", "ceil")))
+_int8_groups = kernel("quantize", group=(16, 32, 128), **INT8)
+
+
+@kernel("quantize", name="vllm.per_token_group_quant_fp8")
+@_fp8_groups
 def group_fp8(call: Call) -> Outputs:
-    return codes_and_scale(_group_fp8(call.x, int(call.group), use_ue8m0=call.scale_rule == "ceil"))
+    with _without_compiled_kernels():
+        return codes_and_scale(_group_fp8(call.x, int(call.group), use_ue8m0=call.scale_rule == "ceil"))
+
+
+@kernel("quantize", name="vllm.per_token_group_quant_fp8.compiled")
+@_fp8_groups
+def compiled_group_fp8(call: Call) -> Outputs:
+    return codes_and_scale(_group_fp8(call.x.contiguous(), int(call.group), use_ue8m0=call.scale_rule == "ceil"))
 
 
 @kernel("quantize", name="vllm.per_token_quant_int8", group="token", **INT8)
@@ -137,8 +147,16 @@ def token_int8(call: Call) -> Outputs:
     return codes_and_scale(_token_int8(call.x))
 
 
-@kernel("quantize", name="vllm.per_token_group_quant_int8", group=(16, 32, 128), **INT8)
+@kernel("quantize", name="vllm.per_token_group_quant_int8")
+@_int8_groups
 def group_int8(call: Call) -> Outputs:
+    with _without_compiled_kernels():
+        return codes_and_scale(_group_int8(call.x.contiguous(), int(call.group)))
+
+
+@kernel("quantize", name="vllm.per_token_group_quant_int8.compiled")
+@_int8_groups
+def compiled_group_int8(call: Call) -> Outputs:
     return codes_and_scale(_group_int8(call.x.contiguous(), int(call.group)))
 
 
