@@ -6,9 +6,11 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 import radiance_oracle as ro
-from radiance_oracle.adapters.upstream import Upstream
+from radiance_oracle.adapters.upstream import Upstream, state_with_dense_slots
+from radiance_oracle.call import Call
 
 KERNELS = """
 import os
@@ -158,3 +160,32 @@ def test_upstream_is_found_after_a_move_and_only_its_own_refusals_decline(tmp_pa
         Upstream("moved.old:absent")()
     with pytest.raises(ModuleNotFoundError):
         Upstream("moved.broken:check")()
+
+
+def test_a_pool_with_gaps_in_its_slots_is_updated_through_a_copy_unless_it_has_unmapped_slots():
+    memory = torch.zeros(2, 3, 4)
+    with state_with_dense_slots(Call("gdn_decode", "gdn_decode", {"state": memory[..., :2]}, 0)) as state:
+        assert state.is_contiguous()
+        state += 1
+    assert memory[..., :2].eq(1).all()
+    assert memory[..., 2:].eq(0).all()
+
+    far = "gdn_decode slot_reach=2^32"
+    with state_with_dense_slots(Call("gdn_decode", far, {"state": memory}, 0)) as state:
+        assert state is memory
+    with pytest.raises(ro.Decline), state_with_dense_slots(Call("gdn_decode", far, {"state": memory[..., :2]}, 0)):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("shape", "group"), [("k=96 block=1x32", 32), ("k=40 block=row", 40), ("k=720 block=1x128", None)]
+)
+def test_the_4_bit_adapter_passes_the_true_group_size(monkeypatch, shape, group):
+    adapter = importlib.import_module("radiance_oracle.adapters.vllm_gemm")
+
+    def decline(*arguments):
+        raise ro.Decline(f"groups of {arguments[-1]}")
+
+    monkeypatch.setattr(adapter, "_w4a16", decline)
+    report = ro.run("int4_gemm", adapter.w4a16, device="cpu", case=f"int4_gemm n=8 {shape}", workers=0)
+    assert (f"groups of {group}" if group else "partial last group") in str(report)
