@@ -25,6 +25,13 @@ const Tensor& tensor_of(const Graph& graph, const Call& call, const Node& node) 
   return constant != graph.constants.end() ? constant->second : call.capture().inputs.at(node.name);
 }
 
+Block decoded(const Dequantised& matrix, const Box& box) {
+  const Tensor values = matrix.values(box[0], box[1]);
+  Block block = loaded(Block::of(values));
+  block.box = box;
+  return block;
+}
+
 // A probe rounds as a kernel does: at a scale of its own where one can, and now and then not at all. The first rounds
 // everywhere and at no other scale, as the function itself does.
 Block as_probe(int probe, int id, const Node& node, const Block& argument, const Block& result) {
@@ -155,7 +162,10 @@ class Evaluator::Stage {
     for (int side = 1; side >= 0 && factors[0].size() > 0; --side) {
       const auto add = [&](const Block& piece) { result.product->add(static_cast<BlockProduct::Side>(side), piece); };
       const Block* const ready = evaluator_.at_hand(node.arguments[side]);
-      if (ready != nullptr && !evaluator_.flushes_f16_) {
+      if (const auto found = evaluator_.weights_.find(node.arguments[side]); found != evaluator_.weights_.end()) {
+        const auto [weights, narrowed] = found->second;
+        if (!result.product->add_weights(weights->tile(factors[1][1]), narrowed)) throw UnfitForFirstPass();
+      } else if (ready != nullptr && !evaluator_.flushes_f16_) {
         add(ready->part(factors[side]));
       } else {
         in_strips(segments_[segment + 1 - side], factors[side], held,
@@ -204,6 +214,7 @@ class Evaluator::Stage {
   Block compute(const Subgraph::Step& step, const Box& box, std::vector<Block>& blocks,
                 std::vector<Block>& arguments) const {
     const Node& node = graph_[step.node];
+    if (node.kind == Kind::input) return decoded(*graph_.dequantised.at(node.name), box);
     arguments.assign(step.arguments.size(), {});
     for_each_need(graph_, node, box, [&](std::size_t i, const Box& needed) {
       Block& block = blocks[step.arguments[i]];
@@ -246,7 +257,8 @@ Evaluator::Evaluator(Frame& frame, const Graph& graph, const std::vector<Target>
   for (int id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     if (!needed_[id]) continue;
-    if (node.kind <= Kind::given) blocks_[id] = Block::of(tensor_of(graph, frame.call(), node));
+    if (node.kind <= Kind::given && !graph.dequantised.contains(node.name))
+ blocks_[id] = Block::of(tensor_of(graph, frame.call(), node));
     const Block* const argument = is_view(node.kind) ? at_hand(node.arguments[0]) : nullptr;
     if (argument == nullptr || !is_free_view(node, graph[node.arguments[0]].shape, *argument)) continue;
     const Box whole = Box::whole(node.shape);
@@ -254,7 +266,8 @@ Evaluator::Evaluator(Frame& frame, const Graph& graph, const std::vector<Target>
       blocks_[id] = view(node, graph[node.arguments[0]].shape, argument->part(part), whole);
     });
   }
-  if (options.fuses_attention && !flushes_f16_) find_attentions();
+  if (options.fuses && !flushes_f16_) find_attentions();
+  if (options.fuses && !graph.dequantised.empty()) find_quantised_weights();
   // Memory stays within a few times that of the operands.
   room_ = 1 << 21;
   for (const Tensors* group : {&frame.call().capture().inputs, &frame.call().capture().outputs, &graph.constants}) {
@@ -309,6 +322,21 @@ void Evaluator::find_attentions() {
     if (!attention) continue;
     attentions_.emplace(id, *attention);
     for (const int input : attention->inputs()) attention_inputs_[input] = std::make_unique<Stage>(*this, input);
+  }
+}
+
+// Such a factor counts as at hand, though only its product can read it.
+void Evaluator::find_quantised_weights() {
+  for (int id = 0; id < graph_.size(); ++id) {
+    if (!needed_[id] || graph_[id].kind != Kind::product || graph_[id].shape.size() != 2) continue;
+    const int right = graph_[id].arguments[1];
+    if (graph_[right].kind != Kind::permute || graph_[right].shape[0] < 64) continue;
+    const Node& rounded = graph_[graph_[right].arguments[0]];
+    if (rounded.kind != Kind::may_round || rounded.number != 0 || rounded.is_scaled) continue;
+    const auto found = graph_.dequantised.find(graph_[rounded.arguments[0]].name);
+    if (found == graph_.dequantised.end()) continue;
+    weights_[right] = {found->second.get(), rounded.format};
+    blocks_[right] = Block();
   }
 }
 

@@ -15,7 +15,7 @@ struct EvaluatorOptions {
   bool is_rough = false;  ///< As for BlockProduct.
   /// If set, the values are not balls but those of one imagined right kernel, a probe. Each number gives another.
   std::optional<int> probe;
-  bool fuses_attention = false;  ///< Then evaluating may throw UnfitForFirstPass.
+  bool fuses = false;  ///< Attention, and products with quantised weights. Evaluating may then throw UnfitForFirstPass.
   bool joins_targets = false;    ///< Whether a tile may hold the same rows of every target, if they share work.
 };
 
@@ -41,6 +41,7 @@ class Evaluator {
   const Block* at_hand(int node) const { return blocks_[node] ? &*blocks_[node] : nullptr; }
   Subgraph subgraph_of(int root) const;
   void find_attentions();
+  void find_quantised_weights();
   Subgraph::Limits tile_limits(double cost) const;
   void store_what_is_shared(Frame& frame, const std::vector<Target>& roots);
   std::vector<int> worth_storing(int root, Box box, const Subgraph::Limits& limits) const;
@@ -56,6 +57,7 @@ class Evaluator {
   double room_ = 0;                           ///< How many more elements may be stored.
   Attentions attentions_;
   std::map<int, std::unique_ptr<Stage>> attention_inputs_;
+  std::map<int, std::pair<const Dequantised*, Format>> weights_;  ///< By right factor, with what they may be rounded to.
   std::vector<Target> targets_;
   std::vector<std::unique_ptr<Stage>> stages_;  ///< By target.
   std::optional<Subgraph> joined_;

@@ -68,9 +68,8 @@ bool has_product(const Call& call, bool is_narrow) {
 }
 
 Graph under_recipe(const Graph& graph, const Frame& frame) {
-  Graph changed;
+  Graph changed = graph.without_nodes();
   changed.is_traced = true;
-  changed.constants = graph.constants;
   std::vector<int> numbers;
   for (int id = 0; id < graph.size(); ++id) {
     Node node = graph[id];

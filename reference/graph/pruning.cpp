@@ -51,9 +51,7 @@ std::optional<std::pair<Graph, int>> without_missing_parts(Frame& frame, const G
     if (parts.size() < graph[node.arguments[1]].arguments.size()) kept[all.steps()[i].node] = std::move(parts);
   }
   if (kept.empty()) return std::nullopt;
-  Graph result;
-  result.is_traced = graph.is_traced;
-  result.constants = graph.constants;
+  Graph result = graph.without_nodes();
   std::vector<int> numbers;
   for (int id = 0; id <= target.node; ++id) {
     Node node = graph[id];

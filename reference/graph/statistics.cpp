@@ -229,7 +229,7 @@ class StatisticalJudge {
     if (outputs.size() > 1 || outputs[0].box().size() > 1 << 13) {
       start();
     } else {
-      const std::string what = fmt::format("look {} {}", options.is_rough, options.fuses_attention);
+      const std::string what = fmt::format("look {} {}", options.is_rough, options.fuses);
       kept_ = memo_.get(memo_.key(what, outputs[0], outputs[0].box()), [&] {
         start();
         std::vector<std::vector<Block>> strips(evaluator_->tiles());

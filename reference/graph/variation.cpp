@@ -99,9 +99,7 @@ bool bring_into_focus(Graph& graph, Expectation& expectation, const Shape& index
 std::optional<Graph> varied(const Graph& graph, const Frame& frame, std::vector<Expectation>& wanted) {
   const Variation& variation = frame.variation();
   if (!variation.focus && variation.gains.empty() && !variation.lost && leeway().sigmoid == 0) return std::nullopt;
-  Graph result;
-  result.is_traced = graph.is_traced;
-  result.constants = graph.constants;
+  Graph result = graph.without_nodes();
   std::vector<int> numbers;
   for (int id = 0; id < graph.size(); ++id) {
     Node node = graph[id];

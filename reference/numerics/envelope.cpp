@@ -289,7 +289,7 @@ class Head {
     const Matrix out = product(chunk.scores, updates);
     copy(unnarrowed, probed(updates));
 
-    const Vector of_snapshots = snapshots_anywhere_ ? snapshot_noise(chunk, keys) : Vector(chunk.tokens);
+    const Vector of_elements = elementwise_noise(chunk, keys);
     const double propagated_share = shares_.of_coefficients();
     most_coefficient_share_ = std::max(most_coefficient_share_, propagated_share);
     Random fixed(0);
@@ -322,11 +322,11 @@ class Head {
                           chunk.over_tokens(i + 1, [&](Index j) { return decay[j] * decay[j] * write_energy[j]; });
       const double of_f32 = f32_error * f32_error * keys.query_energies[i] * held;
       // In a chunk that began before this one, no update corrects the error that ours starts with.
-      const double of_other_chunks = snapshots_anywhere_ ? of_snapshots[i] + gate * gate * error_energy(inter) : 0;
+      const double of_other_chunks = snapshots_anywhere_ ? gate * gate * error_energy(inter) : 0;
       const auto scale = static_cast<T>(scale_);
       for (Index j = 0; j < out.columns; ++j) result[j] = scale * (result[j] + gate * inter[j]);
       // One more narrowing of the whole row stands for a scaled query, and for errors that repeated tokens share.
-      const double coefficients = scale_ * scale_ * (of_scores + of_other_chunks + of_decay + of_f32) +
+      const double coefficients = scale_ * scale_ * (of_scores + of_elements[i] + of_other_chunks + of_decay + of_f32) +
                                   narrowing.relative() * squares(result, values_);
       const double elements = i < sound_ ? rounding(out_rounding_, result) + floor() : infinity;
       double identity = 0;
@@ -350,17 +350,26 @@ class Head {
 
   // A chunk that began just before token i would read the earlier writes k d from a narrowed state. Each element of
   // that errs on its own, so the query meets them squared, and gets noise even from keys that it is orthogonal to.
-  Vector snapshot_noise(const Chunk<T>& chunk, const ChunkKeys<T>& keys) const {
+  // Queries and keys of f32 are narrowed themselves, so each adds as much again, for the token's own write too, and the
+  // query meets the chunk's first state likewise.
+  Vector elementwise_noise(const Chunk<T>& chunk, const ChunkKeys<T>& keys) const {
+    Vector noise(chunk.tokens);
+    if (!snapshots_anywhere_ && operands_ != Format::f32) return noise;
     const Matrix squared = copy_as<T>(keys.stacked);
     std::for_each_n(squared.data, squared.rows * squared.columns, [](T& value) { value *= value; });
     const Matrix overlaps =
         product(squared.part({chunk.tokens, chunk.tokens}), squared.part({0, chunk.tokens}), Transpose::right);
-    Vector noise(chunk.tokens);
     for (Index i = 0; i < chunk.tokens; ++i) {
       const T* const decay = chunk.decay[i];
       const T* const overlap = overlaps[i];
-      noise[i] = narrowing_.relative() *
-                 total(i, [&](Index j) { return overlap[j] * decay[j] * decay[j] * update_energy_[j]; });
+      const T earlier = total(i, [&](Index j) { return overlap[j] * decay[j] * decay[j] * update_energy_[j]; });
+      T energy = snapshots_anywhere_ ? earlier : 0;
+      if (operands_ == Format::f32) {
+        const T* const query = squared[chunk.tokens + i];
+        const T first = total(state_.rows, [&](Index k) { return query[k] * state_energy_[k]; });
+        energy += 2 * (earlier + overlap[i] * update_energy_[i]) + chunk.since_start[i] * chunk.since_start[i] * first;
+      }
+      noise[i] = narrowing_.relative() * energy;
     }
     return noise;
   }

@@ -232,21 +232,24 @@ Balls QuantisedMatrix::blocks_at(const Frame& frame, Operand per_block, Span dow
   return result;
 }
 
-Balls QuantisedMatrix::per_row(const Frame& frame, Operand per_block, Span rows) const {
-  const Index columns = frame.input(codes).shape[1] * (is_packed(frame.format(codes)) ? 2 : 1);
+Balls QuantisedMatrix::per_row(const Frame& frame, Operand per_block, Span rows, std::optional<Index> matrix) const {
+  const Index columns = frame.input(codes).shape.back() * (is_packed(frame.format(codes)) ? 2 : 1);
   const Span across{0, frame[block_columns] > 0 ? ceil_div(columns, frame[block_columns]) : 1};
-  if (frame[block_rows] == 1) return blocks_at(frame, per_block, rows, across);
+  if (frame[block_rows] == 1) return blocks_at(frame, per_block, rows, across, matrix);
   const Balls result = Balls::allocate(rows.count, across.count, 1);
-  for (Index row = 0; row < rows.count; ++row) {
-    const Index down = frame[block_rows] > 0 ? (rows.begin + row) / frame[block_rows] : 0;
-    paste(blocks_at(frame, per_block, {down, 1}, across), result, row, 0);
+  const Index height = frame[block_rows] > 0 ? frame[block_rows] : rows.end();
+  Balls own;
+  for (Index row = rows.begin; row < rows.end(); ++row) {
+    if (row == rows.begin || row % height == 0) own = blocks_at(frame, per_block, {row / height, 1}, across, matrix);
+    paste(own, result, row - rows.begin, 0);
   }
   return result;
 }
 
-ScaledTile QuantisedMatrix::tile(const Frame& frame, Span rows) const {
-  ScaledTile tile{.codes = frame.memory(codes(rows, all)), .scales = per_row(frame, scale, rows)};
-  tile.block = frame[block_columns] > 0 ? frame[block_columns] : 2 * tile.codes.columns;
+ScaledTile QuantisedMatrix::tile(const Frame& frame, Span rows, std::optional<Index> matrix) const {
+  ScaledTile tile{.codes = frame.memory(region_of(codes, matrix, rows, all)),
+                  .scales = frame.has(scale) ? per_row(frame, scale, rows, matrix) : Balls::filled(rows.count, 1, 1)};
+  tile.block = frame.has(scale) && frame[block_columns] > 0 ? frame[block_columns] : 2 * tile.codes.columns;
   if (tile.codes.format == Format::u4x2) tile.zeros = Balls::filled(rows.count, tile.scales.columns, 8);
   return tile;
 }
@@ -298,18 +301,22 @@ Expression QuantisedMatrix::values(Equations& e, Index matrix) const {
   const Shape shape{stack[1], stack[2] * (is_packed(f.format(codes)) ? 2 : 1)};
   if (!f.has(scale) && domain_of(f.format(codes)) == Domain::real) return reshape(slice(e[codes], 0, matrix, 1), shape);
   const std::string name = fmt::format("{} of {}", f.call().op()[codes].name, matrix);
-  const Tensor& result = e.graph.constants[name] = Tensor::allocate(Format::f32, shape);
-  const double zero = f.format(codes) == Format::u4x2 ? 8 : 0;
-  constexpr Index tile = 16;
-#pragma omp parallel for if (result.size() > 100'000)
-  for (Index i = 0; i < ceil_div(shape[0], tile); ++i) {
-    const auto [rows, columns] = std::pair(piece(i, tile, shape[0]), Span{0, shape[1]});
-    const Balls own = codes_at(f, rows, columns, matrix);
+  const auto values = [*this, &f, matrix](Span rows, Span columns) {
+    // Two codes may share a byte.
+    const Index pair = is_packed(f.format(codes)) ? 2 : 1;
+    const Span whole{columns.begin / pair * pair, round_up(columns.end(), pair) - columns.begin / pair * pair};
+    const Balls own = codes_at(f, rows, whole, matrix);
     const Balls scales =
-        f.has(scale) ? per_code(f, scale, rows, columns, matrix) : Balls::filled(rows.count, shape[1], 1);
-    float* const to = reinterpret_cast<float*>(result.data) + rows.begin * shape[1];
+        f.has(scale) ? per_code(f, scale, rows, whole, matrix) : Balls::filled(rows.count, whole.count, 1);
+    const Tensor result = Tensor::allocate(Format::f32, {rows.count, whole.count});
+    const double zero = f.format(codes) == Format::u4x2 ? 8 : 0;
+    auto* const to = reinterpret_cast<float*>(result.data);
+#pragma omp simd
     for (Index k = 0; k < own.size(); ++k) to[k] = static_cast<float>((own.mid[k] - zero) * scales.mid[k]);
-  }
+    return result.slice(1, columns.begin - whole.begin, columns.count);
+  };
+  e.graph.dequantised[name] = std::make_shared<Dequantised>(
+      Dequantised{values, [*this, &f, matrix](Span rows) { return tile(f, rows, matrix); }});
   return operand(e.graph, Kind::input, name, Format::f32, shape);
 }
 

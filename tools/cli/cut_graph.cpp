@@ -18,9 +18,7 @@ void fit_reshape(Shape& shape, Index elements, Index size, Index kept) {
 
 // Constants stay whole, since the function will close over the same ones when the fixture is replayed.
 Graph with_extent(const Graph& graph, Index size, Index kept) {
-  Graph smaller;
-  smaller.is_traced = graph.is_traced;
-  smaller.constants = graph.constants;
+  Graph smaller = graph.without_nodes();
   const std::vector<bool> needed = graph.needed();
   std::vector<int> numbers(graph.size());
   for (int id = 0; id < graph.size(); ++id) {

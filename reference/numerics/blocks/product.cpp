@@ -2,20 +2,13 @@
 // over each row of the left factor and each column of the right one bound them.
 #include <Eigen/Core>
 
+#include "../load.hpp"
 #include "radiance/reference/sums.hpp"
 #include "rules.hpp"
 #include "streamed.hpp"
 
 namespace radiance::numerics {
 namespace {
-
-// Over a row of the left factor or a column of the right one, each along the inner axis.
-struct LineSums {
-  double squares = 0;
-  double radius_squares = 0;
-  double variance = 0;
-  double weighted_variance = 0;  ///< Of a row: each term weighs as much as the right factor's row that it meets.
-};
 
 // Its matrices lie one after another. Within each, the inner axis comes last unless the factor came the other way.
 template <class T>
@@ -62,8 +55,8 @@ class Product final : public BlockProduct {
     Factor<T>& factor = side == Side::left ? left_ : right_;
     if (piece.raw != nullptr && piece.format == Format::f16) floor_ = smallest_normal(Format::f16);
     if (side == Side::right && can_stream(piece)) {
-      streamed_.emplace(Tile{piece.format, piece.raw, piece.box.count[factor.outer], piece.box.count[factor.inner],
-                             2 * piece.strides[factor.outer], 2});
+      streamed_.emplace(ScaledTile{{piece.format, piece.raw, piece.box.count[factor.outer],
+                                    piece.box.count[factor.inner], 2 * piece.strides[factor.outer], 2}});
       streamed_storage_ = piece.storage;
       return;
     }
@@ -80,6 +73,11 @@ class Product final : public BlockProduct {
     take(factor, is_direct ? piece : loaded(piece), side == Side::left);
   }
 
+  bool add_weights(ScaledTile weights, Format narrowed) override {
+    is_exact_ = false;
+    return std::is_same_v<T, float> && streamed_.emplace(std::move(weights), narrowed).is_fit();
+  }
+
   void multiply(const Box& box) override {
     using Matrix = Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
     const FlushingSubnormals flushing;
@@ -89,9 +87,7 @@ class Product final : public BlockProduct {
     for (Index axis = last, stride = 1; axis >= 0; stride *= box.count[axis--]) strides_[axis] = stride;
     sums_ = terms > 0 ? Dense<T>::allocate(1, Block::checked_size(box)) : Dense<T>::zeros(1, box.size());
     if (streamed_) {
-      const std::vector<double> squares =
-          streamed_->multiply({sums_.data, rows, columns, columns}, {left_.values.data, rows, terms, terms});
-      for (Index i = 0; i < columns; ++i) right_.lines[i].squares = squares[i];
+      right_.lines = streamed_->multiply({sums_.data, rows, columns, columns}, {left_.values.data, rows, terms, terms});
     } else {
       Walk walk(box.with(last, {0, 1}).with(last - 1, {0, 1}), std::array{strides_, left_.strides, right_.strides});
       do {

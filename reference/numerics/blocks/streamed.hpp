@@ -1,56 +1,65 @@
-// A 16-bit weight that meets only a few rows. Decoding it whole would cost more than the product, so it is decoded a
-// piece at a time, which is used while it is in the first-level cache.
+// A weight of 16 bits that meets only a few rows, or a quantised one. Decoding it whole would cost more than the product,
+// so it is decoded a piece at a time, which is used while it is in the first-level cache.
 #pragma once
 
-#include "../load.hpp"
 #include "../lookahead.hpp"
+#include "../scaled_load.hpp"
 #include "runs.hpp"
 
 namespace radiance::numerics {
+
+// Over a row of the left factor or a column of the right one, each along the inner axis.
+struct LineSums {
+  double squares = 0;
+  double radius_squares = 0;
+  double variance = 0;
+  double weighted_variance = 0;  ///< Of a row: each term weighs as much as the right factor's row that it meets.
+};
 
 template <class T>
 class StreamedRows {
  public:
   static constexpr Index most_left_rows = 64;
 
-  /// The rows of `tile` are whole vectors.
-  explicit StreamedRows(const Tile& tile) : tile_(tile) {
+  /// A kernel may round the values to `narrowed`.
+  explicit StreamedRows(ScaledTile tile, std::optional<Format> narrowed = {})
+      : tile_(std::move(tile)), narrowed_(narrowed) {
     // A prefetch is dropped where a file's page is not yet mapped. A fault maps 64 KiB.
-    for (Index row = 0; row < tile.rows; row += std::max<Index>((32 << 10) / std::max<Index>(tile.row_stride, 1), 1))
-      [[maybe_unused]] const std::byte touched = *static_cast<const volatile std::byte*>(tile.address(row, 0));
+    const Tile& codes = tile_.codes;
+    for (Index row = 0; row < codes.rows; row += 1 + (32 << 10) / std::max<Index>(codes.row_stride, 1))
+      [[maybe_unused]] const std::byte touched = *static_cast<const volatile std::byte*>(codes.address(row, 0));
   }
+  StreamedRows(const StreamedRows&) = delete;
+  StreamedRows& operator=(const StreamedRows&) = delete;
 
-  /// result = left * transpose(rows). Gives the sum of each row's squares.
-  std::vector<double> multiply(const Dense<T>& result, const Dense<T>& left) const {
-    std::vector<double> squares(tile_.rows);
+  bool is_fit() const { return loader_.is_fit() && loader_.columns() % width<float> == 0; }
+
+  /// result = left * transpose(rows). Gives the sums over each row.
+  std::vector<LineSums> multiply(const Dense<T>& result, const Dense<T>& left) const {
+    std::vector<LineSums> lines(tile_.codes.rows);
     for_each_piece([&](const Dense<T>& piece, Span rows, Span columns) {
       multiply_rows(result.part(all, rows), left.part(all, columns), piece,
                     columns.begin == 0 ? Write::replace : Write::add);
-      Lanes<T> sums[piece_rows] = {};
-      for (Index i = 0; i < columns.count; i += width<T>) {
-#pragma GCC unroll 8
-        for (Index row = 0; row < piece_rows; ++row) {
-          const Lanes<T> values = load_lanes<T>(piece[std::min(row, rows.count - 1)] + i);
-          sums[row] += values * values;
-        }
-      }
-      sum_each(sums);
+      const auto squares = sums_of_rows(piece, [](Lanes<T> values) { return values * values; });
       for (Index row = 0; row < rows.count; ++row) {
-        double sum = sums[row / width<T>][row % width<T>];
+        double sum = squares[row];
         // Squares can leave the range of f32.
         if (!(sum > 0x1p-100 && sum < infinity)) {
           sum = 0;
           for (Index i = 0; i < columns.count; ++i) sum += square(double{piece[row][i]});
         }
-        squares[rows.begin + row] += sum;
+        lines[rows.begin + row].squares += sum;
+      }
+      if constexpr (std::is_same_v<T, float>) {
+        if (narrowed_) add_roundings(piece, &lines[rows.begin]);
       }
     });
-    return squares;
+    return lines;
   }
 
   /// Only roughly, since they weigh an estimate.
   std::vector<double> column_squares() const {
-    std::vector<T> sums(tile_.columns);
+    std::vector<T> sums(loader_.columns());
     for_each_piece([&](const Dense<T>& piece, Span rows, Span columns) {
       for (Index row = 0; row < rows.count; ++row) {
         Lookahead::of_this_thread().fetch(1 + 2 * columns.count / cache_line);
@@ -64,18 +73,48 @@ class StreamedRows {
   static constexpr Index piece_rows = 8;
   static constexpr Index piece_columns = 2048 / sizeof(T);
 
+  template <class Term>
+  static std::array<T, piece_rows> sums_of_rows(const Dense<T>& piece, Term term) {
+    Lanes<T> sums[piece_rows] = {};
+    for (Index i = 0; i < piece.columns; i += width<T>) {
+#pragma GCC unroll 8
+      for (Index row = 0; row < piece_rows; ++row)
+        sums[row] += term(load_lanes<T>(piece[std::min(row, piece.rows - 1)] + i));
+    }
+    sum_each(sums);
+    std::array<T, piece_rows> result;
+    std::memcpy(result.data(), sums, sizeof result);
+    return result;
+  }
+
+  // As `maybe_rounded_in_place`, for a format that has no end. That leaves out only errors, and so does the 1% that
+  // covers these sums' own. A radius is at least as large as the root of a variance.
+  void add_roundings(const Dense<float>& piece, LineSums* lines) const {
+    using Floats = Lanes<float>;
+    const float precision = std::ldexp(1.0F, -info(*narrowed_).mantissa_bits);
+    const auto variances = sums_of_rows(piece, [=](Floats values) {
+      const Floats step = std::bit_cast<Floats>(std::bit_cast<BitsOf<Floats>>(values) & 0x7F800000) * precision;
+      const Floats shift = step * 0x1.8p23F;
+      const Floats lost = ((values + shift) - shift) - values;
+      const Floats most = step * step * (1.0F / 12);
+      return lost * lost < most ? lost * lost : most;
+    });
+    for (Index row = 0; row < piece.rows; ++row) lines[row].radius_squares = lines[row].variance += 0.99 * variances[row];
+  }
+
   template <class Visit>
   void for_each_piece(const Visit& visit) const {
     const Dense<float> decoded = Dense<float>::allocate(piece_rows, piece_columns);
     const Dense<T> converted = Dense<T>::allocate(piece_rows, piece_columns);
-    const auto rows_from = [&](Index first) { return Span{first, std::min(piece_rows, tile_.rows - first)}; };
-    for (Index row = 0; row < tile_.rows; row += piece_rows) {
+    const auto [height, length] = std::pair(tile_.codes.rows, loader_.columns());
+    const auto rows_from = [total = height](Index first) { return Span{first, std::min(piece_rows, total - first)}; };
+    for (Index row = 0; row < height; row += piece_rows) {
       const Span rows = rows_from(row);
-      if (rows.end() < tile_.rows) load_soon(part(tile_, rows_from(rows.end()), {0, tile_.columns}));
-      for (Index column = 0; column < tile_.columns; column += piece_columns) {
-        const Span columns{column, std::min(piece_columns, tile_.columns - column)};
+      if (rows.end() < height) load_soon(loader_.codes(rows_from(rows.end()), {0, length}));
+      for (Index column = 0; column < length; column += piece_columns) {
+        const Span columns{column, std::min(piece_columns, length - column)};
         const Dense<float> values = decoded.part({0, rows.count}, {0, columns.count});
-        load_f32(part(tile_, rows, columns), values);
+        loader_.load(rows, columns, values);
         if constexpr (std::is_same_v<T, float>) {
           visit(values, rows, columns);
         } else {
@@ -86,7 +125,9 @@ class StreamedRows {
     }
   }
 
-  Tile tile_;
+  ScaledTile tile_;
+  ScaledLoader loader_{tile_};
+  std::optional<Format> narrowed_;
 };
 
 }  // namespace radiance::numerics

@@ -105,6 +105,7 @@ struct Design {
   bool solves_residuals = false;  ///< The inverse meets beta (v - exp(g) S k), so that there is no w or u.
   bool decays_keys = false;
   Hook chunk_state = nullptr;
+  Hook read_out_keys = nullptr;  ///< Queries and keys, on their way into the output.
   bool scales_scores = false;
   Hook scores = nullptr;
 };

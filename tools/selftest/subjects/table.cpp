@@ -43,7 +43,7 @@ Design narrowing_pipeline(Design design) {
   const Hook narrow = [](Matrix& values, const Task& task) {
     (task.dtype == Format::f32 ? to_tf32 : to_dtype)(values, task);
   };
-  design.inverse = design.operands = design.scores = narrow;
+  design.inverse = design.operands = design.read_out_keys = design.scores = narrow;
   design.handed_on = to_dtype;
   if (design.mixing_keys == nullptr) design.mixing_keys = narrow;
   return design;

@@ -102,6 +102,8 @@ struct Expectation {
   Shape origin;
 };
 
+struct Dequantised;
+
 class Graph {
  public:
   static constexpr int max_rank = 8;
@@ -118,11 +120,19 @@ class Graph {
   std::vector<bool> needed() const;
   /// The elements of the needed nodes, and the terms of their products.
   double work() const;
+  /// With the same inputs, to be filled with changed nodes.
+  Graph without_nodes() const {
+    Graph empty;
+    std::tie(empty.is_traced, empty.constants, empty.dequantised) = std::tie(is_traced, constants, dequantised);
+    return empty;
+  }
 
   /// Whether it comes from a user's function, which says what to compute and leaves a kernel more freedom in how.
   bool is_traced = false;
   /// Inputs that are no operands, such as the weights that such a function closes over.
   std::map<std::string, Tensor, std::less<>> constants;
+  /// Inputs that are quantised matrices, which are decoded as they are needed.
+  std::map<std::string, std::shared_ptr<const Dequantised>, std::less<>> dequantised;
 
  private:
   std::vector<Node> nodes_;

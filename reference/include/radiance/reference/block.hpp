@@ -2,7 +2,7 @@
 #pragma once
 
 #include "radiance/core/graph.hpp"
-#include "radiance/reference/balls.hpp"
+#include "radiance/reference/scaled_tile.hpp"
 
 namespace radiance {
 
@@ -90,6 +90,9 @@ class BlockProduct {
 
   /// All of the right factor comes first.
   virtual void add(Side side, const Block& piece) = 0;
+  /// All of the right factor of a rough product of matrices, as the rows of weights that a kernel may round to
+  /// `narrowed`. False if it has no rule for them.
+  virtual bool add_weights(ScaledTile weights, Format narrowed) = 0;
   virtual void multiply(const Box& box) = 0;
   virtual Block read(const Box& part) const = 0;
 };

@@ -34,9 +34,9 @@ struct QuantisedMatrix {
   Balls blocks_at(const Frame& frame, Operand per_block, Span down, Span across,
                   std::optional<Index> matrix = {}) const;
   /// Its entries for each of the rows.
-  Balls per_row(const Frame& frame, Operand per_block, Span rows) const;
+  Balls per_row(const Frame& frame, Operand per_block, Span rows, std::optional<Index> matrix = {}) const;
   /// Whole rows, for a first pass. A u4x2 code stands for itself less 8.
-  ScaledTile tile(const Frame& frame, Span rows) const;
+  ScaledTile tile(const Frame& frame, Span rows, std::optional<Index> matrix = {}) const;
   /// A tile of the codes' own values, and the scale of each. `matrix` picks one of a stack.
   Balls codes_at(const Frame& frame, Span rows, Span columns, std::optional<Index> matrix = {}) const;
   Balls per_code(const Frame& frame, Operand per_block, Span rows, Span columns,

@@ -1,6 +1,8 @@
 // A factor of a product whose codes stand for values, block by block.
 #pragma once
 
+#include <functional>
+
 #include "radiance/reference/screen.hpp"
 
 namespace radiance {
@@ -12,6 +14,12 @@ struct ScaledTile {
   Balls zeros;                     ///< Likewise, or none.
   Index block = 0;                 ///< The values that share a scale.
   std::optional<Format> narrowed;  ///< What each value is then rounded to, with ties to even.
+};
+
+/// The f32 values of a quantised matrix, as an input of a graph.
+struct Dequantised {
+  std::function<Tensor(Span rows, Span columns)> values;
+  std::function<ScaledTile(Span rows)> tile;  ///< Whole rows, for a first pass.
 };
 
 /// As for plain tiles.

@@ -54,9 +54,11 @@ Matrix read_out(const Task& task, const Matrix& queries, const Matrix& keys, con
                 const Matrix& snapshot, const Matrix& sums) {
   const float early = task.design.scales_scores ? task.real("scale") : 1;
   const float late = task.design.scales_scores ? 1 : task.real("scale");
-  const Matrix recalled = task.product(queries, snapshot).scaled(mapped(sums, task.design.math.exp).scaled(early));
+  const Matrix q = task.through(task.design.read_out_keys, queries);
+  const Matrix k = task.through(task.design.read_out_keys, keys);
+  const Matrix recalled = task.product(q, snapshot).scaled(mapped(sums, task.design.math.exp).scaled(early));
   const Matrix scores =
-      task.through(task.design.scores, causal(task, task.product(queries, keys).scaled(early), sums, 0));
+      task.through(task.design.scores, causal(task, task.product(q, k).scaled(early), sums, 0));
   return task.product(scores, writes.transposed(), &recalled).scaled(late);
 }
 
