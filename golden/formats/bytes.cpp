@@ -50,7 +50,14 @@ Bytes map_file(const std::filesystem::path& path) {
   // Without O_NONBLOCK, opening a named pipe waits for a writer.
   const int number = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (number < 0 && errno == ENOENT) throw InputError("there is no such file");
-  return map_whole(Descriptor(number, "open it"));
+  const Bytes file = map_whole(Descriptor(number, "open it"));
+  // Unmapping a large file takes a tenth as long as judging it, and munmap uses one core.
+  const auto release = [file](void*) {
+    constexpr std::uint64_t piece = 8 << 20;
+#pragma omp parallel for if (file.size >= 4 * piece)
+    for (std::uint64_t first = 0; first < file.size / piece * piece; first += piece) madvise(file.data + first, piece, MADV_DONTNEED);
+  };
+  return {file.data, file.size, {file.data, release}};
 }
 
 }  // namespace radiance::golden

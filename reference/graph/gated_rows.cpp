@@ -21,8 +21,7 @@ class Ending {
       if (node.shape != graph[root].shape || is_operand) {
         if (is_operand && info(node.format).bytes > 4) return std::nullopt;
         ending.leaves_.push_back(id);
-      } else if (node.kind == Kind::multiply || node.kind == Kind::sigmoid ||
-                 (node.kind == Kind::round && info(node.format).bytes == 2)) {
+      } else if (has_rule(node)) {
         ending.steps_.insert(ending.steps_.begin(), id);
         open.insert(node.arguments.begin(), node.arguments.end());
       } else {
@@ -43,6 +42,9 @@ class Ending {
     }
     return evaluate<Enclosures>(leaves, [&](const Node& node, std::span<const Enclosures> x) {
       if (node.kind == Kind::multiply) return x[0] * x[1];
+      if (node.kind == Kind::add) return x[0] + x[1];
+      if (node.kind == Kind::erf) return erf(x[0]);
+      if (node.kind == Kind::may_round) return losing(x[0], std::max(node.number, 0x1p-24));
       return node.kind == Kind::sigmoid ? sigmoid(x[0]) : narrow(x[0], {node.format, arithmetic_.rounding});
     });
   }
@@ -59,6 +61,12 @@ class Ending {
 
  private:
   Ending(const Graph& graph, Arithmetic arithmetic) : graph_(graph), arithmetic_(arithmetic) {}
+
+  static bool has_rule(const Node& node) {
+    if (node.kind == Kind::round) return info(node.format).bytes == 2;
+    if (node.kind == Kind::may_round) return node.format == Format::f32;
+    return node.kind == Kind::multiply || node.kind == Kind::add || node.kind == Kind::sigmoid || node.kind == Kind::erf;
+  }
 
   template <class Values, class Rule>
   Values evaluate(std::span<const Values> leaves, Rule rule) const {

@@ -250,6 +250,35 @@ Enclosures operator*(const Enclosures& left, const Enclosures& right) {
       left.absolute * right.largest + right.absolute * left.largest, left.largest * right.largest);
 }
 
+// The ball adds 2 u, and this sum is off by u.
+Enclosures operator+(const Enclosures& left, const Enclosures& right) {
+  return generate(broadcast(left.rows, right.rows), broadcast(left.columns, right.columns),
+                  [left = Reader(left), right = Reader(right)](Index row, Index column) {
+                    const auto [a, b] = std::pair(left(row, column), right(row, column));
+                    const Floats inherited = a.radius + b.radius;
+                    return Enclosure{a.mid + b.mid, radius_of(inherited, 3, magnitude(a.mid + b.mid) + inherited)};
+                  });
+}
+
+// Abramowitz and Stegun's 7.1.26. The ball allows a kernel 16 u for it, and with `exp_of_minus` this one needs 24 u. The
+// ball's slope is at most 1.13 plus the radius.
+Enclosures erf(const Enclosures& values) {
+  return each(values, [](Enclosure x) {
+    const Floats size = magnitude(x.mid) > 6 ? Floats{} + 6 : magnitude(x.mid);
+    const Floats t = 1 / (1 + 0.3275911F * size);
+    Floats series = t * 1.061405429F;
+    for (const float factor : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F}) series = (series + factor) * t;
+    const Floats radius = radius_of(x.radius * (1.13F + x.radius), 40, Floats{} + 1);
+    return Enclosure{with_sign(magnitude(1 - series * exp_of_minus(size * size)), x.mid), size == size ? radius : Floats{} + unknown};
+  });
+}
+
+Enclosures losing(const Enclosures& values, double share) {
+  return each(values, [units = static_cast<float>(share / unit)](Enclosure x) {
+    return Enclosure{x.mid, radius_of(x.radius, units, magnitude(x.mid) + x.radius)};
+  });
+}
+
 Enclosures sigmoid(const Enclosures& values) { return activate<false>(values); }
 Enclosures silu(const Enclosures& values) { return activate<true>(values); }
 

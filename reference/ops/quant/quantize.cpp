@@ -192,8 +192,9 @@ class Quantizer {
     const auto has_scale_under = [*this](double limit) {
       return [*this, limit](const Call& call) {
         if (call.output(scale_) != nullptr && call.output(scale_)->format == Format::e4m3fn) return true;
-        return !is_static(call) && std::ranges::any_of(call.output(scale_)->values(),
-                                                       [&](double scale) { return scale < limit / qmax(call); });
+        if (is_static(call)) return false;
+        const Balls scales = load(cut(*call.output(scale_), scale_(all, all)));
+        return std::ranges::any_of(std::span(scales.mid, scales.size()), [least = limit / qmax(call)](double scale) { return scale < least; });
       };
     };
     op.step({"floor-amax", "a group's largest magnitude has a floor from 1e-12, as in torchao, to 1e-10, as in vLLM",

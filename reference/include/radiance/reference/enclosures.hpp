@@ -26,11 +26,15 @@ Enclosures enclose(const Balls& balls);
 
 // As for Balls.
 Enclosures operator*(const Enclosures& left, const Enclosures& right);
+Enclosures operator+(const Enclosures& left, const Enclosures& right);
 Enclosures sigmoid(const Enclosures& values);
 Enclosures silu(const Enclosures& values);
 Enclosures narrow(const Enclosures& values, Narrow to);
 Enclosures convolve(const Enclosures& window, const Enclosures& weights, const Enclosures& addend,
                     std::optional<Narrow> products, Index unrounded = 0);
+// As for the nodes of a graph.
+Enclosures erf(const Enclosures& values);
+Enclosures losing(const Enclosures& values, double share);
 
 /// Which outputs their enclosures could not show to be the only accepted value, and the errors of the others.
 struct Doubts {
