@@ -142,7 +142,9 @@ def fp8_groups(tokens: int, channels: int) -> Workload:
         return {"codes": (x / scale).to(torch.float8_e4m3fn).view(torch.uint8).flatten(1), "scale": scale[..., 0]}
 
     shape = f"{tokens} x {channels}, FP8 by 128"
-    return Workload(shape, "quantize", lambda: {"x": normal(tokens, channels)}, reference, {"codes": "e4m3fn"}, {"group": "128"})
+    return Workload(
+        shape, "quantize", lambda: {"x": normal(tokens, channels)}, reference, {"codes": "e4m3fn"}, {"group": "128"}
+    )
 
 
 def quantized(op: str, plain: Workload | None, tokens: int, channels: int) -> Workload:

@@ -1,6 +1,7 @@
 """Calls of attention, the quantised GEMMs and the experts, each with the f32 reference that a user would write."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -102,8 +103,10 @@ def experts(
     count: int,
     hidden: int,
     width: int,
-    matrix: Callable[[Tensors, str, int], Tensor] = lambda t, name, expert: t[name][expert].float(),
+    matrix: Callable[[Tensors, str, int], Tensor] | None = None,
 ) -> Workload:
+    """vLLM's and SGLang's references take all weights in one format. `matrix` makes one expert's f32 when it is due."""
+
     def inputs() -> Tensors:
         weights, ids = torch.randn(tokens, count).softmax(-1).topk(8)
         return {
@@ -116,10 +119,12 @@ def experts(
 
     def reference(t: Tensors, _: bool) -> Tensors:
         out = torch.zeros(tokens, hidden)
+        whole = {} if matrix else {name: t[name].float() for name in ("w13", "w2")}
         for expert in range(count):
+            w13, w2 = (matrix(t, name, expert) if matrix else whole[name][expert] for name in ("w13", "w2"))
             token, choice = torch.where(t["ids"] == expert)
-            gate, up = F.linear(t["x"][token].float(), matrix(t, "w13", expert)).chunk(2, -1)
-            terms = F.linear(F.silu(gate) * up, matrix(t, "w2", expert))
+            gate, up = F.linear(t["x"][token].float(), w13).chunk(2, -1)
+            terms = F.linear(F.silu(gate) * up, w2)
             out.index_add_(0, token, terms * t["weights"][token, choice, None])
         return {"out": out.bfloat16()}
 
@@ -129,7 +134,6 @@ def experts(
 # Qwen3.5-27B at TP2, and the experts of Qwen3.5-35B-A3B on one of eight ranks.
 LARGE_OPS = [
     attention(2048, 2048, 12, 2, 256),
-    attention(2048, 2048, 12, 2, 256, fused=True),
     attention(1, 32768, 12, 2, 256),
     cache_write(3296, 2, 256),
     merge(3296, 12, 256),
@@ -137,4 +141,12 @@ LARGE_OPS = [
     block_gemm(256, 5120, 5120),
     int4_gemm(12, 5120, 5120),
     experts(64, 32, 2048, 512),
+]
+# Quicker than what upstream's tests do.
+STRONGER_PEERS = [
+    attention(2048, 2048, 12, 2, 256, fused=True),
+    replace(
+        experts(64, 32, 2048, 512, lambda t, name, expert: t[name][expert].float()),
+        shape="64 tokens, 32 experts, cast one by one",
+    ),
 ]

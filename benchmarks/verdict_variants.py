@@ -89,7 +89,9 @@ def batch_attention(
 
     dtypes = {"k_cache": "e4m3fn", "v_cache": "e4m3fn"} if is_fp8 else {}
     params = {"window": str(window), "softcap": str(softcap)}
-    return Workload(f"{sequences} of {queries} x {keys} keys{name}", "paged_attention", inputs, reference, dtypes, params)
+    return Workload(
+        f"{sequences} of {queries} x {keys} keys{name}", "paged_attention", inputs, reference, dtypes, params
+    )
 
 
 def fp8_cache_write(tokens: int, kv_heads: int, size: int) -> Workload:
@@ -110,7 +112,10 @@ def fp8_cache_write(tokens: int, kv_heads: int, size: int) -> Workload:
 
 def mixed_gemm(m: int, n: int, k: int) -> Workload:
     def inputs() -> Tensors:
-        return dict(zip(("b", "b_scale"), mxfp4(n, k), strict=True)) | {"a": fp8(m, k), "a_scale": torch.rand(m, 1) / 64}
+        return dict(zip(("b", "b_scale"), mxfp4(n, k), strict=True)) | {
+            "a": fp8(m, k),
+            "a_scale": torch.rand(m, 1) / 64,
+        }
 
     def reference(t: Tensors, _: bool) -> Tensors:
         return {"out": F.linear(from_fp8(t["a"]) * t["a_scale"], from_mxfp4(t["b"], t["b_scale"])).bfloat16()}
@@ -125,7 +130,9 @@ def to_mxfp4(tokens: int, channels: int) -> Workload:
         exponents = x.abs().amax(2, keepdim=True).log2().floor() - 2
         sizes = x.abs() / exponents.exp2()
         # Ties go to the even code.
-        codes = sum((sizes > edge if i % 2 == 0 else sizes >= edge).byte() for i, edge in enumerate(E2M1[:-1] + E2M1.diff() / 2))
+        codes = sum(
+            (sizes > edge if i % 2 == 0 else sizes >= edge).byte() for i, edge in enumerate(E2M1[:-1] + E2M1.diff() / 2)
+        )
         nibbles = ((x < 0).byte() << 3 | codes).flatten(1)
         return {"codes": nibbles[:, ::2] | nibbles[:, 1::2] << 4, "scale": (exponents[..., 0] + 127).byte()}
 

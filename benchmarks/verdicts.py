@@ -13,7 +13,7 @@ import h5py
 import torch
 from table import NOT_TUNED, Row, duration, heading, median_seconds
 from verdict_cases import SERVING, SMALLER, UNTUNED, Tensors, Workload
-from verdict_model_cases import LARGE_OPS
+from verdict_model_cases import LARGE_OPS, STRONGER_PEERS
 from verdict_variants import VARIANTS
 
 ROUNDS = 5
@@ -93,7 +93,7 @@ def rows(program: Path, only: str) -> Iterator[Row]:
     kinds = {"serving sizes": SERVING}
     if DEVICE == "cpu":
         kinds |= {"smaller calls": SMALLER, f"others{NOT_TUNED}": UNTUNED, "attention, GEMMs and experts": LARGE_OPS}
-        kinds["other formats and options"] = VARIANTS
+        kinds |= {"other formats and options": VARIANTS, "beside stronger peers": STRONGER_PEERS}
         kinds[IN_A_FOLDER] = [workload for workload in SERVING if workload.op in ("moe_route", "argmax")]
     for kind, workloads in kinds.items():
         gains = []

@@ -6,7 +6,8 @@
 namespace radiance {
 namespace {
 
-// One rounded step whose effect varies, such as a gate's, uses less than this of a bound that lets every step lose.
+// One rounded step whose effect varies, such as a gate's, uses less than this of a bound that lets every step lose. Below
+// it, errors must be rarer to count as uneven.
 constexpr float large_share = 1.0F / 16;
 // As far apart as a rounding to bf16 and one to twice its bits.
 constexpr float most_spread = 256;
@@ -57,10 +58,9 @@ bool has_uneven_errors(const Trials& trials, const Fit& failed, const Recipe& co
   return std::ranges::any_of(sink.of_output, [&](auto& output) {
     auto& [operand, shares] = output;
     if (shares.empty() || (*failed.comparator)[{operand}].screen.outside == 0) return false;
-    const auto usual = shares.begin() + std::ssize(shares) * 2 / 3;
-    std::ranges::nth_element(shares, usual);
-    const float worst = *std::max_element(usual, shares.end());
-    return worst > large_share && worst > most_spread * *usual;
+    const float worst = std::ranges::max(shares);
+    const Index near = std::ranges::count_if(shares, [&](float share) { return share * most_spread >= worst; });
+    return near * (worst > large_share ? 3 : 12) < std::ssize(shares);
   });
 }
 

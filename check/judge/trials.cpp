@@ -40,8 +40,7 @@ std::unique_ptr<Comparator> Trials::attempt(const Recipe& recipe, const Variatio
   const auto is_open = [&] {
     return comparator->wrong() == 0 ? needs_exact_figures(call_, *comparator) : call_.op().has_narrow_first_pass;
   };
-  if (screens && (comparator->left_f32_range() || is_open()))
-    comparator = run(Effort::exact, variation, most_wrong);
+  if (screens && (comparator->left_f32_range() || is_open())) comparator = run(Effort::exact, variation, most_wrong);
   if (!comparator->is_statistical_close_call()) return comparator;
   Variation worst = variation;
   worst.focus = comparator->worst_place();

@@ -55,7 +55,8 @@ Bytes map_file(const std::filesystem::path& path) {
   const auto release = [file](void*) {
     constexpr std::uint64_t piece = 8 << 20;
 #pragma omp parallel for if (file.size >= 4 * piece)
-    for (std::uint64_t first = 0; first < file.size / piece * piece; first += piece) madvise(file.data + first, piece, MADV_DONTNEED);
+    for (std::uint64_t first = 0; first < file.size / piece * piece; first += piece)
+      madvise(file.data + first, piece, MADV_DONTNEED);
   };
   return {file.data, file.size, {file.data, release}};
 }

@@ -258,7 +258,7 @@ Evaluator::Evaluator(Frame& frame, const Graph& graph, const std::vector<Target>
     const Node& node = graph[id];
     if (!needed_[id]) continue;
     if (node.kind <= Kind::given && !graph.dequantised.contains(node.name))
- blocks_[id] = Block::of(tensor_of(graph, frame.call(), node));
+      blocks_[id] = Block::of(tensor_of(graph, frame.call(), node));
     const Block* const argument = is_view(node.kind) ? at_hand(node.arguments[0]) : nullptr;
     if (argument == nullptr || !is_free_view(node, graph[node.arguments[0]].shape, *argument)) continue;
     const Box whole = Box::whole(node.shape);

@@ -16,7 +16,7 @@ struct EvaluatorOptions {
   /// If set, the values are not balls but those of one imagined right kernel, a probe. Each number gives another.
   std::optional<int> probe;
   bool fuses = false;  ///< Attention, and products with quantised weights. Evaluating may then throw UnfitForFirstPass.
-  bool joins_targets = false;    ///< Whether a tile may hold the same rows of every target, if they share work.
+  bool joins_targets = false;  ///< Whether a tile may hold the same rows of every target, if they share work.
 };
 
 class Evaluator {
@@ -57,11 +57,12 @@ class Evaluator {
   double room_ = 0;                           ///< How many more elements may be stored.
   Attentions attentions_;
   std::map<int, std::unique_ptr<Stage>> attention_inputs_;
-  std::map<int, std::pair<const Dequantised*, Format>> weights_;  ///< By right factor, with what they may be rounded to.
+  std::map<int, std::pair<const Dequantised*, Format>>
+      weights_;  ///< By right factor, with what they may be rounded to.
   std::vector<Target> targets_;
   std::vector<std::unique_ptr<Stage>> stages_;  ///< By target.
   std::optional<Subgraph> joined_;
-  std::vector<std::pair<Index, Box>> tiles_;    ///< With their targets.
+  std::vector<std::pair<Index, Box>> tiles_;  ///< With their targets.
 };
 
 }  // namespace radiance

@@ -65,7 +65,8 @@ class Ending {
   static bool has_rule(const Node& node) {
     if (node.kind == Kind::round) return info(node.format).bytes == 2;
     if (node.kind == Kind::may_round) return node.format == Format::f32;
-    return node.kind == Kind::multiply || node.kind == Kind::add || node.kind == Kind::sigmoid || node.kind == Kind::erf;
+    return node.kind == Kind::multiply || node.kind == Kind::add || node.kind == Kind::sigmoid ||
+           node.kind == Kind::erf;
   }
 
   template <class Values, class Rule>

@@ -1,5 +1,5 @@
-// Norms and gates end in products of operands, their activations, and a factor for each row or column. A first pass takes
-// those in f32, and only the outputs that it leaves in doubt get balls.
+// Norms and gates end in products of operands, their activations, and a factor for each row or column. A first pass
+// takes those in f32, and only the outputs that it leaves in doubt get balls.
 #pragma once
 
 #include "output.hpp"

@@ -73,7 +73,7 @@ class Subgraph {
  private:
   const Graph& graph_;
   std::vector<Target> roots_;  ///< With steps in place of nodes.
-  std::vector<Step> steps_;  ///< In the graph's order, so a root is last.
+  std::vector<Step> steps_;    ///< In the graph's order, so a root is last.
 };
 
 }  // namespace radiance

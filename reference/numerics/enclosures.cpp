@@ -260,16 +260,18 @@ Enclosures operator+(const Enclosures& left, const Enclosures& right) {
                   });
 }
 
-// Abramowitz and Stegun's 7.1.26. The ball allows a kernel 16 u for it, and with `exp_of_minus` this one needs 24 u. The
-// ball's slope is at most 1.13 plus the radius.
+// Abramowitz and Stegun's 7.1.26. The ball allows a kernel 16 u for it, and with `exp_of_minus` this one needs 24 u.
+// The ball's slope is at most 1.13 plus the radius.
 Enclosures erf(const Enclosures& values) {
   return each(values, [](Enclosure x) {
     const Floats size = magnitude(x.mid) > 6 ? Floats{} + 6 : magnitude(x.mid);
     const Floats t = 1 / (1 + 0.3275911F * size);
     Floats series = t * 1.061405429F;
-    for (const float factor : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F}) series = (series + factor) * t;
+    for (const float factor : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F})
+      series = (series + factor) * t;
     const Floats radius = radius_of(x.radius * (1.13F + x.radius), 40, Floats{} + 1);
-    return Enclosure{with_sign(magnitude(1 - series * exp_of_minus(size * size)), x.mid), size == size ? radius : Floats{} + unknown};
+    return Enclosure{with_sign(magnitude(1 - series * exp_of_minus(size * size)), x.mid),
+                     size == size ? radius : Floats{} + unknown};
   });
 }
 

@@ -54,7 +54,8 @@ TEST(FirstPass, EnclosuresHoldTheirBalls) {
                          narrow(silu(sums), to),
                          narrow(w * scale, to) * w * silu(w),
                          w * scale * w * silu(w),
-                         sigmoid(w) * scale};
+                         sigmoid(w) * scale,
+                         w * scale + sums};
     };
     const auto balls = formulas(window, weights, offsets, scales);
     const auto enclosures = formulas(enclose(window), enclose(weights), enclose(offsets), enclose(scales));
@@ -74,6 +75,15 @@ TEST(FirstPass, EnclosuresHoldTheirBalls) {
     }
   }
   EXPECT_GT(finite, 100'000);
+}
+
+TEST(FirstPass, EnclosuresHoldTheErrorFunctionAndItsAllowance) {
+  std::vector<double> points;
+  for (Index i = -8000; i < 8000; ++i) points.push_back(static_cast<double>(i) / 997);
+  const Balls x = load(tile_of(Tensor::from_values(Format::f32, {1, std::ssize(points)}, points)));
+  const Enclosures around = erf(enclose(x));
+  for (Index i = 0; i < x.size(); ++i)
+    ASSERT_LE(std::abs(std::erf(x.mid[i]) - around.mid[i]) + 16 * 0x1p-24, around.radius[i]) << x.mid[i];
 }
 
 // Outputs are moved to the edge of the typical radius, and past it. What the first pass accepts must be within.
@@ -237,6 +247,33 @@ TEST(FirstPass, OfArgmaxGivesTheVerdictOfTheFullPath) {
   EXPECT_GT(failures, 20);
 }
 
+TEST(FirstPass, OfARouterRejectsNothingThatTheFullPathAccepts) {
+  for (const auto& [gain, status] :
+       {std::pair{1.0, Status::pass}, {1 + 0x1p-15, Status::pass}, {1.001, Status::fail}}) {
+    const Capture capture = test::right_capture("moe_route tokens=5 experts=256 k=8");
+    const Tensor& weights = capture.outputs.at("weights");
+    weights.set({3, 1}, weights.value({3, 1}) * gain);
+    EXPECT_EQ(judge(test::call_of(capture)).status, status) << gain;
+    EXPECT_EQ(judge(test::call_of(capture), {.first_passes = false}).status, status) << gain;
+  }
+}
+
+TEST(FirstPass, OfQuantisedExpertsGivesTheVerdictOfTheFullPath) {
+  for (const char* scheme :
+       {"w_dtype=e4m3fn w_block=128x128", "w_dtype=i8 w_block=row dtype=f16",
+        "w_dtype=e2m1x2 w_block=1x32 w_scale_dtype=e8m0", "w_dtype=u4x2 w_block=1x32 w_scale_dtype=dtype"}) {
+    for (const double gain : {1.0, 1.002, 1.03}) {
+      const Capture capture =
+          test::right_capture(std::string("moe_experts tokens=9 experts=3 k=2 hidden=640 expert_width=192 ") + scheme);
+      const Tensor& out = capture.outputs.at("out");
+      for (Index i = 0; i < 640; ++i) out.set({4, i}, out.value({4, i}) * gain);
+      const Verdict full = judge(test::call_of(capture), {.first_passes = false});
+      EXPECT_EQ(judge(test::call_of(capture)).status, full.status) << scheme << ", gain " << gain;
+      EXPECT_EQ(full.is_wrong(), gain > 1.01) << scheme << ", gain " << gain;
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(
     Catalogue, FirstPassOf,
     ::testing::Values(
@@ -245,6 +282,7 @@ INSTANTIATE_TEST_SUITE_P(
         Family{"l2norm", {{"channels", {"128", "200"}}, {"rows", {"40", "150"}}}, true},
         Family{"rmsnorm", {{"channels", {"200", "5000"}}, {"tokens", {"2", "40"}}, {"residual", {"no"}}}, true},
         Family{"act_and_mul", {{"channels", {"200", "5000"}}, {"tokens", {"1", "40"}}}, true},
+        Family{"act_and_mul", {{"channels", {"200"}}, {"tokens", {"40"}}, {"activation", {"gelu", "gelu_tanh"}}}, true},
         Family{"gdn_conv_prep", {{"key_size", {"16"}}, {"value_size", {"128"}}, {"lengths", {"70"}}}, true},
         Family{"skinny_gemm", {{"m", {"1", "5"}}, {"n", {"130"}}, {"k", {"2048", "2100"}}}, false, 1e-3},
         Family{"scaled_gemm", {{"m", {"1", "5"}}, {"n", {"130"}}, {"k", {"2048", "2112"}}}, false, 1e-3},
@@ -258,7 +296,9 @@ INSTANTIATE_TEST_SUITE_P(
                 {"out_dtype", {"dtype"}}},
                false},
         Family{"gdn_prefill", {{"key_size", {"32"}}, {"value_size", {"24"}}, {"lengths", {"130"}}}, false, 1e-3}),
-    [](const auto& test) { return test.param.op; });
+    [](const auto& test) {
+      return test.param.op + std::string(test.param.narrowing.contains("activation") ? "_gelu" : "");
+    });
 
 }  // namespace
 }  // namespace radiance

@@ -18,7 +18,7 @@ Value value_at(const Block& block, Index offset) {
 
 // The positions that an index may plausibly hold.
 Span candidates(Value index, Index extent, double deviations) {
-  const double reach = index.reach(deviations);
+  const double reach = index.radius == 0 ? 0 : index.reach(deviations);
   if (reach == 0 && index.mid == index.mid) {
     if (!(index.mid >= -static_cast<double>(extent) && index.mid < static_cast<double>(extent)))
       throw InputError("the index " + std::to_string(std::llround(index.mid)) + " is outside an axis of " +

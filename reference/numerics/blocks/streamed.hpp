@@ -1,5 +1,5 @@
-// A weight of 16 bits that meets only a few rows, or a quantised one. Decoding it whole would cost more than the product,
-// so it is decoded a piece at a time, which is used while it is in the first-level cache.
+// A weight of 16 bits that meets only a few rows, or a quantised one. Decoding it whole would cost more than the
+// product, so it is decoded a piece at a time, which is used while it is in the first-level cache.
 #pragma once
 
 #include "../lookahead.hpp"
@@ -26,8 +26,8 @@ class StreamedRows {
       : tile_(std::move(tile)), narrowed_(narrowed) {
     // A prefetch is dropped where a file's page is not yet mapped. A fault maps 64 KiB.
     const Tile& codes = tile_.codes;
-    for (Index row = 0; row < codes.rows; row += 1 + (32 << 10) / std::max<Index>(codes.row_stride, 1))
-      [[maybe_unused]] const std::byte touched = *static_cast<const volatile std::byte*>(codes.address(row, 0));
+    for (Index row = 0; row < codes.rows; row += 1 + (32 << 10) / std::max<Index>(codes.row_stride, 1)) [[maybe_unused]]
+      const std::byte touched = *static_cast<const volatile std::byte*>(codes.address(row, 0));
   }
   StreamedRows(const StreamedRows&) = delete;
   StreamedRows& operator=(const StreamedRows&) = delete;
@@ -99,7 +99,8 @@ class StreamedRows {
       const Floats most = step * step * (1.0F / 12);
       return lost * lost < most ? lost * lost : most;
     });
-    for (Index row = 0; row < piece.rows; ++row) lines[row].radius_squares = lines[row].variance += 0.99 * variances[row];
+    for (Index row = 0; row < piece.rows; ++row)
+      lines[row].radius_squares = lines[row].variance += 0.99 * variances[row];
   }
 
   template <class Visit>

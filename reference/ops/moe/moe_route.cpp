@@ -61,12 +61,13 @@ Op moe_route() {
   return op.reference(equations([=](Equations& e, const Frame& f) {
     const Expression scores = f.word(scoring) == "softmax" ? softmax(e[logits]) : sigmoid(e[logits]);
     // Scores rise with their logits, so the largest logits are a legal choice.
-    const bool are_largest = !f.has(bias) && chose_largest(f, logits, ids);
+    const bool is_settled = !f.has(bias) && chose_largest(f, logits, ids);
     const Expression chosen =
-        are_largest ? e.given(ids) : selection(f.has(bias) ? scores + e[bias] : scores, e.given(ids), false);
+        is_settled ? e.given(ids) : selection(f.has(bias) ? scores + e[bias] : scores, e.given(ids), false);
     // Renormalising cancels the other experts. Without them a ball loses the 3 u of each one's addition, and gains less
     // than 2.5 u ln E from the larger mean of the exponents' errors, so it lies within the true one.
-    const bool cancels = are_largest && f.word(scoring) == "softmax" && f.word(renormalize) == "1" && f[experts] > 2 * f[k] + 32;
+    const bool cancels =
+        is_settled && f.word(scoring) == "softmax" && f.word(renormalize) == "1" && f[experts] > 2 * f[k] + 32;
     const Expression own = cancels ? softmax(gather(e[logits], {-1}, {chosen})) : gather(scores, {-1}, {chosen});
     // A row with a NaN score has no order to break ties in.
     const auto lowest = [&] {

@@ -194,7 +194,8 @@ class Quantizer {
         if (call.output(scale_) != nullptr && call.output(scale_)->format == Format::e4m3fn) return true;
         if (is_static(call)) return false;
         const Balls scales = load(cut(*call.output(scale_), scale_(all, all)));
-        return std::ranges::any_of(std::span(scales.mid, scales.size()), [least = limit / qmax(call)](double scale) { return scale < least; });
+        return std::ranges::any_of(std::span(scales.mid, scales.size()),
+                                   [least = limit / qmax(call)](double scale) { return scale < least; });
       };
     };
     op.step({"floor-amax", "a group's largest magnitude has a floor from 1e-12, as in torchao, to 1e-10, as in vLLM",

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <numeric>
-#include <utility>
+
+#include "radiance/reference/ranks.hpp"
 
 namespace radiance::ops {
 namespace {
@@ -42,84 +42,39 @@ void make_hostile(Draw& draw, std::span<double> row, Index k) {
   }
 }
 
-// A float's magnitude, with its sign, is ordered as an integer. A NaN comes out above infinity.
-template <class Bits>
-Bits rank_of(Bits bits, Bits infinity) {
-  const auto size = static_cast<Bits>(bits & std::numeric_limits<Bits>::max());
-  return static_cast<Bits>((bits < 0) & (size <= infinity) ? -size : size);
-}
-
-// Calls visit(row, its bits, those of infinity) on all cores. Whether every call said yes.
-template <class Visit>
-bool for_all_rows(const Tensor& rows, const Visit& visit) {
-  const auto holds_in = [&]<class Bits>(Index row, Bits) {
-    return visit(row, std::span(reinterpret_cast<const Bits*>(rows.address(Position{row})), rows.shape[1]),
-                 static_cast<Bits>(encode(rows.format, HUGE_VAL)));
-  };
+// Calls visit(the row's number, its logits) on all cores. Whether every call said yes.
+bool for_all_rows(const Frame& frame, Operand logits, const std::function<bool(Index, const Tile&)>& visit) {
+  if (frame.effort() != Effort::screen || frame.input(logits).strides[1] != 1) return false;
+  const Tile rows = frame.memory(logits(all, all));
   bool holds = true;
-#pragma omp parallel for reduction(&& : holds) if (rows.size() > 500'000)
-  for (Index row = 0; row < rows.shape[0]; ++row)
-    holds = holds && (rows.format == Format::f32 ? holds_in(row, std::int32_t{0}) : holds_in(row, std::int16_t{0}));
+#pragma omp parallel for reduction(&& : holds) if (rows.rows * rows.columns > 2'000'000)
+  for (Index row = 0; row < rows.rows; ++row) holds = holds && visit(row, part(rows, {row, 1}, {0, rows.columns}));
   return holds;
-}
-
-template <class Bits>
-bool are_largest(std::span<const Bits> row, std::span<const double> choices, Bits infinity) {
-  // Each choice is struck off, so a repeated one is found as -inf.
-  thread_local std::vector<Bits> room;
-  room.resize(row.size());
-  Bits* const ranks = room.data();
-#pragma omp simd
-  for (std::size_t i = 0; i < row.size(); ++i) ranks[i] = rank_of(row[i], infinity);
-  Bits last = infinity;
-  for (const double place : choices) {
-    if (place < 0 || place >= static_cast<double>(row.size())) return false;
-    const Bits rank = std::exchange(ranks[static_cast<Index>(place)], -infinity);
-    if (rank <= -infinity || rank >= infinity) return false;
-    last = std::min(last, rank);
-  }
-  Bits next = last;
-#pragma omp simd reduction(max : next)
-  for (std::size_t i = 0; i < row.size(); ++i) next = std::max(next, ranks[i]);
-  return next == last;
 }
 
 }  // namespace
 
 bool chose_largest(const Frame& frame, Operand logits, Operand choices) {
-  const Tensor& rows = frame.input(logits);
-  if (frame.effort() != Effort::screen || rows.strides[1] != 1) return false;
-  std::vector<double> chosen = frame.call().output(choices)->values();
-  const std::size_t count = chosen.size() / rows.shape[0];
-  return for_all_rows(rows, [&](Index row, auto bits, auto infinity) {
-    return are_largest(bits, std::span(chosen).subspan(row * count, count), infinity);
+  const Balls chosen = frame.observed(choices(all, all));
+  return for_all_rows(frame, logits, [&](Index row, const Tile& values) {
+    return are_largest(values, std::span(chosen.mid + row * chosen.columns, chosen.columns));
   });
 }
 
 std::optional<Tensor> largest_of_rows(const Frame& frame, Operand logits, Operand choices, bool takes_lowest) {
-  const Tensor& rows = frame.input(logits);
-  if (frame.effort() != Effort::screen || rows.strides[1] != 1) return std::nullopt;
   std::vector<double> chosen = frame.call().output(choices)->values();
   const std::optional<Focus>& focus = frame.variation().focus;
-  const bool holds = for_all_rows(rows, [&]<class Bits>(Index row, std::span<const Bits> bits, Bits infinity) {
+  const bool holds = for_all_rows(frame, logits, [&](Index row, const Tile& values) {
     if (focus && row != focus->index[0]) return true;
-    auto top = std::numeric_limits<Bits>::min();
-    auto near_top = bits.begin();
-    for (std::size_t first = 0; first < bits.size(); first += 512) {
-      Bits own = top;
-#pragma omp simd reduction(max : own)
-      for (std::size_t i = first; i < std::min(first + 512, bits.size()); ++i)
-        own = std::max(own, rank_of(bits[i], infinity));
-      if (std::exchange(top, own) < own) near_top = bits.begin() + first;
-    }
-    if (top <= -infinity || top >= infinity) return false;
-    const auto is_top = [&](Bits each) { return rank_of(each, infinity) == top; };
-    const bool is_within = chosen[row] >= 0 && chosen[row] < static_cast<double>(bits.size());
-    if (takes_lowest || !is_within || !is_top(bits[static_cast<std::size_t>(chosen[row])]))
-      chosen[row] = static_cast<double>(std::find_if(near_top, bits.end(), is_top) - bits.begin());
+    const std::optional<Index> first = first_largest(values);
+    if (!first) return false;
+    const auto value_at = [&](auto place) { return frame.input(logits).value({row, static_cast<Index>(place)}); };
+    const bool is_within = chosen[row] >= 0 && chosen[row] < static_cast<double>(values.columns);
+    if (takes_lowest || !is_within || value_at(chosen[row]) != value_at(*first))
+      chosen[row] = static_cast<double>(*first);
     return true;
   });
-  return holds ? std::optional(Tensor::from_values(Format::i64, {rows.shape[0]}, chosen)) : std::nullopt;
+  return holds ? std::optional(Tensor::from_values(Format::i64, {std::ssize(chosen)}, chosen)) : std::nullopt;
 }
 
 Fill fill_logits(const std::function<Index(const Draw&)>& count) {

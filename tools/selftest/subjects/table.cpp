@@ -19,9 +19,9 @@ Subject& Table::legal(const char* name, const Design& design) const {
 
 Subjects emulator_subjects() {
   Subjects subjects;
-  for (const auto add :
-       {add_conv_faults, add_linear_faults, add_norms_and_gates_faults, add_decode_faults, add_chunk_faults,
-        add_block_subjects, add_law_subjects, add_blind_spots, add_schedule_subjects, add_legal_variants})
+  for (const auto add : {add_conv_faults, add_linear_faults, add_norms_and_gates_faults, add_decode_faults,
+                         add_chunk_faults, add_block_subjects, add_serving_shape_faults, add_law_subjects,
+                         add_blind_spots, add_schedule_subjects, add_legal_variants})
     add(subjects);
   for (const OpFile& file : op_files()) subjects.insert(subjects.end(), file.subjects.begin(), file.subjects.end());
   return subjects;

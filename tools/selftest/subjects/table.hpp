@@ -27,6 +27,7 @@ void add_norms_and_gates_faults(Subjects& subjects);
 void add_decode_faults(Subjects& subjects);
 void add_chunk_faults(Subjects& subjects);
 void add_legal_variants(Subjects& subjects);
+void add_serving_shape_faults(Subjects& subjects);
 void add_blind_spots(Subjects& subjects);
 void add_law_subjects(Subjects& subjects);
 void add_schedule_subjects(Subjects& subjects);

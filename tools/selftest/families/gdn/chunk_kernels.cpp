@@ -57,8 +57,7 @@ Matrix read_out(const Task& task, const Matrix& queries, const Matrix& keys, con
   const Matrix q = task.through(task.design.read_out_keys, queries);
   const Matrix k = task.through(task.design.read_out_keys, keys);
   const Matrix recalled = task.product(q, snapshot).scaled(mapped(sums, task.design.math.exp).scaled(early));
-  const Matrix scores =
-      task.through(task.design.scores, causal(task, task.product(q, k).scaled(early), sums, 0));
+  const Matrix scores = task.through(task.design.scores, causal(task, task.product(q, k).scaled(early), sums, 0));
   return task.product(scores, writes.transposed(), &recalled).scaled(late);
 }
 
