@@ -64,9 +64,25 @@ std::optional<int> Attention::past_weights(int id) {
   return node(id).kind == Kind::softmax ? std::optional(node(id).arguments[0]) : std::nullopt;
 }
 
+// The argument of the sigmoid in 2 sigmoid(x) - 1.
+std::optional<int> Attention::past_tanh(int id) const {
+  for (const auto& [kind, number] : {std::pair{Kind::add, -1.0}, {Kind::multiply, 2.0}}) {
+    if (node(id).kind != kind || constant_of(node(id).arguments[1]) != number) return std::nullopt;
+    id = node(id).arguments[0];
+  }
+  return node(id).kind == Kind::sigmoid ? std::optional(node(id).arguments[0]) : std::nullopt;
+}
+
 std::optional<int> Attention::past_scores(int id) {
   bool has_factor = false;
   while (node(id).kind != Kind::product) {
+    if (const std::optional<int> inner = past_tanh(id); inner && has_factor && pass_.cap == 0 && pass_.factor != 0) {
+      pass_.cap = std::exchange(pass_.factor, 1);
+      pass_.score_loss = 0;
+      if (node(*inner).shape != node(id).shape) return std::nullopt;
+      id = *inner;
+      continue;
+    }
     const Node& step = node(id);
     const std::vector<int>& of = step.arguments;
     std::size_t next = 0;

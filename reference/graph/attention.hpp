@@ -34,6 +34,7 @@ class Attention {
   Attention(const Graph& graph, int root) : graph_(&graph), root_(root) {}
   const Node& node(int id) const { return (*graph_)[id]; }
   std::optional<double> constant_of(int id) const;
+  std::optional<int> past_tanh(int id) const;
   std::optional<int> past_weights(int id);
   std::optional<int> past_scores(int id);
   RoughAttention::Mask load(const Mask& mask, const Box& scores, const Fetch& fetch) const;

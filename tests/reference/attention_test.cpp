@@ -40,6 +40,7 @@ struct Example {
     const double scale = 1 / std::sqrt(size);
     Expression s = random.chance(0.5) ? product(held(q * scale), k) : held(held(product(q, k)) * scale);
     s = reshape(s, {2, tokens, 3, keys});
+    if (const auto cap = random.pick<double>({0, 0, 2.5, 30}); cap != 0) s = tanh(s / cap) * cap;
     const Expression last = reshape(positions(*graph, tokens) + s.integer(keys - tokens), {-1, 1, 1});
     if (random.chance(0.5)) s = select(positions(*graph, keys) <= last, s, s.real(-HUGE_VAL));
     if (random.chance(0.3)) s = select(positions(*graph, keys) < last - s.integer(40), s.real(-HUGE_VAL), s);

@@ -188,6 +188,12 @@ class Pass {
           (per_key * keys.squares.of_rows[i] + per_key_error * keys.errors.of_rows[i] + per_score * s[i] * s[i]);
       s[i] *= factor;
     }
+    if (const auto cap = static_cast<float>(attention_.cap); cap != 0) {
+      Vector capped(s, padded);
+      capped = 2 / (1 + (-capped).min(80).exp()) - 1;
+      Vector(variances, padded) *= ((1 - capped.square()) * (cap / 2)).square();
+      capped *= cap;
+    }
     for (const RoughAttention::Mask& mask : masks) {
       const double* const from = mask.values.mid + mask.row_offsets[row];
       const bool shows = mask.use == RoughAttention::Use::shows;

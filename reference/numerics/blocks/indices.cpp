@@ -102,7 +102,13 @@ Block gathered(const Node& node, std::span<const Block> arguments, const Box& bo
       Index other_step = 0;
       bool is_proven = true;
       for (std::size_t i = 0; i < axes.size(); ++i) {
-        const Value index = value_at(arguments[i + 1], walk.offset(i + 2) + first * walk.step(i + 2));
+        const Index place = walk.offset(i + 2) + first * walk.step(i + 2);
+        const double plain = moves_bits ? arguments[i + 1].mid[place] : -1;
+        if (plain >= 0 && plain < static_cast<double>(source.box.count[axes[i]])) {
+          from += static_cast<Index>(plain) * source.strides[axes[i]];
+          continue;
+        }
+        const Value index = value_at(arguments[i + 1], place);
         const Span span = candidates(index, source.box.count[axes[i]], deviations);
         from += span.begin * source.strides[axes[i]];
         is_proven &= index.radius == 0;

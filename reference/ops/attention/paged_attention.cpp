@@ -9,6 +9,7 @@ namespace radiance::ops {
 namespace {
 
 bool is_zero(const Tensor& rows) {
+  if (rows.value({0, 0, 0}) != 0) return false;
   for (Index row = 0; row < rows.shape[0]; ++row) {
     if (std::ranges::any_of(rows.select(0, row).values(), [](double value) { return value != 0; })) return false;
   }

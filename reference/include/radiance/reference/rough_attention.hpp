@@ -22,6 +22,7 @@ struct RoughAttention {
   Box query_box, key_box, value_box;  ///< The keys are columns.
   std::function<std::vector<Mask>(Span keys)> masks;
   double factor = 1;
+  double cap = 0;         ///< Unless it is 0, a score s then becomes cap * (2 sigmoid(s) - 1).
   double score_loss = 0;  ///< The squares of the shares that its roundings may lose, summed.
   double weight_loss = 0;
 
