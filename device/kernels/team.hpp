@@ -17,17 +17,18 @@ struct Teams {
   int rows;
   int lanes;  ///< In each team: a power of two.
   int lane_bits = std::countr_zero(static_cast<unsigned>(lanes));
+  int block_rows = threads / lanes;  ///< A kernel with smaller blocks lowers it.
 
   /// A team has about one thread for each of `items`.
   Teams(int row_count, Index items)
       : rows(row_count), lanes(static_cast<int>(std::bit_ceil<std::uint64_t>(std::clamp<Index>(items, 1, threads)))) {}
 
-  int blocks() const { return blocks_for(rows, threads / lanes); }
+  int blocks() const { return blocks_for(rows, block_rows); }
   RADIANCE_DEVICE int lane() const { return gpu::thread_index() & (lanes - 1); }
   /// A team past the last row must still reach every reduction.
   RADIANCE_DEVICE int row() const { return first_row() + (gpu::thread_index() >> lane_bits); }
   /// Of the block.
-  RADIANCE_DEVICE int first_row() const { return gpu::block_index().x * (threads >> lane_bits); }
+  RADIANCE_DEVICE int first_row() const { return gpu::block_index().x * block_rows; }
 
   /// Over each aligned group of up to 32 lanes.
   template <int Mask = 1, class Join>

@@ -4,6 +4,7 @@
 //   struct Scale {
 //     static constexpr int threads = 128;
 //     static constexpr int resident_blocks = 4;    // optional: CUDA leaves registers for this many per multiprocessor
+//     int block_threads;                           // optional: this launch has fewer than `threads`
 //     int cluster_blocks;                          // optional: on Hopper, this many neighbours in x form a cluster
 //     struct Shared { float tile[128]; };          // optional
 //     RADIANCE_DEVICE void operator()(Shared&) const;  // without the parameter if there is no Shared
@@ -63,6 +64,12 @@ template <class Kernel>
 constexpr int resident_blocks() {
   if constexpr (requires { Kernel::resident_blocks; }) return Kernel::resident_blocks;
   return 0;
+}
+
+template <class Kernel>
+int block_threads(const Kernel& kernel) {
+  if constexpr (requires { kernel.block_threads; }) return kernel.block_threads;
+  return Kernel::threads;
 }
 
 template <class Kernel, class... Guess>
@@ -143,7 +150,7 @@ inline float fast_divide(float x, float y) { return x * (1 / y); }
 template <class Kernel>
 void launch(void* stream, Grid grid, const Kernel& kernel) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
-  emulator::launch(stream, grid, Kernel::threads, shared_bytes<Kernel>(),
+  emulator::launch(stream, grid, block_threads(kernel), shared_bytes<Kernel>(),
                    [kernel](void* shared) { run_thread(kernel, shared); });
 }
 
@@ -279,8 +286,12 @@ void launch(void* stream, Grid grid, const Kernel& kernel) {
     options[count].id = cudaLaunchAttributeClusterDimension;
     options[count++].val.clusterDim = {static_cast<unsigned>(kernel.cluster_blocks), 1, 1};
   }
-  const cudaLaunchConfig_t configuration{
-      dim3(grid.x, grid.y, grid.z), dim3(Kernel::threads), bytes, static_cast<cudaStream_t>(stream), options, count};
+  const cudaLaunchConfig_t configuration{dim3(grid.x, grid.y, grid.z),
+                                         dim3(block_threads(kernel)),
+                                         bytes,
+                                         static_cast<cudaStream_t>(stream),
+                                         options,
+                                         count};
   check(cudaLaunchKernelEx(&configuration, entry<Kernel>, kernel));
 }
 
@@ -297,7 +308,7 @@ void launch(void* stream, Grid grid, const Kernel& kernel) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   constexpr std::size_t bytes = shared_bytes<Kernel>();
   static_assert(bytes <= 64 << 10, "AMD GPUs give a block 64 KiB of shared memory");
-  entry<<<dim3(grid.x, grid.y, grid.z), Kernel::threads, bytes, static_cast<hipStream_t>(stream)>>>(kernel);
+  entry<<<dim3(grid.x, grid.y, grid.z), block_threads(kernel), bytes, static_cast<hipStream_t>(stream)>>>(kernel);
   check(hipGetLastError());
 }
 
