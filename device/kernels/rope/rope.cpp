@@ -7,15 +7,14 @@ using namespace gpu;
 
 // Which row of positions each pair takes.
 struct Sections {
-  int count = 1, first_end = 0, second = 0, third = 0;
-  bool is_cyclic = false;
+  int first_end = 0, second = 0, third = 0;
+  bool is_cyclic = true;
 
   explicit Sections(const Launch& call) {
     if (call["positions"].rank() == 1 || call.word("sections") == "none") return;
     const std::vector<std::string> words = split(call.word("sections"), ",");
     if (words.size() != 3) throw Decline("there are three sections, or none");
     const auto size = [&](int i) { return static_cast<int>(parse_integer(words[i], "a section")); };
-    count = 3;
     first_end = size(0);
     second = size(1);
     third = size(2);
@@ -25,10 +24,6 @@ struct Sections {
   RADIANCE_DEVICE int row_of(int pair) const {
     if (is_cyclic) return pair / 3 < (pair % 3 == 1 ? second : third) ? pair % 3 : 0;
     return pair < first_end ? 0 : pair < first_end + second ? 1 : 2;
-  }
-  RADIANCE_DEVICE int pick(int pair, int of_first, int of_second, int of_third) const {
-    const int section = row_of(pair);
-    return section == 0 ? of_first : section == 1 ? of_second : of_third;
   }
 };
 
@@ -44,184 +39,174 @@ RADIANCE_DEVICE void sine_and_cosine(float angle, float& sine, float& cosine) {
 #endif
 }
 
-// The queries, the keys, or the gate, which is only copied.
+// The queries or the keys. The queries' gate is only copied.
 struct Heads {
-  View from, to, weight;
-  int count = 0, pairs = 0;
-
-  Heads() = default;
-  Heads(const Tensor* given, const Tensor* stored, const Tensor* gains, int turned_pairs)
-      : from(given),
-        to(stored),
-        weight(gains),
-        count(given != nullptr ? static_cast<int>(given->shape[1]) : 0),
-        pairs(turned_pairs) {}
+  View values, weight, gate, gate_out;
+  int count;
 };
 
-// A team takes a few heads of a token, so that it looks their angles up once. Each lane has two packs of each head:
-// eight pairs, or else channels that do not turn, if the head is normalised or copied.
-template <class T>
+// A team takes a few heads of a token, and each lane one pack of each, so that a load or a store covers whole lines.
+// While the packs are on their way, the block looks up each of its angles once.
+template <class T, bool has_norm>
 struct Rope {
-  static constexpr int threads = Teams::threads;
-  static constexpr int team_heads = is_any<T> ? 1 : 2;
-  static constexpr int resident_blocks = 3;
-  using Shared = Teams::Shared;
+  static constexpr int threads = is_any<T> ? Teams::threads : 64;
+  static constexpr int resident_blocks = is_any<T> ? 0 : 14;
+  static constexpr int team_heads = is_any<T> ? 1 : 4;
+  struct Shared {
+    Eight cos[threads], sin[threads];  ///< Of each channel. The first of a pair has its sine negated.
+    Eight values[is_any<T> ? threads : 1];
+    Teams::Shared sums;
+  };
 
-  Heads kinds[3];  ///< By the grid's y.
+  Heads queries, keys;
   View table, frequencies;
   Integers<int> positions;
   Sections sections;
   Teams teams;
-  int tokens, size;  ///< The channels of a head that are touched.
+  unsigned query_teams, token_teams;
+  int pairs;
+  int size;  ///< The channels of a head that are touched.
   bool is_neox;
   float eps, offset;
   float inverse_size = 1 / static_cast<float>(size);
+  Teams angle_teams{0, std::min(pairs, threads)};
 
   RADIANCE_DEVICE void operator()(Shared& shared) const {
     admit_next_kernel();
-    const Heads& heads = kinds[block_index().y];
-    const int groups = (heads.count + team_heads - 1) / team_heads;
-    if (teams.first_row() >= tokens * groups) return;
-    const int token = teams.row() / groups;
-    const int first_head = teams.row() % groups * team_heads;
-    const int pairs = heads.pairs;
-    const int pair = teams.lane() * pack_width;
-    const bool turns = pair < pairs;
-    // Each pack holds the channels from its start, up to its end.
-    const int still = 2 * pairs + pair - (pairs + pack_width - 1) / pack_width * pack_width;
-    const int middle = 2 * pairs + (size - 2 * pairs + 2 * pack_width - 1) / (2 * pack_width) * pack_width;
-    const int starts[2] = {!turns    ? still
-                           : is_neox ? pair
-                                     : 2 * pair,
-                           !turns    ? still + middle - 2 * pairs
-                           : is_neox ? pairs + pair
-                                     : 2 * pair + pack_width};
-    const int ends[2] = {!turns ? smaller(middle, size) : is_neox ? pairs : 2 * pairs, turns ? 2 * pairs : size};
-    const auto has = [&](int head, int half) {
-      return token < tokens && first_head + head < heads.count && starts[half] < ends[half];
+    const unsigned token = teams.row() / token_teams;
+    const unsigned team = teams.row() - token * token_teams;
+    const Heads& heads = team < query_teams ? queries : keys;
+    const unsigned first_head = (team < query_teams ? team : team - query_teams) * team_heads;
+    const int channel = teams.lane() * pack_width;
+    const int count = teams.row() < teams.rows && channel < size ? heads.count - static_cast<int>(first_head) : 0;
+    const auto each_head = [&](const View& view, const auto& visit) {
+      const Run first = Run(view, 2, view.offset(token, first_head), size).from<T>(channel);
+      RADIANCE_UNROLL
+      for (int head = 0; head < team_heads; ++head) visit(first + head * view.strides[1], head);
     };
-    const auto run = [&](const View& view, int head, int half) {
-      return Run(view, 2, view.offset(token, first_head, 0), ends[half]).from<T>(starts[half]) + head * view.strides[1];
+    Pack<T, pack_width> packs[team_heads] = {}, gates[team_heads], gains = {};
+    const auto load = [&](const View& view, Pack<T, pack_width>* loaded) {
+      each_head(view, [&](const Run& run, int head) {
+        if (head < count) loaded[head] = run.load<T, pack_width>();
+      });
     };
-    Pack<T, pack_width> packs[team_heads][2] = {};
-    RADIANCE_UNROLL
-    for (int i = 0; i < 2 * team_heads; ++i) {
-      if (has(i / 2, i % 2)) packs[i / 2][i % 2] = run(heads.from, i / 2, i % 2).template load<T, pack_width>();
+    load(heads.values, packs);
+    if (has_norm && count > 0) gains = Run(heads.weight, 0, 0, size).from<T>(channel).template load<T, pack_width>();
+    if (has_norm && heads.gate) load(heads.gate, gates);
+    const int first_token = teams.first_row() / token_teams;
+    look_up(shared, first_token);
+    if (has_norm && heads.gate) {
+      each_head(heads.gate_out, [&](const Run& run, int head) {
+        if (head < count) run.store(gates[head]);
+      });
     }
-    Pack<T, pack_width> gains[2] = {};
-    RADIANCE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      if (heads.weight && has(0, half))
-        gains[half] = Run(heads.weight, 0, 0, ends[half]).from<T>(starts[half]).template load<T, pack_width>();
-    }
-    Eight cos, sin;
-    if (turns && token < tokens) {
-      const bool is_f32 = !is_any<T> && (frequencies || table.format == Format::f32);
-      is_f32 ? look_up<float>(token, pair, pairs, cos, sin) : look_up<T>(token, pair, pairs, cos, sin);
-    }
-    RADIANCE_UNROLL
-    for (int head = 0; head < team_heads; ++head) {
-      Eight halves[2] = {widen(packs[head][0]), widen(packs[head][1])};
-      if (heads.weight) {
-        const float squares = teams.reduce(shared, add_squares(halves[1], add_squares(halves[0], 0)), Sum());
+    sync_block();
+    const int angles = (token - first_token) * teams.lanes + teams.lane();
+    const Eight cos = shared.cos[angles], sin = shared.sin[angles];
+    each_head(heads.values, [&](const Run& run, int head) {
+      Eight values = widen(packs[head]);
+      if constexpr (has_norm) {
+        const float squares = teams.reduce(shared.sums, add_squares(values, 0), Sum());
         const float factor = fast_rsqrt(multiply_add(squares, inverse_size, eps));
         RADIANCE_UNROLL
-        for (int i = 0; i < 2 * pack_width; ++i) halves[i / 8][i % 8] *= factor * (offset + gains[i / 8][i % 8]);
+        for (int i = 0; i < pack_width; ++i) values[i] *= factor * (offset + gains[i]);
       }
-      if (turns) rotate(halves, cos, sin);
+      const Eight others = partners(shared, values, channel);
       RADIANCE_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        if (has(head, half)) run(heads.to, head, half).template store<T>(halves[half]);
+      for (int i = 0; i < pack_width; ++i) {
+        if (channel + (is_any<T> ? i : 0) < 2 * pairs) values[i] = multiply_add(values[i], cos[i], others[i] * sin[i]);
+      }
+      if (head < count) run.store<T>(values);
+    });
+  }
+
+  RADIANCE_DEVICE void look_up(Shared& shared, int first_token) const {
+    const int last_token = (smaller(teams.first_row() + teams.block_rows, teams.rows) - 1) / token_teams;
+    RADIANCE_NO_UNROLL
+    for (int token = first_token + (thread_index() >> angle_teams.lane_bits); token <= last_token;
+         token += threads >> angle_teams.lane_bits) {
+      RADIANCE_NO_UNROLL
+      for (int pair = angle_teams.lane(); pair < pairs; pair += angle_teams.lanes) {
+        const int position = positions(sections.row_of(pair), token);
+        float cos = 0, sin = 0;
+        if (table) {
+          const Scalar entries[2] = {table.scalar(position, pair), table.scalar(position, pairs + pair)};
+          const Scalar::Halves loaded[2] = {entries[0].load(), entries[1].load()};
+          cos = entries[0].value(loaded[0]);
+          sin = entries[1].value(loaded[1]);
+        } else {
+          sine_and_cosine(static_cast<float>(position) * frequencies(pair), sin, cos);
+        }
+        const int first = (token - first_token) * teams.lanes * pack_width + (is_neox ? pair : 2 * pair);
+        const int second = first + (is_neox ? pairs : 1);
+        at(shared.cos, first) = at(shared.cos, second) = cos;
+        at(shared.sin, first) = -sin;
+        at(shared.sin, second) = sin;
       }
     }
   }
 
-  // `Entry` is the element type of the table. All loads are under way before the first is used.
-  template <class Entry>
-  RADIANCE_DEVICE void look_up(int token, int first, int pairs, Eight& cos, Eight& sin) const {
-    const int position = positions.column_bytes != 0 ? positions(0, token) : positions(token);
-    if (sections.count == 1 && table) {
-      const Run row = Run(table, 1, table.offset(position), pairs).from<Entry>(first);
-      cos = widen(row.load<Entry, pack_width>());
-      sin = widen((row + pairs * table.strides[1]).template load<Entry, pack_width>());
-      return;
-    }
-    const int second = sections.count > 1 ? positions(1, token) : position;
-    const int third = sections.count > 1 ? positions(2, token) : position;
-    const auto row_of = [&](int pair) { return sections.pick(pair, position, second, third); };
-    if (frequencies) {
-      const Eight speeds = load_eight<Entry>(Run(frequencies, 0, 0, pairs), first);
+  // The other value of each channel's pair.
+  RADIANCE_DEVICE Eight partners(Shared& shared, const Eight& values, int channel) const {
+    Eight others{};
+    if (!is_neox) {
       RADIANCE_UNROLL
-      for (int i = 0; i < pack_width; ++i)
-        sine_and_cosine(static_cast<float>(row_of(first + i)) * speeds[i], sin[i], cos[i]);
-      return;
-    }
-    RADIANCE_UNROLL
-    for (int i = 0; i < pack_width; ++i) {
-      const Run row = Run(table, 1, table.offset(row_of(first + i)), pairs).from<Entry>(first + i);
-      cos[i] = row.load<Entry, 1>()[0];
-      sin[i] = (row + pairs * table.strides[1]).template load<Entry, 1>()[0];
-    }
-  }
-
-  RADIANCE_DEVICE void rotate(Eight (&halves)[2], const Eight& cos, const Eight& sin) const {
-    const auto turn = [&](float& a, float& b, int i) {
-      const float turned = multiply_add(a, cos[i], -(b * sin[i]));
-      b = multiply_add(b, cos[i], a * sin[i]);
-      a = turned;
-    };
-    if (is_neox) {
+      for (int i = 0; i < pack_width; ++i) others[i] = values[i ^ 1];
+    } else if constexpr (is_any<T>) {
+      shared.values[thread_index()] = values;
+      sync_block();
       RADIANCE_UNROLL
-      for (int i = 0; i < pack_width; ++i) turn(halves[0][i], halves[1][i], i);
+      for (int i = 0; i < pack_width; ++i) {
+        if (channel + i < 2 * pairs)
+          others[i] = at(shared.values, thread_index() * pack_width + i + (channel + i < pairs ? pairs : -pairs));
+      }
     } else {
+      const int source = thread_index() + (channel < pairs ? pairs : -pairs) / pack_width;
       RADIANCE_UNROLL
-      for (int i = 0; i < pack_width; ++i) turn(halves[i / 4][i % 4 * 2], halves[i / 4][i % 4 * 2 + 1], i);
+      for (int i = 0; i < pack_width; ++i) others[i] = shuffle(values[i], source);
     }
+    return others;
   }
+
+  static RADIANCE_DEVICE float& at(Eight* packs, int channel) { return reinterpret_cast<float*>(packs)[channel]; }
 };
 
+template <bool has_norm>
 void launch_rope(const Launch& call) {
   const Tensor& q = call["q"];
   const Tensor* const table = call.find("cos_sin");
   const int pairs = table != nullptr ? extent(call, "cos_sin", 1) / 2 : extent(call, "frequencies", 0);
-  const bool has_norm = call.find("q_weight") != nullptr;
   const int size = has_norm ? extent(call, "q", 2) : 2 * pairs;
-  const Index lanes = ceil_div(pairs, pack_width) + ceil_div(size - 2 * pairs, 2 * pack_width);
-  if (lanes > Teams::threads) throw Decline("a head has at most 4096 channels");
-  const Heads queries(&q, &q, call.find("q_weight"), pairs);
-  const Heads keys(call.find("k"), call.find("k"), call.find("k_weight"), pairs);
-  const Heads gate(call.find("gate"), call.find("gate_out"), nullptr, 0);
-  const Tensor& waves = table != nullptr ? *table : call["frequencies"];
-  bool is_typed =
-      pairs % pack_width == 0 && holds_packs(&waves, waves.format == Format::f32 ? Format::f32 : q.format, pack_width);
+  if (size > Teams::threads * pack_width) throw Decline("a head has at most 2048 channels");
+  const auto view = [&](const char* name) { return View(call.find(name)); };
+  const Heads queries{view("q"), view("q_weight"), view("gate"), view("gate_out"), extent(call, "q", 1)};
+  const Heads keys{view("k"), view("k_weight"), {}, {}, call.find("k") != nullptr ? extent(call, "k", 1) : 0};
+  Integers<int> positions(&call["positions"]);
+  if (call["positions"].rank() == 1) std::swap(positions.row_bytes, positions.column_bytes);
+  // On the vector path, a pair lies within 32 lanes and a head within a block.
+  bool is_typed = pairs % pack_width == 0 && 2 * pairs <= 32 * pack_width && size <= 64 * pack_width;
   for (const char* name : {"q", "k", "q_weight", "k_weight", "gate", "gate_out"})
     is_typed &= holds_packs(call.find(name), q.format, pack_width);
   const auto real = [&](const char* name) { return has_norm ? static_cast<float>(call.real(name)) : 0; };
   with_element_type(q.format, is_typed, [&]<class T>(T) {
-    const Index groups = ceil_div(std::max(queries.count, keys.count), Rope<T>::team_heads);
-    const Teams teams(static_cast<int>(q.shape[0] * groups), lanes);
-    launch(call.stream, {teams.blocks(), gate.count > 0 ? 3 : 2},
-           Rope<T>{{queries, keys, gate},
-                   View(table),
-                   View(call.find("frequencies")),
-                   Integers<int>(&call["positions"]),
-                   Sections(call),
-                   teams,
-                   extent(call, "q", 0),
-                   size,
-                   call.word("style") == "neox",
-                   real("eps"),
-                   real("weight_offset")});
+    using Op = Rope<T, has_norm>;
+    const unsigned query_teams = blocks_for(queries.count, Op::team_heads);
+    const unsigned token_teams = query_teams + blocks_for(keys.count, Op::team_heads);
+    Teams teams(static_cast<int>(q.shape[0] * token_teams), ceil_div(size, pack_width));
+    teams.block_rows = Op::threads / teams.lanes;
+    launch(call.stream, {teams.blocks()},
+           Op{queries, keys, View(table), view("frequencies"), positions, Sections(call), teams, query_teams,
+              token_teams, pairs, size, call.word("style") == "neox", real("eps"), real("weight_offset")});
   });
 }
 
 }  // namespace
 
 void add_rope(std::vector<Kernel>& kernels) {
-  for (const char* op : {"rope", "qk_norm_rope"}) {
+  for (const auto& [op, function] : {std::pair{"rope", &launch_rope<false>}, {"qk_norm_rope", &launch_rope<true>}}) {
     kernels.push_back({.name = op,
                        .op = op,
-                       .launch = launch_rope,
+                       .launch = function,
                        .recipe = "plain",
                        .serves = {{"frequencies", {"no", "no", "yes"}}},
                        .laws = unsplit_laws()});
