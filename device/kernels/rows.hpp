@@ -96,6 +96,8 @@ struct HeldRow {
 };
 
 struct Copied {
+  static constexpr int resident_blocks = 4;
+
   RowView x;
 
   template <class T>
@@ -105,6 +107,8 @@ struct Copied {
 };
 
 struct Stored {
+  static constexpr int most_blocks = 8;
+
   RowView out;
 
   template <class T, class Use>
@@ -127,13 +131,15 @@ struct Stored {
 template <class T, class Source, class Ending>
 struct RowKernel {
   static constexpr int threads = Teams::threads;
-  static constexpr int resident_blocks = gpu::is_any<T> ? 0 : gpu::resident_blocks<Source>();
+  static constexpr int resident_blocks =
+      gpu::is_any<T> ? 0 : std::min(gpu::resident_blocks<Source>(), Ending::most_blocks);
   using Shared = Teams::Shared;
 
   Source source;
   Ending ending;
   Teams teams;
   int channels;
+  int block_threads = teams.block_rows * teams.lanes;
 
   RADIANCE_DEVICE void operator()(Shared& shared) const {
     gpu::admit_next_kernel();
@@ -152,8 +158,9 @@ void launch_rows(const Launch& call, const Tensor& like, std::initializer_list<c
   const int channels = static_cast<int>(like.shape.back());
   // The lanes of a team hold the largest group of a quantiser side by side.
   const Index packs = ceil_div(channels, pack_width);
-  const Teams teams(static_cast<int>(like.shape[0]),
-                    std::max(std::min<Index>(packs, 16), ceil_div(packs, usual_turns)));
+  Teams teams(static_cast<int>(like.shape[0]), std::max(std::min<Index>(packs, 16), ceil_div(packs, usual_turns)));
+  // A long row has a block to itself, so that its barriers wait for no other.
+  if (teams.lanes >= 128) teams.block_rows = 1;
   gpu::with_element_type(like.format, allows_vectors, [&]<class T>(T) {
     ending.template specialised<T>(teams, [&]<class Special>(const Special& special) {
       gpu::launch(call.stream, {teams.blocks(), like.rank() == 3 ? static_cast<int>(like.shape[1]) : 1},

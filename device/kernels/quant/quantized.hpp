@@ -12,6 +12,9 @@ class Quantized {
   enum class Form : std::uint8_t { general, fp8_tokens, fp8_groups, fp4_groups };
   template <Form form, class Self = Quantized>
   struct In {
+    /// A token's scale needs registers for the row in f32.
+    static constexpr int most_blocks = form == Form::general || form == Form::fp8_tokens ? 3 : 4;
+
     Self ending;
 
     template <class T, class Values>
