@@ -59,14 +59,16 @@ struct Encoder {
   // A code is a concave function of the magnitude, in three straight pieces. Adding 2^23 rounds each to a whole number.
   static RADIANCE_DEVICE std::uint32_t e2m1(const gpu::Floats<8>& values) {
     constexpr float whole = 0x1p23F;
+    const auto last = gpu::bit_cast<std::uint32_t>(whole + 7);
     std::uint32_t codes = 0;
     std::uint32_t signs = 0;
     RADIANCE_UNROLL
     for (int i = 7; i >= 0; --i) {
-      const float size = fabsf(values[i]);
-      const float code = fminf(fminf(gpu::multiply_add(size, 2, whole), size + (whole + 2)),
-                               fminf(gpu::multiply_add(size, 0.5F, whole + 4), whole + 7));
-      codes = codes * 16 + gpu::bit_cast<std::uint32_t>(code);
+      // Positive floats are ordered as their bits are, and Hopper takes the least of three integers at once.
+      const auto piece = [&](float slope, float start) {
+        return gpu::bit_cast<std::uint32_t>(gpu::multiply_add(fabsf(values[i]), slope, whole + start));
+      };
+      codes = codes * 16 + gpu::smaller(gpu::smaller(gpu::smaller(piece(2, 0), piece(1, 2)), piece(0.5F, 4)), last);
       signs = signs << 4 | gpu::bit_cast<std::uint32_t>(values[i]) >> 28;
     }
     return (codes - gpu::bit_cast<std::uint32_t>(whole) * 0x11111111) | (signs & 0x88888888);
