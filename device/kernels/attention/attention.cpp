@@ -140,7 +140,9 @@ struct Merged {
     const int head = block_index().y;
     const int live_parts = place.first < place.end ? parts : 0;
     const Run row = first_part[token];
+    // Each loop over the parts would wait for one after the other.
     for (int part = 0; part < live_parts; ++part) {
+      prefetch(lses.at<float>(part, head, token));
       for (int channel = place.first; channel < place.end; channel += place.step)
         (row + part * part_stride).from<T>(channel).template prefetch<T>();
     }

@@ -41,19 +41,20 @@ struct CacheWrite {
 
   RADIANCE_DEVICE void operator()() const {
     admit_next_kernel();
-    const int packs = (size + pack_width - 1) / pack_width;
-    const int item = block_index().x * threads + thread_index();
+    const unsigned packs = (size + pack_width - 1) / pack_width;
+    const unsigned item = block_index().x * threads + thread_index();
     const int token = item / packs / heads;
     if (token >= tokens) return;
     const int head = item / packs % heads;
     const int channel = item % packs * pack_width;
-    const auto load = [&](const View& rows) {
-      return Run(rows, 2, rows.offset(token, head, channel), size - channel).load<T, pack_width>();
-    };
+    const auto run = [&](const View& rows) { return Run(rows, 2, rows.offset(token, head, channel), size - channel); };
+    // The compiler would put loads off until the slot has come.
+    run(keys.rows).template prefetch<T>();
+    run(values.rows).template prefetch<T>();
     const Index slot = *slots.at<Index>(token);
-    const auto key = load(keys.rows);
-    const auto value = load(values.rows);
     if (slot < 0) return;
+    const auto key = run(keys.rows).template load<T, pack_width>();
+    const auto value = run(values.rows).template load<T, pack_width>();
     const auto page = static_cast<int>(slot / page_size);
     const auto row = static_cast<int>(slot - Index{page} * page_size);
     store(keys, widen(key), page, row, head, channel);
