@@ -11,8 +11,9 @@ from pathlib import Path
 
 import h5py
 import torch
+from calls.delta import prefill
+from calls.layers import gated_norm
 from table import Row, duration, heading, median_seconds
-from verdict_cases import gated_norm, prefill
 from verdicts import spoil, write_capture
 
 import radiance_oracle as ro

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from calls.layers import normal
 from table import NOT_TUNED, Row, duration, heading, median_seconds
 from torch import Tensor
-from verdict_cases import normal
 
 import radiance_oracle as ro
 

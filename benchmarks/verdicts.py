@@ -11,10 +11,11 @@ from pathlib import Path
 
 import h5py
 import torch
+from calls import SERVING, SMALLER, UNTUNED
+from calls.large import LARGE_OPS, STRONGER_PEERS
+from calls.layers import Tensors, Workload
+from calls.variants import VARIANTS
 from table import NOT_TUNED, Row, duration, heading, median_seconds
-from verdict_cases import SERVING, SMALLER, UNTUNED, Tensors, Workload
-from verdict_model_cases import LARGE_OPS, STRONGER_PEERS
-from verdict_variants import VARIANTS
 
 ROUNDS = 5
 # For the calls that take less time than a process does to start.

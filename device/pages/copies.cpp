@@ -8,7 +8,7 @@
 namespace radiance::gpu {
 namespace {
 
-// Pinning a byte costs about as much as five plain copies of it, so a rare huge case goes without.
+// Pinning memory is slow, so a rare huge case goes without.
 constexpr Index most_pinned_bytes = Index{128} << 20;
 // Larger uploads are left to the driver.
 constexpr Index largest_gathered = Index{256} << 10;

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from verdict_cases import Tensors, Workload, normal, one_sequence
+
+from .layers import Tensors, Workload, normal, one_sequence
 
 PAGE = 16
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from verdict_cases import Tensors, Workload, normal, rounded
-from verdict_model_cases import PAGE, cache_write, experts, fp8
+
+from .large import PAGE, cache_write, experts, fp8
+from .layers import Tensors, Workload, normal, rounded
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 

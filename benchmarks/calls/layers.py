@@ -1,4 +1,4 @@
-"""Calls to judge, each with the PyTorch check that a user would write for it."""
+"""Calls of the ops that work row by row, and of the plain linear layers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
-CHUNK = 64
 
 
 @dataclass
@@ -190,115 +189,6 @@ def top_k_top_p(tokens: int, vocabulary: int) -> Workload:
     return Workload(f"{tokens} x {vocabulary}", "top_k_top_p", inputs, reference)
 
 
-def delta_inputs(tokens: int, key_heads: int, value_heads: int) -> Tensors:
-    return {
-        "q": F.normalize(torch.randn(tokens, key_heads, 128), dim=-1).bfloat16(),
-        "k": F.normalize(torch.randn(tokens, key_heads, 128), dim=-1).bfloat16(),
-        "v": normal(tokens, value_heads, 128),
-        "g": -torch.rand(tokens, value_heads) * torch.logspace(-3, 0, value_heads),
-        "cu_seqlens": one_sequence(tokens),
-    }
-
-
-def chunked(values: Tensor, heads: int) -> Tensor:
-    """[tokens, some heads, size] as [chunks, heads, 64, size], padded with zeros."""
-    values = F.pad(values.float(), (0, 0, 0, 0, 0, -len(values) % CHUNK))
-    by_chunk = values.view(-1, CHUNK, *values.shape[1:]).transpose(1, 2)
-    return by_chunk.repeat_interleave(heads // by_chunk.shape[1], dim=1)
-
-
-def unchunked(values: Tensor, tokens: int) -> Tensor:
-    return values.transpose(1, 2).flatten(0, 1)[:tokens]
-
-
-def decays(summed: Tensor) -> Tensor:
-    return (summed - summed.mT).clamp(max=0).exp().tril()
-
-
-def read_out(q: Tensor, k: Tensor, v: Tensor, h: Tensor, summed: Tensor, narrow: bool) -> Tensor:
-    scores = rounded(q @ k.mT * decays(summed), narrow)
-    out: Tensor = (q @ h.mT * summed.exp() + scores @ v) * 128**-0.5
-    return out
-
-
-def summed_in_chunks(g: Tensor) -> Tensor:
-    return unchunked(chunked(g[..., None], g.shape[1]).cumsum(2), len(g))[..., 0].contiguous()
-
-
-def inverse_of(k: Tensor, summed: Tensor, beta: Tensor) -> Tensor:
-    mixing = (beta * k) @ k.mT * decays(summed)
-    identity = torch.eye(CHUNK).expand_as(mixing)
-    inverse: Tensor = torch.linalg.solve_triangular(mixing, identity, upper=False, unitriangular=True)
-    return inverse
-
-
-def scan(t: Tensors, summed: Tensor, inverse: Tensor, narrow: bool) -> Tensors:
-    q, k, v, beta = (chunked(x, summed.shape[1]) for x in (t["q"], t["k"], t["v"], t["beta"][..., None]))
-    u = rounded(inverse @ rounded(beta * v, narrow), narrow)
-    w = rounded(inverse @ rounded(beta * k * summed.exp(), narrow), narrow)
-    state = t["initial_state"][0]
-    out = torch.empty_like(v)
-    for c, last in enumerate(summed[:, :, -1:]):
-        snapshot = rounded(state, narrow)
-        writes = u[c] - w[c] @ snapshot.mT
-        out[c] = read_out(q[c], k[c], rounded(writes, narrow), snapshot, summed[c], narrow)
-        state = state * last.exp() + rounded(writes * (last - summed[c]).exp(), narrow).mT @ k[c]
-    return {"out": unchunked(out, len(t["v"])).bfloat16(), "final_state": state[None]}
-
-
-def chunk_o(tokens: int, key_heads: int, value_heads: int) -> Workload:
-    def inputs() -> Tensors:
-        t = delta_inputs(tokens, key_heads, value_heads)
-        t["g"] = summed_in_chunks(t["g"])
-        return t | {"h": normal(-(-tokens // CHUNK), value_heads, 128, 128, scale=0.5)}
-
-    def reference(t: Tensors, narrow: bool) -> Tensors:
-        q, k, v, summed = (chunked(x, value_heads) for x in (t["q"], t["k"], t["v"], t["g"][..., None]))
-        return {"out": unchunked(read_out(q, k, v, t["h"].float(), summed, narrow), tokens).bfloat16()}
-
-    return Workload(f"{tokens} tokens, {value_heads} heads", "gdn_chunk_o", inputs, reference)
-
-
-def prefill(tokens: int, key_heads: int, value_heads: int) -> Workload:
-    def inputs() -> Tensors:
-        return delta_inputs(tokens, key_heads, value_heads) | {
-            "beta": torch.rand(tokens, value_heads),
-            "initial_state": torch.randn(1, value_heads, 128, 128) * 0.25,
-        }
-
-    def reference(t: Tensors, narrow: bool) -> Tensors:
-        k, g, beta = (chunked(x, value_heads) for x in (t["k"], t["g"][..., None], t["beta"][..., None]))
-        summed = g.cumsum(2)
-        return scan(t, summed, rounded(inverse_of(k, summed, beta), narrow), narrow)
-
-    return Workload(f"{tokens} tokens, {value_heads} heads", "gdn_prefill", inputs, reference)
-
-
-def kkt_solve(tokens: int, key_heads: int, value_heads: int) -> Workload:
-    def inputs() -> Tensors:
-        t = prefill(tokens, key_heads, value_heads).inputs()
-        return {name: t[name] for name in ("k", "beta", "cu_seqlens")} | {"g": summed_in_chunks(t["g"])}
-
-    def reference(t: Tensors, _: bool) -> Tensors:
-        operands = (chunked(x, value_heads) for x in (t["k"], t["g"][..., None], t["beta"][..., None]))
-        return {"out": unchunked(inverse_of(*operands), tokens).bfloat16()}
-
-    return Workload(f"{tokens} tokens, {value_heads} heads", "gdn_kkt_solve", inputs, reference)
-
-
-def chunk_scan(tokens: int, key_heads: int, value_heads: int) -> Workload:
-    def inputs() -> Tensors:
-        t = prefill(tokens, key_heads, value_heads).inputs()
-        t["g"] = summed_in_chunks(t["g"])
-        return t | {"A": kkt_solve(tokens, key_heads, value_heads).reference(t, True)["out"]}
-
-    def reference(t: Tensors, narrow: bool) -> Tensors:
-        summed = chunked(t["g"][..., None], value_heads).cummin(2).values  # Padding keeps the last token's.
-        return scan(t, summed, chunked(t["A"], value_heads), narrow)
-
-    return Workload(f"{tokens} tokens, {value_heads} heads", "gdn_chunk_scan", inputs, reference)
-
-
 def nvfp4(m: int, k: int) -> Workload:
     def codes(low: int, high: int, *shape: int) -> Tensor:
         return torch.randint(low, high, shape, dtype=torch.uint8)
@@ -324,45 +214,3 @@ def nvfp4(m: int, k: int) -> Workload:
 
     dtypes = {"a": "e2m1x2", "b": "e2m1x2", "sfa": "e4m3fn", "sfb": "e4m3fn"}
     return Workload(f"{m} x {k}", "nvfp4_gemv", inputs, reference, dtypes)
-
-
-# Qwen3.5-27B at TP2, and the largest GEMV of the GPU MODE task.
-SERVING = [
-    conv(3296, 5120),
-    gemm(12, 5120, 5120),
-    gated_norm(3296 * 24, 128),
-    rmsnorm(3296, 5120),
-    act_and_mul(3296, 8704),
-    rope(3296, 32),
-    qk_norm_rope(3296, 32),
-    embedding(3296, 32000, 5120),
-    quantized("quantize", None, 3296, 5120),
-    fp8_groups(3296, 5120),
-    quantized("rmsnorm_quant", rmsnorm(3296, 5120), 3296, 5120),
-    quantized("act_and_mul_quant", act_and_mul(3296, 8704), 3296, 8704),
-    moe_route(3296, 256),
-    argmax(32, 248320),
-    top_k_top_p(32, 248320),
-    chunk_o(3296, 8, 24),
-    kkt_solve(3296, 8, 24),
-    chunk_scan(3296, 8, 24),
-    prefill(3000, 8, 24),
-    nvfp4(7168, 16384),
-]
-SMALLER = [
-    conv(777, 8192),
-    gemm(40, 3000, 7168),
-    gated_norm(9000, 1000),
-    chunk_o(1500, 16, 32),
-    prefill(1100, 16, 16),
-    nvfp4(4096, 7168),
-]
-# Nothing was tuned to these.
-UNTUNED = [
-    conv(6000, 3072),
-    gemm(3, 9216, 2560),
-    gated_norm(30000, 256),
-    chunk_o(5200, 4, 16),
-    prefill(700, 16, 48),
-    nvfp4(14336, 4096),
-]
