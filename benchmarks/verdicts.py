@@ -50,7 +50,7 @@ def check_file(path: Path, workload: Workload) -> None:
     with torch.device(DEVICE) if DEVICE != "cpu" else contextlib.nullcontext():
         for name, expected in workload.reference(inputs, False).items():
             # A GPU's division can move a code to its neighbour.
-            atol = 1 if DEVICE != "cpu" and expected.dtype == torch.int8 else 0.1
+            atol = 1 if DEVICE != "cpu" and expected.element_size() == 1 else 0.1
             if DEVICE == "cpu" or name not in ("ids", "index"):  # It also breaks ties in another order.
                 torch.testing.assert_close(outputs[name], expected, rtol=5e-2, atol=atol)
 
