@@ -60,6 +60,7 @@ def measure(function: Function, shapes: list[tuple[int, ...]]) -> tuple[float, f
         return function(*(argument.float() for argument in arguments)).bfloat16()
 
     actual = in_f32()
+    ro.assert_close(actual, function, *arguments)  # The first call imports torch's tracer.
     return (
         median_seconds(lambda: ro.assert_close(actual, function, *arguments), 5),
         median_seconds(lambda: torch.testing.assert_close(actual, in_f32()), 5),

@@ -15,7 +15,7 @@ class Elementwise {
         region_(region),
         formula_(formula),
         arguments_(arguments),
-        observed_(frame.memory(region)),
+        observed_(cut(*frame.call().output({region.operand}), region)),
         height_(std::max<Index>(1, elements_at_once / std::max<Index>(observed_.columns, 1))) {}
 
   void expect_each() const {

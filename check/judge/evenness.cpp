@@ -6,8 +6,8 @@
 namespace radiance {
 namespace {
 
-// One rounded step whose effect varies, such as a gate's, uses less than this of a bound that lets every step lose. Below
-// it, errors must be rarer to count as uneven.
+// One rounded step whose effect varies, such as a gate's, uses less than this of a bound that lets every step lose.
+// Below it, errors must be rarer to count as uneven.
 constexpr float large_share = 1.0F / 16;
 // As far apart as a rounding to bf16 and one to twice its bits.
 constexpr float most_spread = 256;

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <deque>
 #include <mutex>
+#include <ranges>
 #include <set>
 
 namespace radiance {
@@ -34,15 +35,35 @@ Block decoded(const Dequantised& matrix, const Box& box) {
 
 // A probe rounds as a kernel does: at a scale of its own where one can, and now and then not at all. The first rounds
 // everywhere and at no other scale, as the function itself does.
+bool is_rounded_by(int probe, int id, const Node& node) {
+  return probe == 0 || node.is_scaled || Random(probe).fork(id).uniform() >= 0.25;
+}
+
 Block as_probe(int probe, int id, const Node& node, const Block& argument, const Block& result) {
   Random random = Random(probe).fork(id);
   if (node.kind != Kind::may_round) return drawn_from(result, random.bits());
   const double phase = random.uniform();
-  if (probe > 0 && !node.is_scaled && phase < 0.25) return drawn_from(argument, random.bits());
+  if (!is_rounded_by(probe, id, node)) return drawn_from(argument, random.bits());
   return rounded_at_scale(argument, node, probe > 0 && node.is_scaled ? std::exp2(-phase) : 1);
 }
 
 }  // namespace
+
+std::optional<Block> stored_view(const Graph& graph, const Call& call, int id) {
+  std::vector<int> views;
+  for (; is_view(graph[id].kind); id = graph[id].arguments[0]) views.push_back(id);
+  if (graph[id].kind > Kind::given || graph.dequantised.contains(graph[id].name)) return std::nullopt;
+  Block block = Block::of(tensor_of(graph, call, graph[id]));
+  for (const int each : std::views::reverse(views)) {
+    const Node& node = graph[each];
+    const Shape& from = graph[node.arguments[0]].shape;
+    const Box whole = Box::whole(node.shape);
+    if (whole.size() == 0 || !is_free_view(node, from, block)) return std::nullopt;
+    for_each_need(graph, node, whole,
+                  [&](std::size_t, const Box& part) { block = view(node, from, block.part(part), whole); });
+  }
+  return block;
+}
 
 // How the tiles of one node are evaluated.
 class Evaluator::Stage {
@@ -163,8 +184,7 @@ class Evaluator::Stage {
       const auto add = [&](const Block& piece) { result.product->add(static_cast<BlockProduct::Side>(side), piece); };
       const Block* const ready = evaluator_.at_hand(node.arguments[side]);
       if (const auto found = evaluator_.weights_.find(node.arguments[side]); found != evaluator_.weights_.end()) {
-        const auto [weights, narrowed] = found->second;
-        if (!result.product->add_weights(weights->tile(factors[1][1]), narrowed)) throw UnfitForFirstPass();
+        add_weights(*result.product, found->second->tile(factors[1][1]), graph_[found->first].arguments[0]);
       } else if (ready != nullptr && !evaluator_.flushes_f16_) {
         add(ready->part(factors[side]));
       } else {
@@ -174,6 +194,14 @@ class Evaluator::Stage {
     }
     result.product->multiply(box);
     return result;
+  }
+
+  void add_weights(BlockProduct& product, ScaledTile weights, int may_round) const {
+    const Node& node = graph_[may_round];
+    const std::optional<int> probe = evaluator_.options_.probe;
+    if (probe && is_rounded_by(*probe, may_round, node)) weights.narrowed = node.format;
+    if (!product.add_weights(std::move(weights), probe ? std::nullopt : std::optional(node.format)))
+      throw UnfitForFirstPass();
   }
 
   Block source(int node, const Box& box, const std::map<int, Held>& held) const {
@@ -255,18 +283,9 @@ Evaluator::Evaluator(Frame& frame, const Graph& graph, const std::vector<Target>
                     [&](std::size_t i, const Box& part) { need(graph[id].arguments[i], part); });
   }
   for (int id = 0; id < graph.size(); ++id) {
-    const Node& node = graph[id];
-    if (!needed_[id]) continue;
-    if (node.kind <= Kind::given && !graph.dequantised.contains(node.name))
-      blocks_[id] = Block::of(tensor_of(graph, frame.call(), node));
-    const Block* const argument = is_view(node.kind) ? at_hand(node.arguments[0]) : nullptr;
-    if (argument == nullptr || !is_free_view(node, graph[node.arguments[0]].shape, *argument)) continue;
-    const Box whole = Box::whole(node.shape);
-    for_each_need(graph, node, whole, [&](std::size_t, const Box& part) {
-      blocks_[id] = view(node, graph[node.arguments[0]].shape, argument->part(part), whole);
-    });
+    if (needed_[id]) blocks_[id] = stored_view(graph, frame.call(), id);
   }
-  if (options.fuses && !flushes_f16_) find_attentions();
+  if (options.fuses && !options.probe && !flushes_f16_) find_attentions();
   if (options.fuses && !graph.dequantised.empty()) find_quantised_weights();
   // Memory stays within a few times that of the operands.
   room_ = 1 << 21;
@@ -335,7 +354,7 @@ void Evaluator::find_quantised_weights() {
     if (rounded.kind != Kind::may_round || rounded.number != 0 || rounded.is_scaled) continue;
     const auto found = graph_.dequantised.find(graph_[rounded.arguments[0]].name);
     if (found == graph_.dequantised.end()) continue;
-    weights_[right] = {found->second.get(), rounded.format};
+    weights_[right] = found->second.get();
     blocks_[right] = Block();
   }
 }

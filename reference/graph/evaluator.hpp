@@ -19,6 +19,9 @@ struct EvaluatorOptions {
   bool joins_targets = false;  ///< Whether a tile may hold the same rows of every target, if they share work.
 };
 
+/// An operand or a constant, or a view of one that moves nothing. Else nothing.
+std::optional<Block> stored_view(const Graph& graph, const Call& call, int node);
+
 class Evaluator {
  public:
   /// Stores what the targets' tiles share.
@@ -57,8 +60,7 @@ class Evaluator {
   double room_ = 0;                           ///< How many more elements may be stored.
   Attentions attentions_;
   std::map<int, std::unique_ptr<Stage>> attention_inputs_;
-  std::map<int, std::pair<const Dequantised*, Format>>
-      weights_;  ///< By right factor, with what they may be rounded to.
+  std::map<int, const Dequantised*> weights_;  ///< By the right factor that they are.
   std::vector<Target> targets_;
   std::vector<std::unique_ptr<Stage>> stages_;  ///< By target.
   std::optional<Subgraph> joined_;

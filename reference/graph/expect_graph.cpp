@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "gated_rows.hpp"
 #include "linear_layer.hpp"
@@ -7,6 +9,13 @@
 #include "variation.hpp"
 
 namespace radiance {
+namespace {
+
+bool rounds(const Graph& graph) {
+  return std::ranges::any_of(std::views::iota(0, graph.size()), [&](int id) { return graph[id].kind == Kind::round; });
+}
+
+}  // namespace
 
 void expect_graph(Frame& asked, const Graph& given) {
   std::vector<Expectation> wanted;
@@ -30,7 +39,11 @@ void expect_graph(Frame& asked, const Graph& given) {
   const Arithmetic arithmetic{is_statistical ? plausible_deviations : HUGE_VAL, frame.narrowing(Format::f32).rounding,
                               !graph.is_traced};
   if (is_statistical) return expect_statistically(frame, graph, outputs, arithmetic);
-  if (outputs.size() == 1 && expect_if_gated_rows(frame, graph, outputs[0], arithmetic)) return;
+  // After a rounding a first pass often gives up, and outputs that it has parted no longer share their work.
+  const bool tries = outputs.size() == 1 || !rounds(graph);
+  std::erase_if(outputs,
+                [&](const Output& each) { return tries && expect_if_gated_rows(frame, graph, each, arithmetic); });
+  if (outputs.empty()) return;
   Evaluator(frame, graph, targets_of(outputs), {.arithmetic = arithmetic, .joins_targets = true})
       .run(frame,
            [&](Frame& own, Index, Index target, const Block& strip) { outputs[target].expect(own, strip, nullptr); });

@@ -16,10 +16,9 @@ class Ending {
     std::set<int, std::greater<>> open{root};
     for (const int id : open) {
       const Node& node = graph[id];
-      const bool is_operand = node.kind == Kind::input && frame.call().capture().inputs.contains(node.name);
-      if (node.is_integer || node.shape.size() != 2) return std::nullopt;
-      if (node.shape != graph[root].shape || is_operand) {
-        if (is_operand && info(node.format).bytes > 4) return std::nullopt;
+      const std::optional<Block> stored = stored_view(graph, frame.call(), id);
+      if (node.is_integer || (stored && info(stored->format).bytes > 4)) return std::nullopt;
+      if (node.shape != graph[root].shape || stored) {
         ending.leaves_.push_back(id);
       } else if (has_rule(node)) {
         ending.steps_.insert(ending.steps_.begin(), id);
@@ -28,7 +27,9 @@ class Ending {
         return std::nullopt;
       }
     }
-    return ending.steps_.empty() ? std::nullopt : std::optional(ending);
+    // A sum of two operands is too often a tie.
+    const bool only_adds = std::ranges::all_of(ending.steps_, [&](int id) { return graph[id].kind == Kind::add; });
+    return only_adds ? std::nullopt : std::optional(ending);
   }
 
   const std::vector<int>& leaves() const { return leaves_; }
@@ -43,6 +44,7 @@ class Ending {
     return evaluate<Enclosures>(leaves, [&](const Node& node, std::span<const Enclosures> x) {
       if (node.kind == Kind::multiply) return x[0] * x[1];
       if (node.kind == Kind::add) return x[0] + x[1];
+      if (node.kind == Kind::subtract) return x[0] + -x[1];
       if (node.kind == Kind::erf) return erf(x[0]);
       if (node.kind == Kind::may_round) return losing(x[0], std::max(node.number, 0x1p-24));
       return node.kind == Kind::sigmoid ? sigmoid(x[0]) : narrow(x[0], {node.format, arithmetic_.rounding});
@@ -65,8 +67,8 @@ class Ending {
   static bool has_rule(const Node& node) {
     if (node.kind == Kind::round) return info(node.format).bytes == 2;
     if (node.kind == Kind::may_round) return node.format == Format::f32;
-    return node.kind == Kind::multiply || node.kind == Kind::add || node.kind == Kind::sigmoid ||
-           node.kind == Kind::erf;
+    return node.kind == Kind::multiply || node.kind == Kind::add || node.kind == Kind::subtract ||
+           node.kind == Kind::sigmoid || node.kind == Kind::erf;
   }
 
   template <class Values, class Rule>
@@ -91,45 +93,59 @@ class Ending {
   std::vector<int> steps_;
 };
 
-// A factor for each of these rows, or for each column.
-Balls factor_of(Frame& frame, const Graph& graph, int node, Span rows, Arithmetic arithmetic) {
-  const Box whole = Box::whole(graph[node].shape);
-  const Box box = whole.count[0] == 1 ? whole : whole.with(0, rows);
-  const Block block = Evaluator(frame, graph, {{node, box}}, {arithmetic}).whole(frame);
-  bool is_f32 = true;
-  for (Index i = 0; is_f32 && i < box.size(); ++i)
-    is_f32 = block.radius[i] == 0 && block.mid[i] == static_cast<float>(block.mid[i]);
-  return {.rows = box.count[0],
-          .columns = box.count[1],
-          .mid = block.mid,
-          .radius = is_f32 ? nullptr : block.radius,
-          .storage = block.storage};
-}
+// A leaf over some rows, along the first axis.
+class Leaf {
+ public:
+  Leaf(Frame& frame, const Graph& graph, int node, const Shape& output, Span rows, Arithmetic arithmetic)
+      : whole_(Box::whole(graph[node].shape)), flushes_f16_(frame.uses(step::flush_f16)) {
+    if (graph[node].shape == output) {
+      block_ = stored_view(graph, frame.call(), node).value();
+      return;
+    }
+    const Box box = is_shared() ? whole_ : whole_.with(0, rows);
+    block_ = Evaluator(frame, graph, {{node, box}}, {arithmetic}).whole(frame);
+    bool is_f32 = true;
+    for (Index i = 0; is_f32 && i < box.size(); ++i)
+      is_f32 = block_.radius[i] == 0 && block_.mid[i] == static_cast<float>(block_.mid[i]);
+    if (is_f32) block_.radius = block_.variance = nullptr;
+  }
 
-void expect_rows(Frame& frame, const Graph& graph, const Output& output, const Ending& ending, Span rows,
+  bool is_shared() const { return whole_.count[0] == 1; }
+
+  /// For a box of the output.
+  Balls at(Box box) const {
+    for (int axis = 0; axis < box.rank; ++axis) box = whole_.count[axis] == 1 ? box.with(axis, {0, 1}) : box;
+    const Block values = dense(loaded(block_.part(box), flushes_f16_));
+    return {.rows = box.count[0],
+            .columns = box.count[box.rank - 1],
+            .mid = values.mid,
+            .radius = values.radius,
+            .storage = values.storage};
+  }
+
+ private:
+  Box whole_;
+  bool flushes_f16_;
+  Block block_;
+};
+
+// A region is `height` rows of one head.
+void expect_rows(Frame& frame, const Graph& graph, const Output& output, const Ending& ending, Span rows, Index height,
                  Arithmetic arithmetic) {
   const Shape& shape = graph[output.node()].shape;
-  std::map<int, Balls> factors;
-  for (const int leaf : ending.leaves()) {
-    if (graph[leaf].shape != shape) factors[leaf] = factor_of(frame, graph, leaf, rows, arithmetic);
-  }
+  std::vector<Leaf> leaves;
+  for (const int node : ending.leaves()) leaves.emplace_back(frame, graph, node, shape, rows, arithmetic);
   const TileFormula formula{std::cref(ending), std::cref(ending)};
-  const Index height = ceil_div(elementwise_region, shape[1]);
+  const Index heads = shape.size() == 3 ? shape[1] : 1;
   std::vector<Target> unsettled;
-  for (Index i = 0; i * height < rows.count; ++i) {
-    const Span some = piece_of(rows, i, height);
-    std::vector<Balls> values(ending.leaves().size());
+  for (Index i = 0; i / heads * height < rows.count; ++i) {
+    Box box = output.box().with(0, piece_of(rows, i / heads, height));
+    if (shape.size() == 3) box = box.with(1, {i % heads, 1});
+    std::vector<Balls> values(leaves.size());
     std::vector<Argument> arguments;
-    for (auto value = values.begin(); const int leaf : ending.leaves()) {
-      const Node& node = graph[leaf];
-      const bool is_shared = node.shape[0] != shape[0];
-      *value = node.shape == shape ? frame.load(frame.call().op().find_operand(node.name).value()(some, all))
-               : is_shared         ? factors[leaf]
-                                   : factors[leaf].slice(piece(i, height, rows.count));
-      arguments.emplace_back(*value++, is_shared);
-    }
-    if (!settle_formula(frame, output.operand()(some, all), formula, arguments))
-      unsettled.push_back({output.node(), output.box().with(0, some)});
+    for (auto value = values.begin(); const Leaf& leaf : leaves)
+      arguments.emplace_back(*value++ = leaf.at(box), leaf.is_shared());
+    if (!settle_formula(frame, output.region(box), formula, arguments)) unsettled.push_back({output.node(), box});
   }
   if (unsettled.empty()) return;
   Evaluator(frame, graph, unsettled, {arithmetic}).run(frame, [&](Frame& own, Index, Index, const Block& strip) {
@@ -141,14 +157,15 @@ void expect_rows(Frame& frame, const Graph& graph, const Output& output, const E
 
 bool expect_if_gated_rows(Frame& frame, const Graph& graph, const Output& output, Arithmetic arithmetic) {
   const Shape& shape = graph[output.node()].shape;
-  if (frame.effort() != Effort::screen || shape.size() != 2 || shape != frame.call().output(output.operand())->shape ||
-      shape[1] < 32 || output.box().size() < 1 << 12 || info(output.rounding().format).bytes != 2)
+  if (frame.effort() != Effort::screen || (shape.size() != 2 && shape.size() != 3) || shape.back() < 32 ||
+      shape[0] * shape.back() < 1 << 12 || info(output.rounding().format).bytes != 2)
     return false;
   const std::optional<Ending> ending = Ending::match(frame, graph, output.node(), arithmetic);
   if (!ending) return false;
-  const Index height = 8 * ceil_div(elementwise_region, shape[1]);
-  frame.parallel(ceil_div(shape[0], height), [&](Frame& own, Index task) {
-    expect_rows(own, graph, output, *ending, piece(task, height, shape[0]), arithmetic);
+  const Index height = ceil_div(elementwise_region, shape.back());
+  const Index band = height * (shape.size() == 3 ? ceil_div(8, shape[1]) : 8);
+  frame.parallel(ceil_div(shape[0], band), [&](Frame& own, Index task) {
+    expect_rows(own, graph, output, *ending, piece(task, band, shape[0]), height, arithmetic);
   });
   return true;
 }

@@ -23,6 +23,15 @@ Output::Output(const Frame& frame, const Graph& graph, const Expectation& expect
   values_ = Block::of(tensor);
 }
 
+Region Output::region(const Box& box) const {
+  const int last = box.rank - 1;
+  Region region{.operand = operand_.id};
+  std::tie(region.row_axis, region.rows) = std::pair(0, box.count[0]);
+  std::tie(region.column_axis, region.columns) = std::pair(last, box.count[last]);
+  for (int axis = 0; axis <= last; ++axis) region.origin[axis] = origin_[axis] + box.begin[axis];
+  return region;
+}
+
 Block Output::observed(const Box& box) const {
   if (is_packed(values_.format)) throw std::logic_error("a packed output cannot be judged statistically");
   return dense(values_.part(box));

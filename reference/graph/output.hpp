@@ -15,6 +15,8 @@ class Output {
   const Box& box() const { return values_.box; }
   Narrow rounding() const { return rounding_; }
   /// The kernel's values over a box of the node, dense.
+  /// Of a box that ranges over the first axis and the last alone.
+  Region region(const Box& box) const;
   Block observed(const Box& box) const;
   /// Hands a dense block to the judge. `plausible` may be null.
   void expect(Frame& frame, const Block& block, double* plausible) const;

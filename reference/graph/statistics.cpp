@@ -81,9 +81,16 @@ class SecondOpinion {
     const auto pruned = without_missing_parts(frame, graph, {output.node(), box}, arithmetic);
     const auto evaluate = [&](Frame& own, std::optional<int> probe) {
       const bool is_rough = probe && output.rounding().format != Format::f32;
-      return Evaluator(own, pruned ? pruned->first : graph, {{pruned ? pruned->second : output.node(), box}},
-                       {arithmetic, is_rough, probe})
-          .whole(own);
+      const auto whole = [&](bool fuses) {
+        return Evaluator(own, pruned ? pruned->first : graph, {{pruned ? pruned->second : output.node(), box}},
+                         {arithmetic, is_rough, probe, fuses})
+            .whole(own);
+      };
+      try {
+        return whole(is_rough);
+      } catch (const UnfitForFirstPass&) {
+        return whole(false);
+      }
     };
     const Block exact = memo.get(memo.key("exact", output, box), [&] { return evaluate(frame, std::nullopt); });
     expected_ = Block::allocate(box);

@@ -260,6 +260,10 @@ Enclosures operator+(const Enclosures& left, const Enclosures& right) {
                   });
 }
 
+Enclosures operator-(const Enclosures& values) {
+  return each(values, [](Enclosure x) { return Enclosure{-x.mid, x.radius}; });
+}
+
 // Abramowitz and Stegun's 7.1.26. The ball allows a kernel 16 u for it, and with `exp_of_minus` this one needs 24 u.
 // The ball's slope is at most 1.13 plus the radius.
 Enclosures erf(const Enclosures& values) {

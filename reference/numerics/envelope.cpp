@@ -182,7 +182,10 @@ class Head {
     Vector noise(state_.rows);
     for (Index k = 0; k < state_.rows; ++k) {
       state_energy_[k] = energy(state_[k]);
-      noise[k] = rounding(narrowing_, state_[k]);
+      // A kernel's state stops shrinking once its snapshot is zero, which is at up to half the smallest value.
+      stalled_[k] =
+          std::min(std::max(stalled_[k], state_energy_[k]), static_cast<T>(3 * narrowing_.underflow()) * values_);
+      noise[k] = std::max(rounding(narrowing_, state_[k]), stalled_[k]);
     }
     inject(state_, noise);
     Matrix recalled = product(keys.stacked, state_);
@@ -412,6 +415,7 @@ class Head {
     for (Index k = 0; k < state_.rows; ++k)
       add_noise(state_[k] + values_, chunk.decay_noise[last] * state_energy_[k], common);
     std::for_each_n(state_.data, state_.rows * state_.columns, [gate](T& value) { value *= gate; });
+    for (T& energy : stalled_) energy *= gate * gate;
     inject(state_, key_noise);
     multiply(state_, keys.keys, updates, Transpose::left, Write::add);
   }
@@ -430,8 +434,9 @@ class Head {
   Steadiness outputs_;
   Matrix directions_;  // A column for each probe: a random combination of the value columns.
   Random random_{1};
-  Vector state_energy_;   // Per row of the state, at the chunk's start.
-  Vector update_energy_;  // Per token of the chunk.
+  Vector state_energy_;                   // Per row of the state, at the chunk's start.
+  Vector stalled_ = Vector(state_.rows);  // Likewise, what may have been too small to correct.
+  Vector update_energy_;                  // Per token of the chunk.
   Shares shares_;
   std::vector<Index> lost_;  // Value columns.
   Index sound_ = 0;          // The tokens of this chunk before a key, a gate or a whole value that is not finite.

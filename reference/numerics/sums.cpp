@@ -209,13 +209,16 @@ Balls unit_lower_inverse(const Balls& strictly_lower) {
   for (Index i = 0; i < size; ++i) perturbation.radius[i * size + i] = error;
   const Balls sizes = map(inverse, [](Ball y) { return Ball{0, std::abs(y.mid)}; });
   const Balls left = BoundProduct({sizes}, {perturbation}).balls();
-  const Balls right = BoundProduct({perturbation}, {sizes}).balls();
   const Balls first_order = BoundProduct({left}, {sizes}).balls();
 
-  // The larger of the row sums of `left` and the column sums of `right`.
+  // The larger of the row sums of `left`, and the column sums of the product the other way round.
   const Balls sums = Balls::allocate(2, size, 1);
   sum_rows(left, sums.mid, [](auto mid, auto) { return mid; });
-  sum_rows(transpose(right), sums.mid + size, [](auto mid, auto) { return mid; });
+  const Balls of_columns = Balls::filled(1, size, 0);
+  for (Index row = 0; row < size; ++row) {
+    for (Index i = 0; i <= row; ++i) of_columns.mid[i] += perturbation.radius[row * size + i];
+  }
+  std::copy_n(BoundProduct({of_columns}, {sizes}).balls().mid, size, sums.mid + size);
   const double feedback = largest_of(sums);
   const double largest = largest_of(first_order);
   const double second_order = feedback < 0.5 ? largest * feedback / (1 - feedback) : infinity;

@@ -174,7 +174,7 @@ class FirstPassOf : public ::testing::TestWithParam<Family> {
     const Call call = test::call_of(right);
     const Evaluation truth =
         evaluate(call, parse_recipe(call.op(), call.op().recipes.empty() ? "plain" : call.op().recipes[0]));
-    const std::string name = capture.outputs.contains("out") ? "out" : "v";
+    const std::string name = capture.outputs.contains("out") ? "out" : capture.outputs.contains("v") ? "v" : "q";
     Tensor& out = capture.outputs.at(name);
     std::vector<double> values = out.values();
     const std::vector<double> mid = truth.mid.at(name).values();
@@ -283,6 +283,20 @@ INSTANTIATE_TEST_SUITE_P(
         Family{"rmsnorm", {{"channels", {"200", "5000"}}, {"tokens", {"2", "40"}}, {"residual", {"no"}}}, true},
         Family{"act_and_mul", {{"channels", {"200", "5000"}}, {"tokens", {"1", "40"}}}, true},
         Family{"act_and_mul", {{"channels", {"200"}}, {"tokens", {"40"}}, {"activation", {"gelu", "gelu_tanh"}}}, true},
+        Family{"rope",
+               {{"head_size", {"128"}},
+                {"rotary", {"64", "128"}},
+                {"sections", {"none"}},
+                {"tokens", {"140"}},
+                {"query_heads", {"3"}},
+                {"kv_heads", {"1"}}},
+               true},
+        Family{"merge_attention_states",
+               {{"parts", {"2"}}, {"head_size", {"128"}}, {"tokens", {"40"}}, {"query_heads", {"3"}}},
+               true},
+        Family{"gdn_kkt_solve",
+               {{"key_size", {"64"}}, {"key_heads", {"2"}}, {"ratio", {"3"}}, {"lengths", {"70"}}},
+               false},
         Family{"gdn_conv_prep", {{"key_size", {"16"}}, {"value_size", {"128"}}, {"lengths", {"70"}}}, true},
         Family{"skinny_gemm", {{"m", {"1", "5"}}, {"n", {"130"}}, {"k", {"2048", "2100"}}}, false, 1e-3},
         Family{"scaled_gemm", {{"m", {"1", "5"}}, {"n", {"130"}}, {"k", {"2048", "2112"}}}, false, 1e-3},

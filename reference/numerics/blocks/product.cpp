@@ -73,7 +73,7 @@ class Product final : public BlockProduct {
     take(factor, is_direct ? piece : loaded(piece), side == Side::left);
   }
 
-  bool add_weights(ScaledTile weights, Format narrowed) override {
+  bool add_weights(ScaledTile weights, std::optional<Format> narrowed) override {
     is_exact_ = false;
     return std::is_same_v<T, float> && streamed_.emplace(std::move(weights), narrowed).is_fit();
   }

@@ -69,11 +69,14 @@ Op merge_attention_states() {
     const Expression logs = select(is_empty, none, unit == 1 ? given : given * unit);
     const auto by_channel = [&](Expression x) { return reshape(x, {f[parts], f[tokens], f[heads], 1}); };
     const Expression weights = by_channel(select(is_empty, given.real(0), softmax(logs, 0)));
-    const Expression terms =
-        weights * (f.word(empty_outs) == "any" ? select(by_channel(is_empty), given.real(0), e[outs]) : e[outs]);
+    const Expression values =
+        f.word(empty_outs) == "any" ? select(by_channel(is_empty), given.real(0), e[outs]) : e[outs];
+    const auto by_head = [&](Expression x) { return reshape(x, {f[tokens], f[heads], -1}); };
+    const auto term = [&](Index part) {
+      return by_head(slice(weights, 0, part, 1)) * by_head(slice(values, 0, part, 1));
+    };
     // Two terms have one order only, and an addition is far quicker to judge than many short sums.
-    const Expression sums = f[parts] == 2 ? slice(terms, 0, 0, 1) + slice(terms, 0, 1, 1) : sum(terms, 0);
-    e.expect(out, reshape(sums, {f[tokens], f[heads], -1}));
+    e.expect(out, f[parts] == 2 ? term(0) + term(1) : by_head(sum(weights * values, 0)));
     if (f.call().output(lse) != nullptr)
       e.expect(lse, transpose(reshape(log_sum_exp(logs, 0) * (1 / unit), {f[tokens], -1})));
   }));

@@ -37,6 +37,7 @@ struct Mixing {
 
   explicit Mixing(const Chunked& stage)
       : heads(stage.heads), k(stage.keys("k", "Keys")), g(stage.summed_decay()), beta(stage.beta()) {
+    stage.op->has_narrow_first_pass = true;
     stage.op.step({"narrow-keys", "beta * k is rounded to the format of k"});
     stage.op.step({"tf32-keys", "beta * k is truncated to TF32"});
   }
@@ -46,6 +47,24 @@ struct Mixing {
     Balls scaled = f.narrow_if("narrow-keys", keys * column(f, beta, tokens, head), f.format(k));
     if (f.uses("tf32-keys")) scaled = truncate_to_tf32(scaled);
     return decayed_triangle(lower_products(scaled, keys), summed_decays(f, g, tokens, head), -1);
+  }
+
+  // In a first pass, heads share the products of their keys. Beta then rounds once and not in each term, so the balls
+  // lie within the true ones.
+  void for_each(Frame& frame, const std::function<void(Frame&, Span tokens, Index head, const Balls&)>& visit) const {
+    for_chunks(frame, heads.key_heads, [&](Frame& f, const Stretch& chunk, Index key_head) {
+      const Span tokens = chunk.tokens;
+      const Balls keys = f.load(k(tokens, key_head, all));
+      const bool shares = f.effort() == Effort::screen && f[heads.ratio] > 1 && keys.grain == 0 &&
+                          keys.subnormal_floor == 0 && !f.uses("narrow-keys") && !f.uses("tf32-keys") &&
+                          !f.uses(step::coarse);
+      const Balls products = shares ? lower_products(keys, keys) : Balls();
+      for (Index head = key_head * f[heads.ratio]; head < (key_head + 1) * f[heads.ratio]; ++head) {
+        visit(f, tokens, head,
+              shares ? decayed_triangle(products * column(f, beta, tokens, head), summed_decays(f, g, tokens, head), -1)
+                     : of(f, tokens, head));
+      }
+    });
   }
 };
 
@@ -80,8 +99,8 @@ Op gdn_kkt() {
   const Operand out = op.output("out", "A, strictly lower triangular in each chunk", stage.squares(), "f32");
   op->recipes = {"plain", "tf32-keys", "narrow-keys"};
   return op.reference([=](Frame& frame) {
-    for_chunks(frame, mixing.heads.value_heads, [&](Frame& f, const Stretch& chunk, Index head) {
-      f.expect(out(chunk.tokens, head, all), padded_with_zeros(mixing.of(f, chunk.tokens, head)));
+    mixing.for_each(frame, [&](Frame& f, Span tokens, Index head, const Balls& square) {
+      f.expect(out(tokens, head, all), padded_with_zeros(square));
     });
   });
 }
@@ -136,14 +155,14 @@ Op gdn_kkt_solve() {
     const Format narrow = frame.format(mixing.k);
     const bool narrows = frame.uses("narrow-blocks");
     const Loss loss = narrows ? Loss::to_nearest(narrow) : Loss::to_tf32();
-    for_chunks(frame, mixing.heads.value_heads, [&](Frame& f, const Stretch& chunk, Index head) {
-      const Balls square = f.narrow_if("narrow-mixing", mixing.of(f, chunk.tokens, head), narrow);
+    mixing.for_each(frame, [&](Frame& f, Span tokens, Index head, const Balls& unnarrowed) {
+      const Balls square = f.narrow_if("narrow-mixing", unnarrowed, narrow);
       Balls inverse = narrows                 ? merged_inverse(square, f.narrow(square, narrow), loss)
                       : f.uses("tf32-blocks") ? merged_inverse(square, widened(square, loss.of(square)), loss)
                                               : unit_lower_inverse(square);
       // Blocks are kept as they were narrowed, which only an output of that format hides.
       if (narrows && f.format(out) != narrow) inverse = widened(inverse, lower_triangle(loss.of(inverse), -1));
-      f.expect(out(chunk.tokens, head, all), padded_with_zeros(inverse));
+      f.expect(out(tokens, head, all), padded_with_zeros(inverse));
     });
   });
 }

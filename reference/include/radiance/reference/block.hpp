@@ -92,7 +92,7 @@ class BlockProduct {
   virtual void add(Side side, const Block& piece) = 0;
   /// All of the right factor of a rough product of matrices, as the rows of weights that a kernel may round to
   /// `narrowed`. False if it has no rule for them.
-  virtual bool add_weights(ScaledTile weights, Format narrowed) = 0;
+  virtual bool add_weights(ScaledTile weights, std::optional<Format> narrowed) = 0;
   virtual void multiply(const Box& box) = 0;
   virtual Block read(const Box& part) const = 0;
 };

@@ -27,6 +27,7 @@ Enclosures enclose(const Balls& balls);
 // As for Balls.
 Enclosures operator*(const Enclosures& left, const Enclosures& right);
 Enclosures operator+(const Enclosures& left, const Enclosures& right);
+Enclosures operator-(const Enclosures& values);
 Enclosures sigmoid(const Enclosures& values);
 Enclosures silu(const Enclosures& values);
 Enclosures narrow(const Enclosures& values, Narrow to);
