@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "radiance/check/call_order.hpp"
 #include "radiance/fixtures/coverage.hpp"
@@ -222,6 +223,8 @@ std::string describe_value(const Element& element) {
                                 ? show(element.low)
                                 : fmt::format("[{}, {}]", show(element.low), show(element.high));
   if (!is_float(element.format)) return fmt::format("value {}, accepted {}", show(element.value()), range);
+  if (std::isnan(element.value()) && std::isnan(element.low))
+    return fmt::format("value nan (0x{:x}), where a NaN with other bits belongs", element.bits);
   const std::string distance =
       element.ulps ? fmt::format("{} ULP{} from", *element.ulps, *element.ulps == 1 ? "" : "s") : "against";
   return fmt::format("value {} (0x{:0{}x}), accepted {}, {} the reference {:.9g}", show(element.value()), element.bits,

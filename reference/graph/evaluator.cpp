@@ -15,10 +15,6 @@ constexpr Subgraph::Limits strip_limits{.small = 1 << 14, .large = 1 << 15, .gro
 // Attention takes its inputs in pieces that fit the cache already.
 constexpr Subgraph::Limits piece_limits{.small = 1 << 16, .large = 1 << 17, .growth = 1.2, .most_cost = HUGE_VAL};
 constexpr double bytes_per_element = 3 * sizeof(double);
-// A stored element goes to fresh pages and comes back from memory.
-constexpr double cost_per_stored = 16;
-
-double cost_of(const Subgraph& all, const Box& box) { return all.load(all.needs(box)).cost; }
 
 const Tensor& tensor_of(const Graph& graph, const Call& call, const Node& node) {
   const auto constant = graph.constants.find(node.name);
@@ -33,12 +29,12 @@ Block decoded(const Dequantised& matrix, const Box& box) {
   return block;
 }
 
-// A probe rounds as a kernel does: at a scale of its own where one can, and now and then not at all. The first rounds
-// everywhere and at no other scale, as the function itself does.
 bool is_rounded_by(int probe, int id, const Node& node) {
   return probe == 0 || node.is_scaled || Random(probe).fork(id).uniform() >= 0.25;
 }
 
+// A probe rounds as a kernel does: at a scale of its own where one can, and now and then not at all. The first rounds
+// everywhere and at no other scale, as the function itself does.
 Block as_probe(int probe, int id, const Node& node, const Block& argument, const Block& result) {
   Random random = Random(probe).fork(id);
   if (node.kind != Kind::may_round) return drawn_from(result, random.bits());
@@ -295,7 +291,7 @@ Evaluator::Evaluator(Frame& frame, const Graph& graph, const std::vector<Target>
   for (const Target& target : targets) store_what_is_shared(frame, {target});
   double cost = 0;
   for (const auto& [node, box] : targets)
-    cost += cost_of(stages_.emplace_back(std::make_unique<Stage>(*this, node))->all(), box);
+    cost += stages_.emplace_back(std::make_unique<Stage>(*this, node))->all().cost(box);
   if (options.joins_targets && join_targets(cost)) return;
   for (Index i = 0; i < std::ssize(targets); ++i) {
     stages_[i]->all().for_each_piece(targets[i].box, tile_limits(cost),
@@ -314,7 +310,7 @@ bool Evaluator::join_targets(double cost_apart) {
   if (nodes.size() < 2 || !std::ranges::all_of(stages_, &Stage::holds_nothing)) return false;
   const Subgraph joined(graph_, targets_, attentions_, [&](int node) { return at_hand(node); });
   const Box rows{.rank = 1, .begin = {targets_[0].box.begin[0]}, .count = {targets_[0].box.count[0]}};
-  const double cost = cost_of(joined, rows);
+  const double cost = joined.cost(rows);
   const Subgraph::Load one_row = joined.load(joined.needs(rows.with(0, {rows.begin[0], 1})));
   if (cost > 0.9 * cost_apart || one_row.footprint > strip_limits.large || tile_limits(cost).starves_threads(one_row))
     return false;
@@ -359,91 +355,11 @@ void Evaluator::find_quantised_weights() {
   }
 }
 
-void Evaluator::store_what_is_shared(Frame& frame, const std::vector<Target>& roots) {
-  for (;;) {
-    std::set<int> nodes;
-    double cost = 0;
-    for (const auto& [root, box] : roots) cost += cost_of(subgraph_of(root), box);
-    for (const auto& [root, box] : roots) {
-      for (const int node : worth_storing(root, box, tile_limits(cost))) {
-        if (nodes.insert(node).second) room_ -= static_cast<double>(needed_[node].value().size());
-      }
-    }
-    if (nodes.empty()) return;
-    // Those that need none of the others are stored side by side, as one is too little for all cores.
-    while (std::erase_if(nodes, [&](int node) { return blocks_[node].has_value(); }), !nodes.empty()) {
-      std::vector<Target> ready;
-      for (const int node : nodes) {
-        const auto is_awaited = [&](const Subgraph::Step& step) {
-          return step.node != node && nodes.contains(step.node);
-        };
-        if (std::ranges::none_of(subgraph_of(node).steps(), is_awaited)) ready.push_back({node, needed_[node].value()});
-      }
-      store(frame, ready);
-    }
-  }
-}
-
-// It follows the cuts down to a tile. Where one would repeat much, the nodes that both halves need whole are worth
-// storing. Where none makes a long reduction fit, the reduction before it is.
-std::vector<int> Evaluator::worth_storing(int root, Box box, const Subgraph::Limits& limits) const {
-  const Subgraph all = subgraph_of(root);
-  const std::vector<Subgraph::Step>& steps = all.steps();
-  const auto size_of = [&](int step) { return static_cast<double>(needed_[steps[step].node].value().size()); };
-  const auto half_of = [&](int axis) { return box.with(axis, {box.begin[axis], box.count[axis] / 2}); };
-  const double whole_cost = cost_of(all, box);
-  for (;;) {
-    const Subgraph::Boxes boxes = all.needs(box);
-    const Subgraph::Load load = all.load(boxes);
-    if (load.footprint <= limits.large && !limits.starves_threads(load)) return {};
-    if (const int axis = all.cut_of(box, load, {0, HUGE_VAL, limits.growth, HUGE_VAL}).axis; axis >= 0) {
-      box = half_of(axis);
-      continue;
-    }
-    std::vector<int> best;
-    double least = room_;
-    double least_growth = HUGE_VAL;
-    for (int axis = 0; axis < box.rank; ++axis) {
-      if (box.count[axis] < 2) continue;
-      const Subgraph::Boxes half = all.needs(half_of(axis));
-      least_growth = std::min(least_growth, 2 * all.load(half).cost / load.cost);
-      std::set<int> shared;
-      for (std::size_t i = 0; i < steps.size(); ++i) {
-        for (int argument : half[i] && half[i] != boxes[i] ? steps[i].arguments : std::vector<int>()) {
-          while (!steps[argument].is_source && is_view(graph_[steps[argument].node].kind))
-            argument = steps[argument].arguments[0];
-          const bool is_computed = !steps[argument].arguments.empty() || steps[argument].attention != nullptr;
-          if (is_computed && half[argument] && half[argument] == boxes[argument]) shared.insert(argument);
-        }
-      }
-      std::erase_if(shared, [&](int step) { return size_of(step) > room_; });
-      std::vector<int> nodes;
-      double size = 0;
-      for (const int step : shared) {
-        nodes.push_back(steps[step].node);
-        size += size_of(step);
-      }
-      if (!nodes.empty() && size < least) std::tie(best, least) = std::pair(nodes, size);
-    }
-    const double repeats = (least_growth - 1) * whole_cost;
-    if (!best.empty() && (load.footprint > limits.large || repeats > least * cost_per_stored)) return best;
-    if (const int axis = all.cut_of(box, load, limits).axis; axis >= 0) {
-      box = half_of(axis);
-      continue;
-    }
-    for (int i = static_cast<int>(steps.size()) - 2; i >= 0; --i) {
-      const bool reduces = !steps[i].is_source && graph_[steps[i].node].kind >= Kind::sum;
-      if (reduces && boxes[i] && boxes[i]->size() > box.size() && size_of(i) <= room_) return {steps[i].node};
-    }
-    return {};
-  }
-}
-
 void Evaluator::store(Frame& frame, const std::vector<Target>& nodes) {
   store_what_is_shared(frame, nodes);
   std::deque<Stage> stages;
   double cost = 0;
-  for (const auto& [node, box] : nodes) cost += cost_of(stages.emplace_back(*this, node).all(), box);
+  for (const auto& [node, box] : nodes) cost += stages.emplace_back(*this, node).all().cost(box);
   std::vector<std::pair<std::size_t, Box>> tiles;
   for (std::size_t i = 0; i < nodes.size(); ++i) {
     stages[i].all().for_each_piece(nodes[i].box, tile_limits(cost),

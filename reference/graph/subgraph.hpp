@@ -66,6 +66,7 @@ class Subgraph {
   std::pair<int, Box> part_of_root(std::size_t root, const Box& box) const;
   Boxes needs(const Box& box) const;
   Load load(const Boxes& boxes) const;
+  double cost(const Box& box) const { return load(needs(box)).cost; }
   Cut cut_of(const Box& box, Load load, const Limits& limits) const;
   void for_each_piece(const Box& box, const Limits& limits,
                       const std::function<void(const Box&, const Boxes&)>& visit) const;

@@ -275,7 +275,7 @@ Enclosures erf(const Enclosures& values) {
       series = (series + factor) * t;
     const Floats radius = radius_of(x.radius * (1.13F + x.radius), 40, Floats{} + 1);
     return Enclosure{with_sign(magnitude(1 - series * exp_of_minus(size * size)), x.mid),
-                     size == size ? radius : Floats{} + unknown};
+                     size <= 6 ? radius : Floats{} + unknown};
   });
 }
 

@@ -80,10 +80,10 @@ void decode_bytes(const Tile& tile, double* destination) {
     return result;
   }();
   const auto& table = tables[static_cast<std::size_t>(tile.format)];
-  for (Index row = 0; row < tile.rows; ++row) {
-    for (Index column = 0; column < tile.columns; ++column) {
-      *destination++ = table[static_cast<std::size_t>(*tile.address(row, column))];
-    }
+  for (Index row = 0; row < tile.rows; ++row, destination += tile.columns) {
+#pragma GCC unroll 8
+    for (Index column = 0; column < tile.columns; ++column)
+      destination[column] = table[static_cast<std::size_t>(*tile.address(row, column))];
   }
 }
 

@@ -1,5 +1,6 @@
 // The quantised GEMMs, the paged cache and the experts: what they refuse, and what their cases show.
 #include "calls.hpp"
+#include "kernels.hpp"
 #include "radiance/core/error.hpp"
 #include "support.hpp"
 
@@ -55,6 +56,13 @@ TEST(ModelOps, FlatScoresShowOneKeyAmong131072) {
   const Tensor& out = capture.outputs.at("out");
   out.set({0, 0, 0}, out.value({0, 0, 0}) - capture.inputs.at("v_cache").value({block, 0, 0, 0}) / 512);
   EXPECT_EQ(judge(call_of(capture)).status, Status::fail);
+}
+
+TEST(ModelOps, AStateMayStallWhereItsSnapshotUnderflows) {
+  const std::string line =
+      "gdn_chunk_scan ratio=7 lengths=256 dtype=f16 decay=none keys=repeated initial_state=yes values=hostile "
+      "seed=553086";
+  EXPECT_EQ(test::verdict_on(line, test::built_in("gdn_chunk_scan")).status, Status::pass);
 }
 
 TEST(ModelOps, TheLseOfLargeScoresHasABound) {

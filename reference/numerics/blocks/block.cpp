@@ -51,6 +51,11 @@ void copy_array(const Walk& walk, const double* from, double* to) {
   const auto [length, from_step, to_step] = std::tuple(walk.length(), walk.step(0), walk.step(1));
   if (from_step == 0 && to_step == 1) return static_cast<void>(std::fill_n(to, length, *from));
   if (from_step == 1 && to_step == 1) return static_cast<void>(std::copy_n(from, length, to));
+  // Nibbles and rotated pairs, which a constant step lets the compiler take in vectors.
+  if (from_step == 2 && to_step == 1) {
+    for (Index i = 0; i < length; ++i) to[i] = from[2 * i];
+    return;
+  }
   for (Index i = 0; i < length; ++i) to[i * to_step] = from[i * from_step];
 }
 

@@ -260,6 +260,7 @@ Block apply_elementwise(const Node& node, std::span<const Block> arguments, cons
       if (node.is_integer)
         return apply({.kind = Kind::floor}, std::array{apply({.kind = Kind::divide}, arguments, box, arithmetic)}, box,
                      arithmetic);
+      if (x.is_exact()) return x.in_lanes<2>([](Values a, Values b) { return divided<true>({a.mid}, {b.mid}); });
       return x.in_lanes<2>([](Values a, Values b) { return divided(a, b); });
     case Kind::maximum:
       return x.keeping<2>([=](Value a, Value b) { return larger_of(a, b, z); });

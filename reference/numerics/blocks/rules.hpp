@@ -63,15 +63,17 @@ inline Values multiplied(Values a, Values b) {
 }
 
 /// A fast reciprocal and a product cover a fast division. It gives zero for a denominator past 2^126, and is exact for
-/// a power of two.
+/// a power of two. Exact arguments have errors of zero, which need no dividing.
+template <bool AreExact = false>
 inline Values divided(Values a, Values b) {
+  const auto over = [](Doubles error, Doubles by) { return AreExact ? error : error / by; };
   const Doubles endless = Doubles{} + infinity;
   const Doubles size = magnitude(b.mid);
   const Doubles mid = a.mid / b.mid;
   const auto is_known = (size < 0x1p126) & (size >= flushed) & (square(size) > 49 * b.variance);
   const Doubles moved =
-      is_known & (size > b.radius) ? (a.radius + magnitude(mid) * b.radius) / (size - b.radius) : endless;
-  const Doubles variance = is_known ? (a.variance + square(mid) * b.variance) / square(size) : endless;
+      is_known & (size > b.radius) ? over(a.radius + magnitude(mid) * b.radius, size - b.radius) : endless;
+  const Doubles variance = is_known ? over(a.variance + square(mid) * b.variance, square(size)) : endless;
   const auto is_shift = (a.radius + b.radius == 0) & has_bits(b.mid, 52) & has_bits(mid, 29);
   return either(is_known & (is_shift | is_exactly_infinite(a)), Values{mid},
                 with_error(mid, moved, variance, division_error + 2 * u));
