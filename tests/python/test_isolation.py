@@ -105,7 +105,9 @@ def test_a_slot_offset_in_32_bits_is_caught():
     def wraps(call):
         pool = call.conv_state
         for slot in call.slot.tolist():
-            peek(pool.data_ptr() + ctypes.c_int32(slot * pool.stride(0)).value * pool.element_size())
+            wrapped = pool.data_ptr() + ctypes.c_int32(slot * pool.stride(0)).value * pool.element_size()
+            if slot > 0:
+                ctypes.memmove(pool[slot].data_ptr(), wrapped, pool[slot].nbytes)
         plain.conv_prefill(call)
 
     report = run(wraps, "causal_conv1d_prefill", cases=100, conv_state_layout="dense")
