@@ -5,9 +5,6 @@
 namespace radiance {
 namespace {
 
-// The rows of a region are taken a few at a time, so that every intermediate value stays in the first-level cache.
-constexpr Index elements_at_once = 2048;
-
 class Elementwise {
  public:
   Elementwise(Frame& frame, const Region& region, const TileFormula& formula, std::span<const Argument> arguments)
@@ -37,22 +34,13 @@ class Elementwise {
     if (frame_.effort() != Effort::screen || info(rounding.format).bytes != 2 ||
         rounding.rounding == Rounding::toward_zero || observed_.rows * observed_.columns < elements_at_once)
       return false;
-    std::optional<Doubts> doubts = find_doubts();
-    if (!doubts) return false;
-    // The balls must also show that some output has a radius.
-    std::optional<Screen> found;
-    if (!doubts->places.empty()) {
-      std::vector<Balls> tiles;
-      for (const Argument& argument : arguments_) tiles.push_back(picked(argument, *doubts));
-      found = screen(picked_outputs(*doubts), formula_.on_balls(tiles), rounding, true);
-    }
-    if (!found || found->outside > 0 || found->inexact == 0) return false;
-    // An enclosure settles no zero.
-    found->telling += static_cast<double>(observed_.rows * observed_.columns - std::ssize(doubts->places));
-    found->error_squares += doubts->error_squares;
-    found->reference_squares += doubts->reference_squares;
-    frame_.settle(region_, *found, {});
-    return true;
+    const std::optional<Doubts> doubts = find_doubts();
+    if (!doubts || doubts->places.empty()) return false;
+    std::vector<Balls> tiles;
+    for (const Argument& argument : arguments_) tiles.push_back(picked(argument, *doubts));
+    const std::optional<Screen> found = doubts->resolved(picked_outputs(*doubts), formula_.on_balls(tiles), rounding);
+    if (found) frame_.settle(region_, *found, {});
+    return found.has_value();
   }
 
  private:
@@ -62,7 +50,6 @@ class Elementwise {
                               : argument.balls.slice({rows.begin, rows.count + further_rows(argument)});
   }
 
-  // Nothing if there are too many to be worth picking out.
   std::optional<Doubts> find_doubts() const {
     Doubts doubts;
     std::vector<Enclosures> tiles(arguments_.size());
@@ -71,8 +58,9 @@ class Elementwise {
       for (std::size_t i = 0; i < tiles.size(); ++i) {
         if (first == 0 || !arguments_[i].is_shared) tiles[i] = enclose(rows_of(arguments_[i], rows));
       }
-      doubts.add(part(observed_, rows, {0, observed_.columns}), formula_.on_enclosures(tiles), first);
-      if (std::ssize(doubts.places) > rows.end() * observed_.columns / 4) return std::nullopt;
+      doubts.add(enclose(part(observed_, rows, {0, observed_.columns})), observed_.format,
+                 formula_.on_enclosures(tiles), first);
+      if (doubts.are_too_many()) return std::nullopt;
     }
     return doubts;
   }
@@ -112,11 +100,6 @@ class Elementwise {
 };
 
 }  // namespace
-
-bool settle_formula(Frame& frame, const Region& region, const TileFormula& formula,
-                    std::span<const Argument> arguments) {
-  return Elementwise(frame, region, formula, arguments).settle();
-}
 
 void expect_formula(Frame& frame, const Region& region, const TileFormula& formula,
                     std::span<const Argument> arguments) {

@@ -288,6 +288,9 @@ Evaluator::Evaluator(Frame& frame, const Graph& graph, const std::vector<Target>
   for (const Tensors* group : {&frame.call().capture().inputs, &frame.call().capture().outputs, &graph.constants}) {
     for (const auto& [name, tensor] : *group) room_ += 3 * static_cast<double>(tensor.bytes()) / bytes_per_element;
   }
+  for (int id = 0; id < graph.size(); ++id) {
+    if (needed_[id] && graph[id].kind == Kind::scatter && !options.probe) store_in_turns_if_long(frame, id);
+  }
   for (const Target& target : targets) store_what_is_shared(frame, {target});
   double cost = 0;
   for (const auto& [node, box] : targets)
@@ -324,7 +327,7 @@ Subgraph::Limits Evaluator::tile_limits(double cost) const {
   return {.small = 1 << 17,
           .large = 1 << 20,
           .growth = 1.03,
-          .most_cost = options_.probe ? HUGE_VAL : std::max(cost / 48, 4e5)};
+          .most_cost = options_.probe ? HUGE_VAL : std::max(std::max(cost, cost_of_turns_) / 48, 4e5)};
 }
 
 Subgraph Evaluator::subgraph_of(int root) const {
@@ -367,11 +370,15 @@ void Evaluator::store(Frame& frame, const std::vector<Target>& nodes) {
   }
   std::vector<Block> results(nodes.size());
   std::vector<std::once_flag> is_allocated(nodes.size());
+  const auto allocate = [&](std::size_t i) {
+    std::call_once(is_allocated[i], [&] { results[i] = Block::allocate(nodes[i].box); });
+  };
+  // This thread has the blocks of the last turn. Fresh pages take a while, so otherwise that is spread over the cores.
+  for (std::size_t i = 0; cost_of_turns_ > 0 && i < nodes.size(); ++i) allocate(i);
   std::vector<std::atomic<bool>> has_radii(nodes.size());
   frame.parallel(std::ssize(tiles), [&](Frame&, Index tile) {
     const std::size_t i = tiles[tile].first;
-    // Fresh pages take a while, so that is spread over the cores too.
-    std::call_once(is_allocated[i], [&] { results[i] = Block::allocate(nodes[i].box); });
+    allocate(i);
     stages[i].run(tiles[tile].second, [&](const Block& strip) {
       const Block values = loaded(strip, flushes_f16_);
       if (values.radius != nullptr) has_radii[i] = true;

@@ -49,6 +49,7 @@ class Evaluator {
   void store_what_is_shared(Frame& frame, const std::vector<Target>& roots);
   std::vector<int> worth_storing(int root, Box box, const Subgraph::Limits& limits) const;
   void store(Frame& frame, const std::vector<Target>& nodes);
+  void store_in_turns_if_long(Frame& frame, int scatter);
   bool join_targets(double cost_apart);
   void run_tile(Frame& frame, const Take& take, Index tile) const;
 
@@ -58,6 +59,7 @@ class Evaluator {
   std::vector<std::optional<Block>> blocks_;  ///< By node: views of operands, and what is stored.
   std::vector<std::optional<Box>> needed_;    ///< By node, for all the targets.
   double room_ = 0;                           ///< How many more elements may be stored.
+  double cost_of_turns_ = 0;                  ///< Of all the turns of a scatter, while one is stored.
   Attentions attentions_;
   std::map<int, std::unique_ptr<Stage>> attention_inputs_;
   std::map<int, const Dequantised*> weights_;  ///< By the right factor that they are.

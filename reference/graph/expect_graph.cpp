@@ -1,6 +1,4 @@
-#include <algorithm>
 #include <cmath>
-#include <ranges>
 
 #include "gated_rows.hpp"
 #include "linear_layer.hpp"
@@ -9,13 +7,6 @@
 #include "variation.hpp"
 
 namespace radiance {
-namespace {
-
-bool rounds(const Graph& graph) {
-  return std::ranges::any_of(std::views::iota(0, graph.size()), [&](int id) { return graph[id].kind == Kind::round; });
-}
-
-}  // namespace
 
 void expect_graph(Frame& asked, const Graph& given) {
   std::vector<Expectation> wanted;
@@ -39,10 +30,7 @@ void expect_graph(Frame& asked, const Graph& given) {
   const Arithmetic arithmetic{is_statistical ? plausible_deviations : HUGE_VAL, frame.narrowing(Format::f32).rounding,
                               !graph.is_traced};
   if (is_statistical) return expect_statistically(frame, graph, outputs, arithmetic);
-  // After a rounding a first pass often gives up, and outputs that it has parted no longer share their work.
-  const bool tries = outputs.size() == 1 || !rounds(graph);
-  std::erase_if(outputs,
-                [&](const Output& each) { return tries && expect_if_gated_rows(frame, graph, each, arithmetic); });
+  outputs = expect_gated_rows(frame, graph, std::move(outputs), arithmetic);
   if (outputs.empty()) return;
   Evaluator(frame, graph, targets_of(outputs), {.arithmetic = arithmetic, .joins_targets = true})
       .run(frame,

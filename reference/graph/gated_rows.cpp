@@ -1,173 +1,184 @@
 #include "gated_rows.hpp"
 
 #include <algorithm>
-#include <set>
+#include <cstring>
+#include <ranges>
 
+#include "ending.hpp"
 #include "radiance/reference/elementwise.hpp"
 
 namespace radiance {
 namespace {
 
-// The last nodes of a graph, which each have a value for every output, and the leaves that they start from.
-class Ending {
+// Values that go with a box of an output, seen as [tokens, heads, columns]. Along an axis of one they repeat.
+class Rows {
  public:
-  static std::optional<Ending> match(const Frame& frame, const Graph& graph, int root, Arithmetic arithmetic) {
-    Ending ending(graph, arithmetic);
-    std::set<int, std::greater<>> open{root};
-    for (const int id : open) {
-      const Node& node = graph[id];
-      const std::optional<Block> stored = stored_view(graph, frame.call(), id);
-      if (node.is_integer || (stored && info(stored->format).bytes > 4)) return std::nullopt;
-      if (node.shape != graph[root].shape || stored) {
-        ending.leaves_.push_back(id);
-      } else if (has_rule(node)) {
-        ending.steps_.insert(ending.steps_.begin(), id);
-        open.insert(node.arguments.begin(), node.arguments.end());
-      } else {
-        return std::nullopt;
-      }
-    }
-    // A sum of two operands is too often a tie.
-    const bool only_adds = std::ranges::all_of(ending.steps_, [&](int id) { return graph[id].kind == Kind::add; });
-    return only_adds ? std::nullopt : std::optional(ending);
+  explicit Rows(const Block& block) : block_(block) {
+    const int last = block.box.rank - 1;
+    counts_ = {block.box.count[0], last == 2 ? block.box.count[1] : 1, block.box.count[last]};
+    strides_ = {block.strides[0], block.strides[1], block.strides[last]};
+    for (int axis = 0; axis < 3; ++axis) strides_[axis] *= counts_[axis] > 1 ? 1 : 0;
   }
 
-  const std::vector<int>& leaves() const { return leaves_; }
+  bool is_shared() const { return counts_[0] * counts_[1] == 1; }
 
-  /// A long sum's radius would leave a third of the outputs in doubt. Without a rounding on the way it moves no
-  /// midpoint, and a rounded midpoint is accepted at any radius. So a row's factor keeps only its error in f32.
-  Enclosures operator()(std::span<const Enclosures> given) const {
-    std::vector leaves(given.begin(), given.end());
-    if (std::ranges::none_of(steps_, [&](int id) { return graph_[id].kind == Kind::round; })) {
-      for (Enclosures& leaf : leaves) leaf.relative = std::min(leaf.relative, 0x1p-23);
-    }
-    return evaluate<Enclosures>(leaves, [&](const Node& node, std::span<const Enclosures> x) {
-      if (node.kind == Kind::multiply) return x[0] * x[1];
-      if (node.kind == Kind::add) return x[0] + x[1];
-      if (node.kind == Kind::subtract) return x[0] + -x[1];
-      if (node.kind == Kind::erf) return erf(x[0]);
-      if (node.kind == Kind::may_round) return losing(x[0], std::max(node.number, 0x1p-24));
-      return node.kind == Kind::sigmoid ? sigmoid(x[0]) : narrow(x[0], {node.format, arithmetic_.rounding});
-    });
+  /// A row for each head of these tokens, which count from the first of the box.
+  Enclosures enclosed(Span tokens, Index heads, bool flushes_f16) const {
+    const Index own = counts_[0] > 1 ? tokens.count : 1;
+    Block part = block_.advanced(tokens.begin * strides_[0]);
+    part.box = {.rank = 3, .count = {own, counts_[1], counts_[2]}};
+    part.strides = {strides_[0], strides_[1], strides_[2]};
+    const Enclosures rows = enclose(part, flushes_f16);
+    const bool fits = rows.rows == 1 || rows.rows == tokens.count * heads;
+    return fits ? rows : repeated(rows, tokens.count * heads, own > 1 ? heads : 1);
   }
 
-  /// Each leaf is one row, of the same length. The radii are the evaluator's, since these rules need no variance.
-  Balls operator()(std::span<const Balls> leaves) const {
-    const Box box = Box::whole({leaves[0].columns});
-    std::vector<Block> blocks;
-    for (const Balls& leaf : leaves) blocks.push_back({box, {1}, leaf.mid, leaf.radius, leaf.radius});
-    const Block result = evaluate<Block>(
-        blocks, [&](const Node& node, std::span<const Block> x) { return apply(node, x, box, arithmetic_); });
-    return {.rows = 1, .columns = box.size(), .mid = result.mid, .radius = result.radius, .storage = result.storage};
+  /// As a block of one axis.
+  Block picked(const Doubts& doubts, Index heads, bool flushes_f16) const {
+    const Box box = Box::whole({std::ssize(doubts.places)});
+    Block result = Block::allocate(box, block_.radius == nullptr);
+    const Index bytes = info(block_.format).bytes;
+    auto* const bits = reinterpret_cast<std::byte*>(result.mid);
+    for (Index i = 0; const auto [row, column] : doubts.places) {
+      const Index at = row / heads * strides_[0] + row % heads * strides_[1] + column * strides_[2];
+      if (block_.raw == nullptr) result.mid[i] = block_.mid[at];
+      if (block_.radius != nullptr) result.variance[i] = result.radius[i] = block_.radius[at];
+      if (block_.raw != nullptr && bytes == 2) std::memcpy(bits + 2 * i, block_.raw + 2 * at, 2);
+      if (block_.raw != nullptr && bytes != 2) std::memcpy(bits + bytes * i, block_.raw + bytes * at, bytes);
+      ++i;
+    }
+    if (block_.raw == nullptr) return result;
+    return loaded({.box = box, .strides = {1}, .raw = bits, .format = block_.format}, flushes_f16);
   }
 
  private:
-  Ending(const Graph& graph, Arithmetic arithmetic) : graph_(graph), arithmetic_(arithmetic) {}
-
-  static bool has_rule(const Node& node) {
-    if (node.kind == Kind::round) return info(node.format).bytes == 2;
-    if (node.kind == Kind::may_round) return node.format == Format::f32;
-    return node.kind == Kind::multiply || node.kind == Kind::add || node.kind == Kind::subtract ||
-           node.kind == Kind::sigmoid || node.kind == Kind::erf;
-  }
-
-  template <class Values, class Rule>
-  Values evaluate(std::span<const Values> leaves, Rule rule) const {
-    std::vector<Values> values(steps_.size());
-    const auto value_of = [&](int id) -> const Values& {
-      const auto leaf = std::ranges::find(leaves_, id);
-      return leaf != leaves_.end() ? leaves[leaf - leaves_.begin()]
-                                   : values[std::ranges::find(steps_, id) - steps_.begin()];
-    };
-    for (std::size_t i = 0; i < steps_.size(); ++i) {
-      const Node& node = graph_[steps_[i]];
-      const std::array arguments{value_of(node.arguments.front()), value_of(node.arguments.back())};
-      values[i] = rule(node, std::span(arguments).first(node.arguments.size()));
-    }
-    return values.back();
-  }
-
-  const Graph& graph_;
-  Arithmetic arithmetic_;
-  std::vector<int> leaves_;
-  std::vector<int> steps_;
+  Block block_;
+  std::array<Index, 3> counts_{};
+  std::array<Index, 3> strides_{};
 };
 
-// A leaf over some rows, along the first axis.
-class Leaf {
+// Some tokens of all outputs, which share their leaves.
+class Band {
  public:
-  Leaf(Frame& frame, const Graph& graph, int node, const Shape& output, Span rows, Arithmetic arithmetic)
-      : whole_(Box::whole(graph[node].shape)), flushes_f16_(frame.uses(step::flush_f16)) {
-    if (graph[node].shape == output) {
-      block_ = stored_view(graph, frame.call(), node).value();
-      return;
+  Band(Frame& frame, const Graph& graph, Span tokens, Arithmetic arithmetic)
+      : frame_(frame), graph_(graph), tokens_(tokens), arithmetic_(arithmetic) {}
+
+  /// False, having reported nothing, unless the first pass accepts the whole box.
+  bool settle(const Output& output, const Ending& ending, const Box& box) {
+    const Index heads = box.rank == 3 ? box.count[1] : 1;
+    const Index columns = box.count[box.rank - 1];
+    const Index height = std::max<Index>(elements_at_once / (heads * columns), 1);
+    std::vector<Rows> leaves;
+    for (const Ending::Term& term : ending.leaves()) leaves.emplace_back(leaf(term, box));
+    const Rows observed(output.stored(box));
+    std::vector<Enclosures> tiles(leaves.size());
+    Doubts doubts;
+    for (Index i = 0; i * height < box.count[0]; ++i) {
+      const Span tokens = piece(i, height, box.count[0]);
+      for (std::size_t k = 0; k < leaves.size(); ++k) {
+        if (i == 0 || !leaves[k].is_shared()) tiles[k] = leaves[k].enclosed(tokens, heads, flushes_f16_);
+      }
+      doubts.add(observed.enclosed(tokens, heads, false), output.rounding().format, ending(tiles),
+                 tokens.begin * heads);
+      if (doubts.are_too_many()) return false;
     }
-    const Box box = is_shared() ? whole_ : whole_.with(0, rows);
-    block_ = Evaluator(frame, graph, {{node, box}}, {arithmetic}).whole(frame);
+    if (doubts.places.empty()) return false;
+    std::vector<Block> picks;
+    picks.reserve(leaves.size());
+    for (const Rows& rows : leaves) picks.push_back(rows.picked(doubts, heads, flushes_f16_));
+    const auto balls = [](const Block& block) {
+      return Balls{.rows = 1, .columns = block.box.size(), .mid = block.mid, .radius = block.radius};
+    };
+    const std::optional<Screen> found =
+        doubts.resolved(balls(observed.picked(doubts, heads, false)), balls(ending(picks)), output.rounding());
+    if (found) output.settle(frame_, box, *found);
+    return found.has_value();
+  }
+
+ private:
+  Block leaf(const Ending::Term& term, const Box& box) {
+    auto [known, is_new] = leaves_.try_emplace(term.node);
+    if (is_new) known->second = values_of(term.node);
+    const Block& all = known->second;
+    Block part = all.box.count[0] > 1 ? all.part(all.box.with(0, box[0])) : all;
+    if (const int last = box.rank - 1; all.box.count[last] > 1) {
+      part = part.part(part.box.with(last, {term.first, box.count[last]}));
+      part.strides[last] *= term.step;
+    }
+    return part;
+  }
+
+  Block values_of(int node) const {
+    if (const std::optional<Block> stored = stored_view(graph_, frame_.call(), node)) return *stored;
+    const Box whole = Box::whole(graph_[node].shape);
+    const Box box = whole.count[0] == 1 ? whole : whole.with(0, tokens_);
+    Block block = Evaluator(frame_, graph_, {{node, box}}, {arithmetic_}).whole(frame_);
     bool is_f32 = true;
     for (Index i = 0; is_f32 && i < box.size(); ++i)
-      is_f32 = block_.radius[i] == 0 && block_.mid[i] == static_cast<float>(block_.mid[i]);
-    if (is_f32) block_.radius = block_.variance = nullptr;
+      is_f32 = block.radius[i] == 0 && block.mid[i] == static_cast<float>(block.mid[i]);
+    if (is_f32) block.radius = block.variance = nullptr;
+    return block;
   }
 
-  bool is_shared() const { return whole_.count[0] == 1; }
-
-  /// For a box of the output.
-  Balls at(Box box) const {
-    for (int axis = 0; axis < box.rank; ++axis) box = whole_.count[axis] == 1 ? box.with(axis, {0, 1}) : box;
-    const Block values = dense(loaded(block_.part(box), flushes_f16_));
-    return {.rows = box.count[0],
-            .columns = box.count[box.rank - 1],
-            .mid = values.mid,
-            .radius = values.radius,
-            .storage = values.storage};
-  }
-
- private:
-  Box whole_;
-  bool flushes_f16_;
-  Block block_;
+  Frame& frame_;
+  const Graph& graph_;
+  Span tokens_;
+  Arithmetic arithmetic_;
+  bool flushes_f16_ = frame_.uses(step::flush_f16);
+  std::map<int, Block> leaves_;
 };
 
-// A region is `height` rows of one head.
-void expect_rows(Frame& frame, const Graph& graph, const Output& output, const Ending& ending, Span rows, Index height,
-                 Arithmetic arithmetic) {
-  const Shape& shape = graph[output.node()].shape;
-  std::vector<Leaf> leaves;
-  for (const int node : ending.leaves()) leaves.emplace_back(frame, graph, node, shape, rows, arithmetic);
-  const TileFormula formula{std::cref(ending), std::cref(ending)};
-  const Index heads = shape.size() == 3 ? shape[1] : 1;
-  std::vector<Target> unsettled;
-  for (Index i = 0; i / heads * height < rows.count; ++i) {
-    Box box = output.box().with(0, piece_of(rows, i / heads, height));
-    if (shape.size() == 3) box = box.with(1, {i % heads, 1});
-    std::vector<Balls> values(leaves.size());
-    std::vector<Argument> arguments;
-    for (auto value = values.begin(); const Leaf& leaf : leaves)
-      arguments.emplace_back(*value++ = leaf.at(box), leaf.is_shared());
-    if (!settle_formula(frame, output.region(box), formula, arguments)) unsettled.push_back({output.node(), box});
-  }
-  if (unsettled.empty()) return;
-  Evaluator(frame, graph, unsettled, {arithmetic}).run(frame, [&](Frame& own, Index, Index, const Block& strip) {
-    output.expect(own, strip, nullptr);
-  });
+bool may_gain(const Frame& frame, const Output& output) {
+  const Box& box = output.box();
+  return frame.effort() == Effort::screen && (box.rank == 2 || box.rank == 3) && box.count[box.rank - 1] >= 32 &&
+         box.size() >= 1 << 12 && info(output.rounding().format).bytes == 2 &&
+         output.rounding().rounding != Rounding::toward_zero;
+}
+
+bool rounds(const Graph& graph) {
+  return std::ranges::any_of(std::views::iota(0, graph.size()), [&](int id) { return graph[id].kind == Kind::round; });
 }
 
 }  // namespace
 
-bool expect_if_gated_rows(Frame& frame, const Graph& graph, const Output& output, Arithmetic arithmetic) {
-  const Shape& shape = graph[output.node()].shape;
-  if (frame.effort() != Effort::screen || (shape.size() != 2 && shape.size() != 3) || shape.back() < 32 ||
-      shape[0] * shape.back() < 1 << 12 || info(output.rounding().format).bytes != 2)
-    return false;
-  const std::optional<Ending> ending = Ending::match(frame, graph, output.node(), arithmetic);
-  if (!ending) return false;
-  const Index height = ceil_div(elementwise_region, shape.back());
-  const Index band = height * (shape.size() == 3 ? ceil_div(8, shape[1]) : 8);
-  frame.parallel(ceil_div(shape[0], band), [&](Frame& own, Index task) {
-    expect_rows(own, graph, output, *ending, piece(task, band, shape[0]), height, arithmetic);
+std::vector<Output> expect_gated_rows(Frame& frame, const Graph& graph, std::vector<Output> outputs,
+                                      Arithmetic arithmetic) {
+  std::vector<std::pair<Output, Ending>> gated;
+  std::vector<Output> rest;
+  Index widest = 0;
+  for (const Output& output : outputs) {
+    const bool fits = may_gain(frame, output) && (gated.empty() || output.box()[0] == gated[0].first.box()[0]);
+    const auto ending = fits ? Ending::match(frame.call(), graph, output.node(), arithmetic) : std::nullopt;
+    if (ending) {
+      gated.emplace_back(output, *ending);
+      widest = std::max(widest, output.box().with(0, {0, 1}).size());
+      continue;
+    }
+    // After a rounding a first pass often gives up, and outputs that it has parted no longer share their work.
+    if (!stored_view(graph, frame.call(), output.node()) && rounds(graph)) return outputs;
+    rest.push_back(output);
+  }
+  if (gated.empty()) return outputs;
+  const Index tokens = gated[0].first.box().count[0];
+  const Index height = 8 * ceil_div(elementwise_region, widest);
+  frame.parallel(ceil_div(tokens, height), [&](Frame& own, Index task) {
+    const Span span = piece(task, height, tokens);
+    Band band(own, graph, span, arithmetic);
+    for (const auto& [output, ending] : gated) {
+      const Index step = ceil_div(2 * elementwise_region, output.box().with(0, {0, 1}).size());
+      std::vector<Target> unsettled;
+      for (Index i = 0; i * step < span.count; ++i) {
+        const Box box = output.box().with(0, piece_of(span, i, step));
+        if (!band.settle(output, ending, box)) unsettled.push_back({output.node(), box});
+      }
+      if (unsettled.empty()) continue;
+      Evaluator(own, graph, unsettled, {arithmetic})
+          .run(own, [&, &whose = output](Frame& inner, Index, Index, const Block& strip) {
+            whose.expect(inner, strip, nullptr);
+          });
+    }
   });
-  return true;
+  return rest;
 }
 
 }  // namespace radiance

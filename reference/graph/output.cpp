@@ -23,18 +23,21 @@ Output::Output(const Frame& frame, const Graph& graph, const Expectation& expect
   values_ = Block::of(tensor);
 }
 
-Region Output::region(const Box& box) const {
+// The first region carries the figures of all.
+void Output::settle(Frame& frame, const Box& box, Screen found) const {
   const int last = box.rank - 1;
-  Region region{.operand = operand_.id};
-  std::tie(region.row_axis, region.rows) = std::pair(0, box.count[0]);
-  std::tie(region.column_axis, region.columns) = std::pair(last, box.count[last]);
-  for (int axis = 0; axis <= last; ++axis) region.origin[axis] = origin_[axis] + box.begin[axis];
-  return region;
+  const int down = last == 2 && box.count[1] > box.count[0] ? 1 : 0;
+  for (Index i = 0; i < (last == 2 ? box.count[1 - down] : 1); ++i) {
+    Region region{operand_.id, {}, down, last, box.count[down], box.count[last]};
+    for (int axis = 0; axis <= last; ++axis) region.origin[axis] = origin_[axis] + box.begin[axis];
+    region.origin[1 - down] += i;
+    frame.settle(region, std::exchange(found, {}), {});
+  }
 }
 
 Block Output::observed(const Box& box) const {
   if (is_packed(values_.format)) throw std::logic_error("a packed output cannot be judged statistically");
-  return dense(values_.part(box));
+  return dense(stored(box));
 }
 
 // A region ranges over two axes, so it takes the last two that the block ranges over.

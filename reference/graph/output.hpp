@@ -14,10 +14,11 @@ class Output {
   int node() const { return node_; }
   const Box& box() const { return values_.box; }
   Narrow rounding() const { return rounding_; }
-  /// The kernel's values over a box of the node, dense.
-  /// Of a box that ranges over the first axis and the last alone.
-  Region region(const Box& box) const;
+  /// The kernel's values over a box of the node: where they lie, and dense.
+  Block stored(const Box& box) const { return values_.part(box); }
   Block observed(const Box& box) const;
+  /// Tells the judge that a first pass has accepted a box of two or three axes.
+  void settle(Frame& frame, const Box& box, Screen found) const;
   /// Hands a dense block to the judge. `plausible` may be null.
   void expect(Frame& frame, const Block& block, double* plausible) const;
 

@@ -38,6 +38,52 @@ void Evaluator::store_what_is_shared(Frame& frame, const std::vector<Target>& ro
   }
 }
 
+// All experts' rows together are many times as large as their sum. So a few parts are stored and added, and then make
+// room for the next. How many depends on the threads, but the tiles and the order of the additions do not.
+void Evaluator::store_in_turns_if_long(Frame& frame, int scatter) {
+  const Node& node = graph_[scatter];
+  const Node& values = graph_[node.arguments[2]];
+  const Box box = needed_[scatter].value();
+  const std::optional<Box> all = needed_[node.arguments[2]];
+  const bool has_form = node.integers[0] == 0 && values.kind == Kind::concatenate && values.integers[0] == 0 &&
+                        graph_[node.arguments[0]].kind == Kind::expand && needed_[node.arguments[0]] == box &&
+                        graph_[node.arguments[1]].shape[0] == values.shape[0];
+  if (!has_form || !all || all->size() < std::max<Index>(2 * box.size(), 1 << 21)) return;
+  const auto whole_of = [&](int id) {
+    return Evaluator(frame, graph_, {{id, needed_[id].value()}}, options_).whole(frame);
+  };
+  const Block result = whole_of(node.arguments[0]);
+  const Block indices = whole_of(node.arguments[1]);
+  const Index height = ceil_div(box.count[0], 32);
+  std::vector<std::unique_ptr<BlockScatter>> bands(ceil_div(box.count[0], height));
+  frame.parallel(std::ssize(bands), [&](Frame&, Index i) {
+    bands[i] = BlockScatter::start(node, result.part(box.with(0, piece_of(box[0], i, height))));
+  });
+  const std::vector<std::optional<Block>> kept = blocks_;
+  const double room = std::exchange(room_, HUGE_VAL);
+  cost_of_turns_ = subgraph_of(node.arguments[2]).cost(*all);
+  const Index parts_of_turn = Frame::threads() * ceil_div(std::ssize(values.arguments), 16);
+  Index done = 0;
+  for (auto next = values.arguments.begin(); next != values.arguments.end(); blocks_ = kept) {
+    std::vector<Target> parts;
+    const Index first = done;
+    for (; next != values.arguments.end() && std::ssize(parts) < parts_of_turn; done += graph_[*next++].shape[0]) {
+      if (graph_[*next].shape[0] > 0) parts.push_back({*next, all->with(0, {0, graph_[*next].shape[0]})});
+    }
+    store(frame, parts);
+    frame.parallel(std::ssize(bands), [&](Frame&, Index i) {
+      for (Index row = first; const auto& [part, own] : parts) {
+        const Block places = indices.part(indices.box.with(0, {std::exchange(row, row + own.count[0]), own.count[0]}));
+        bands[i]->write(places, at_hand(part)->part(own), options_.arithmetic.deviations);
+      }
+    });
+  }
+  frame.parallel(std::ssize(bands), [&](Frame&, Index i) { bands[i]->finish(); });
+  blocks_[scatter] = result;
+  room_ = room;
+  cost_of_turns_ = 0;
+}
+
 // It follows the cuts down to a tile. Where one would repeat much, the nodes that both halves need whole are worth
 // storing. Where none makes a long reduction fit, the reduction before it is.
 std::vector<int> Evaluator::worth_storing(int root, Box box, const Subgraph::Limits& limits) const {

@@ -6,6 +6,7 @@
 #include "load.hpp"
 #include "lookahead.hpp"
 #include "loops.hpp"
+#include "radiance/reference/block.hpp"
 
 namespace radiance {
 namespace {
@@ -191,6 +192,37 @@ Enclosures activate(const Enclosures& values) {
                      TimesX ? values.largest : 1);
 }
 
+// The ball adds 2 u, and this sum is off by u.
+template <int Sign>
+Enclosures sum_of(const Enclosures& left, const Enclosures& right) {
+  return generate(broadcast(left.rows, right.rows), broadcast(left.columns, right.columns),
+                  [left = Reader(left), right = Reader(right)](Index row, Index column) {
+                    const auto [a, b] = std::pair(left(row, column), right(row, column));
+                    const Floats mid = Sign > 0 ? a.mid + b.mid : a.mid - b.mid;
+                    const Floats inherited = a.radius + b.radius;
+                    return Enclosure{mid, radius_of(inherited, 3, magnitude(mid) + inherited)};
+                  });
+}
+
+// Tiles of 16-bit values that lie `stride` bytes apart. A kernel may flush a subnormal, so its ball reaches to zero.
+Enclosures enclose_tiles(Tile tile, Index count, Index stride, bool flush_f16) {
+  Enclosures result = allocate(count * tile.rows, tile.columns, 1);
+  for (Index i = 0; i < count; ++i, tile.data += stride)
+    load_f32(tile, {result.mid + i * tile.rows * result.pitch, tile.rows, result.pitch, result.pitch});
+  // Magnitudes are ordered as their bits are, with NaNs last. Less one, zero wraps out of the way.
+  std::uint32_t largest = 0;
+  std::uint32_t lowest = ~0U;
+  for (Index i = 0, size = result.rows * result.pitch; i < size; ++i) {
+    const std::uint32_t bits = std::bit_cast<std::uint32_t>(result.mid[i]) & 0x7FFFFFFF;
+    largest = std::max(largest, bits);
+    lowest = std::min(lowest, bits - 1);
+  }
+  result.largest = std::bit_cast<float>(largest);
+  const auto floor = static_cast<float>(smallest_normal(tile.format));
+  const bool may_flush = (tile.format != Format::f16 || flush_f16) && lowest < std::bit_cast<std::uint32_t>(floor) - 1;
+  return may_flush ? with_errors(result, 0, floor, result.largest) : result;
+}
+
 // A bit for each of 64 bytes that are all ones or zero. The product moves a bit of each of 8 bytes into its top byte.
 std::uint64_t gather_flags(const char* flags) {
   std::uint64_t bits = 0;
@@ -237,6 +269,36 @@ Enclosures enclose(const Balls& balls) {
   return result;
 }
 
+Enclosures enclose(const Tile& tile) { return enclose_tiles(tile, 1, 0, false); }
+
+Enclosures enclose(const Block& block, bool flush_f16) {
+  const auto& [count, strides] = std::tie(block.box.count, block.strides);
+  if (block.raw != nullptr && is_16_bit(block.format) && count[2] > 1) {
+    const int down = count[1] > 1 ? 1 : 0;
+    const Tile tile{block.format, block.raw, count[down], count[2], 2 * strides[down], 2 * strides[2]};
+    // The rows that follow are due next.
+    const Index reach = 2 * count[0] * strides[0];
+    Tile next = tile;
+    next.data += reach;
+    next.rows = strides[0] == count[1] * strides[1] ? count[0] * count[1] : tile.rows;
+    load_soon(next);
+    return enclose_tiles(tile, down == 1 ? count[0] : 1, 2 * strides[0], flush_f16);
+  }
+  const Block values = dense(loaded(block, flush_f16));
+  return enclose(Balls{.rows = count[0] * count[1], .columns = count[2], .mid = values.mid, .radius = values.radius});
+}
+
+Enclosures repeated(const Enclosures& values, Index rows, Index times) {
+  Enclosures result = allocate(rows, values.columns, values.radius != nullptr ? 2 : 1);
+  std::tie(result.relative, result.absolute, result.largest) =
+      std::tie(values.relative, values.absolute, values.largest);
+  for (const auto& [from, to] : {std::pair(values.mid, result.mid), {values.radius, result.radius}}) {
+    for (Index row = 0; from != nullptr && row < rows; ++row)
+      std::copy_n(from + row / times % values.rows * values.pitch, values.pitch, to + row * values.pitch);
+  }
+  return result;
+}
+
 Enclosures operator*(const Enclosures& left, const Enclosures& right) {
   const Index rows = broadcast(left.rows, right.rows);
   const Index columns = broadcast(left.columns, right.columns);
@@ -250,19 +312,8 @@ Enclosures operator*(const Enclosures& left, const Enclosures& right) {
       left.absolute * right.largest + right.absolute * left.largest, left.largest * right.largest);
 }
 
-// The ball adds 2 u, and this sum is off by u.
-Enclosures operator+(const Enclosures& left, const Enclosures& right) {
-  return generate(broadcast(left.rows, right.rows), broadcast(left.columns, right.columns),
-                  [left = Reader(left), right = Reader(right)](Index row, Index column) {
-                    const auto [a, b] = std::pair(left(row, column), right(row, column));
-                    const Floats inherited = a.radius + b.radius;
-                    return Enclosure{a.mid + b.mid, radius_of(inherited, 3, magnitude(a.mid + b.mid) + inherited)};
-                  });
-}
-
-Enclosures operator-(const Enclosures& values) {
-  return each(values, [](Enclosure x) { return Enclosure{-x.mid, x.radius}; });
-}
+Enclosures operator+(const Enclosures& left, const Enclosures& right) { return sum_of<1>(left, right); }
+Enclosures operator-(const Enclosures& left, const Enclosures& right) { return sum_of<-1>(left, right); }
 
 // Abramowitz and Stegun's 7.1.26. The ball allows a kernel 16 u for it, and with `exp_of_minus` this one needs 24 u.
 // The ball's slope is at most 1.13 plus the radius.
@@ -328,17 +379,16 @@ Enclosures convolve(const Enclosures& window, const Enclosures& weights, const E
 // An output is the rounding of every value within half a ULP of it, taking the ULP on its side toward zero. If the
 // enclosure lies strictly within that, the ball accepts this output alone, and it is the rounded midpoint. The
 // difference of such near values is exact, and rounding cannot take a sum from above a power of two to below it.
-void Doubts::add(const Tile& observed, const Enclosures& expected, Index first_row) {
+void Doubts::add(const Enclosures& observed, Format format, const Enclosures& expected, Index first_row) {
   [[maybe_unused]] const FlushingSubnormals flushing;
   const Index pitch = expected.pitch;
-  const Dense<float> values = Dense<float>::allocate(observed.rows, pitch);
-  load_f32(observed, values);
+  seen += observed.rows * observed.columns;
   const Dense<char> flags = Dense<char>::zeros(observed.rows, round_up(pitch, 64));
-  const float half_precision = std::ldexp(0.5F, -info(observed.format).mantissa_bits);
+  const float half_precision = std::ldexp(0.5F, -info(format).mantissa_bits);
   const Reader reader(expected);
   Floats sums[2] = {};
   for (Index row = 0; row < observed.rows; ++row) {
-    const float* const from = values[row];
+    const float* const from = observed.mid + row * pitch;
     char* const to = flags[row];
     for (Index column = 0; column < pitch; column += lanes) {
       const Floats value = load_lanes<float>(from + column);
@@ -364,6 +414,16 @@ void Doubts::add(const Tile& observed, const Enclosures& expected, Index first_r
         places.push_back({first_row + row, first + std::countr_zero(doubtful)});
     }
   }
+}
+
+std::optional<Screen> Doubts::resolved(const Balls& observed, const Balls& expected, Narrow to) const {
+  Screen found = screen(observed, expected, to, true);
+  if (found.outside > 0 || found.inexact == 0) return std::nullopt;
+  // An enclosure settles no zero.
+  found.telling += static_cast<double>(seen - std::ssize(places));
+  found.error_squares += error_squares;
+  found.reference_squares += reference_squares;
+  return found;
 }
 
 }  // namespace radiance

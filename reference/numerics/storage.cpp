@@ -52,7 +52,7 @@ class Pool {
  private:
   // Large blocks cost page faults to get again, but each thread keeps only so much of them.
   static constexpr std::size_t first_large = 18;
-  static constexpr std::size_t most_large_bytes = 48 << 20;
+  static constexpr std::size_t most_large_bytes = 80 << 20;
   static std::size_t bytes_if_large(std::size_t size_class) {
     return size_class < first_large ? 0 : sizeof(double) << size_class;
   }

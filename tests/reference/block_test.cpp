@@ -198,7 +198,8 @@ RC_GTEST_PROP(Blocks, StreamAWeightWithoutChangingItsBounds, (std::uint64_t seed
   Random random(seed);
   const auto terms = random.pick<Index>({256, 528, 1040});
   const Index columns = random.between(1, 19);
-  const std::vector<Drawn> x{{random, {random.between(1, 6), terms}, -8, 8}, {random, {terms, columns}, -8, 8}};
+  const std::vector<Drawn> x{{random, {random.pick<Index>({1, 3, 6, 49, 70}), terms}, -8, 8},
+                             {random, {terms, columns}, -8, 8}};
   const Node node = node_of(x, [&](auto inputs) { return product(inputs[0], inputs[1]); });
   std::vector<double> values(x[1].values.begin(), x[1].values.end());
   const double scale = std::exp2(random.pick<double>({0, 0, -80, 70}));

@@ -158,6 +158,24 @@ TEST(Statistics, TellOneWrongRowOfAScatterFromARightOne) {
   EXPECT_EQ(verdict.findings.at(0).worst.value().index.at(0), 1);
 }
 
+TEST(Graphs, AddEveryPartOfALongScatter) {
+  Random random(4);
+  const Index width = 1024;
+  const Tensors inputs{{"x", drawn({2100, width}, Format::f32, [&] { return random.between(-9, 9); })},
+                       {"rows", drawn({2100, 1}, Format::i32, [&] { return random.between(-70, 69); })}};
+  const Capture capture = traced(inputs, Format::f32, [&](auto in) {
+    std::vector<Expression> parts;
+    for (Index first = 0; first < 2100; first += 100) parts.push_back(slice(in["x"], 0, first, 100) * 2);
+    return scatter(expand(in["x"].real(1), {70, width}), 0, in["rows"], concatenate(parts, 0), true, Format::f32);
+  });
+  const std::vector<double> x = inputs.at("x").values();
+  const std::vector<double> rows = inputs.at("rows").values();
+  std::vector<double> sums(70 * width, 1);
+  for (Index i = 0; i < std::ssize(x); ++i)
+    sums[(static_cast<Index>(rows[i / width]) + 70) % 70 * width + i % width] += 2 * x[i];
+  EXPECT_EQ(evaluate(recorded_call(capture)).mid.at("out").values(), sums);
+}
+
 TEST(Statistics, DoNotDependOnTheThreadCount) {
   Random random(3);
   const Capture capture = traced({{"x", drawn({700, 500}, Format::bf16, [&] { return random.normal(); })}},

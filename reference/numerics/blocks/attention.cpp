@@ -17,6 +17,9 @@ using Vector = Eigen::Map<Eigen::ArrayXf>;
 
 constexpr Index lanes = width<float>;
 constexpr Index piece_keys = 192;
+// With few queries, finding a piece takes longer than its products.
+constexpr Index few_rows = 16;
+constexpr Index long_piece_keys = 512;
 constexpr Index band_rows = 48;
 // product.cpp pools its sums over a whole tile, and this over one piece, so the two estimates differ a little.
 constexpr double least_share = 0.8;
@@ -113,7 +116,7 @@ class Pass {
     value_squares_ += values.squares.of_columns.cast<double>();
     value_errors_ += values.errors.of_columns.cast<double>();
     const Index padded = round_up(span.count, lanes);
-    const bool has_few_rows = out_.rows <= 16;
+    const bool has_few_rows = out_.rows <= few_rows;
     const Matrix columns = Matrix::allocate(has_few_rows ? 0 : keys.values.columns, padded);
     if (padded > span.count) std::fill_n(columns.data, columns.rows * padded, 0);
     if (!has_few_rows) transpose(keys.values, columns);
@@ -173,7 +176,7 @@ class Pass {
     const Index count = std::ssize(scores);
     const Index padded = round_up(count, lanes);
     const auto factor = static_cast<float>(attention_.factor);
-    alignas(64) float variances[piece_keys];
+    alignas(64) float variances[long_piece_keys];
     const float squares = queries_.squares.of_rows[row];
     const float error = queries_.errors.of_rows[row];
     const float per_key =
@@ -256,7 +259,8 @@ bool RoughAttention::evaluate(const Block& result) const {
   [[maybe_unused]] const FlushingSubnormals flushing;
   const Index count = key_box.count[key_box.rank - 1];
   Pass pass(*this);
-  for (Index first = 0; first < count; first += piece_keys) pass.add({first, std::min(piece_keys, count - first)});
+  const Index step = query_box.count[query_box.rank - 2] <= few_rows ? long_piece_keys : piece_keys;
+  for (Index first = 0; first < count; first += step) pass.add({first, std::min(step, count - first)});
   return pass.finish(result);
 }
 

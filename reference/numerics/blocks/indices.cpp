@@ -78,23 +78,63 @@ void copy_bits(const Block& source, std::span<const Index> starts, Index step, I
   }
 }
 
+// Through a gather's result, its source and its indices. Whole rows are taken at once where the indices stay the same
+// along them.
+struct GatherWalk {
+  GatherWalk(const Shape& axes, std::span<const Block> arguments, const Box& box)
+      : walk(box, strides_of(axes, arguments, box)), length(walk.length()) {
+    for (std::size_t i = 0; i < axes.size(); ++i) length = walk.step(i + 2) == 0 ? length : 1;
+  }
+  static std::vector<Place> strides_of(const Shape& axes, std::span<const Block> arguments, const Box& box) {
+    std::vector<Place> strides{dense_strides(box)};
+    for (const Block& argument : arguments) strides.push_back(broadcast_to(argument, box).strides);
+    for (const Index axis : axes) strides[1][axis] = 0;
+    return strides;
+  }
+
+  Walk walk;
+  Index length;
+};
+
+// Of an operand, at exact indices.
+Block gathered_bits(const Shape& axes, std::span<const Block> arguments, const Box& box) {
+  const Block& source = arguments[0];
+  const Block result = raw_block(box, source.format);
+  auto [walk, length] = GatherWalk(axes, arguments, box);
+  std::vector<Index> starts(box.size() / length);
+  // The runs lie along the walk's first axis, or else along its second.
+  const bool is_along = length < walk.length();
+  const Index count = is_along ? walk.length() : walk.rows();
+  Index* to = starts.data();
+  do {
+    const auto step = [&, &walk = walk](std::size_t array) { return is_along ? walk.step(array) : walk.pitch(array); };
+    for (Index run = 0, first = walk.offset(1), stride = step(1); run < count; ++run) to[run] = first + run * stride;
+    for (std::size_t i = 0; i < axes.size(); ++i) {
+      const double* const index = arguments[i + 1].mid + walk.offset(i + 2);
+      const auto [extent, stride, next] = std::tuple(source.box.count[axes[i]], source.strides[axes[i]], step(i + 2));
+      for (Index run = 0; run < count; ++run) {
+        const double at = index[run * next];
+        const bool is_plain = at >= 0 && at < static_cast<double>(extent);
+        to[run] += (is_plain ? static_cast<Index>(at) : candidates({at}, extent, 0).begin) * stride;
+      }
+    }
+    to += count;
+  } while (walk.next(is_along ? 1 : 2));
+  copy_bits(source, starts, walk.step(1), length, result);
+  return result;
+}
+
 Block gathered(const Node& node, std::span<const Block> arguments, const Box& box, double deviations) {
   const Block& source = arguments[0];
   const Shape& axes = node.integers;
-  const bool moves_bits = source.raw != nullptr && std::ranges::all_of(arguments.subspan(1), [](const Block& index) {
-                            const Block all = dense(index);
-                            return all.radius == nullptr &&
-                                   std::none_of(all.mid, all.mid + all.box.size(), [](double at) { return at != at; });
-                          });
-  std::vector<Index> starts;
-  Block result = moves_bits ? raw_block(box, source.format) : Block::allocate(box);
-  std::vector<Place> strides{result.strides};
-  for (const Block& argument : arguments) strides.push_back(broadcast_to(argument, box).strides);
-  for (const Index axis : axes) strides[1][axis] = 0;
-  Walk walk(box, strides);
-  // Whole rows are taken at once where the indices stay the same along them.
-  Index length = walk.length();
-  for (std::size_t i = 0; i < axes.size(); ++i) length = walk.step(i + 2) == 0 ? length : 1;
+  const auto is_known = [](const Block& index) {
+    const Block all = dense(index);
+    return all.radius == nullptr && std::none_of(all.mid, all.mid + all.box.size(), [](double at) { return at != at; });
+  };
+  if (source.raw != nullptr && std::ranges::all_of(arguments.subspan(1), is_known))
+    return gathered_bits(axes, arguments, box);
+  Block result = Block::allocate(box);
+  auto [walk, length] = GatherWalk(axes, arguments, box);
   do {
     for (Index first = 0; first < walk.length(); first += length) {
       Index from = walk.offset(1) + first * walk.step(1);
@@ -102,13 +142,7 @@ Block gathered(const Node& node, std::span<const Block> arguments, const Box& bo
       Index other_step = 0;
       bool is_proven = true;
       for (std::size_t i = 0; i < axes.size(); ++i) {
-        const Index place = walk.offset(i + 2) + first * walk.step(i + 2);
-        const double plain = moves_bits ? arguments[i + 1].mid[place] : -1;
-        if (plain >= 0 && plain < static_cast<double>(source.box.count[axes[i]])) {
-          from += static_cast<Index>(plain) * source.strides[axes[i]];
-          continue;
-        }
-        const Value index = value_at(arguments[i + 1], place);
+        const Value index = value_at(arguments[i + 1], walk.offset(i + 2) + first * walk.step(i + 2));
         const Span span = candidates(index, source.box.count[axes[i]], deviations);
         from += span.begin * source.strides[axes[i]];
         is_proven &= index.radius == 0;
@@ -117,10 +151,6 @@ Block gathered(const Node& node, std::span<const Block> arguments, const Box& bo
         other_step = source.strides[axes[i]];
       }
       const Index to = walk.offset(0) + first;
-      if (moves_bits) {
-        starts.push_back(from);
-        continue;
-      }
       if (is_proven && others == 1 && length >= 8) {
         copy(line_of(source, from, length, walk.step(1)), line_of(result, to, length, 1));
         continue;
@@ -133,10 +163,6 @@ Block gathered(const Node& node, std::span<const Block> arguments, const Box& bo
       }
     }
   } while (walk.next());
-  if (moves_bits) {
-    copy_bits(source, starts, walk.step(1), length, result);
-    return result;
-  }
   const bool is_exact =
       std::all_of(result.radius, result.radius + box.size(), [](double radius) { return radius == 0; });
   return is_exact ? Block{.box = box, .strides = result.strides, .mid = result.mid, .storage = result.storage} : result;
@@ -144,7 +170,7 @@ Block gathered(const Node& node, std::span<const Block> arguments, const Box& bo
 
 // Writes to one place come in any order, so their result is a ball around them all. Additions there are a sum, whose
 // partial sums are at most as large as all its magnitudes.
-class Scatter {
+class Scatter final : public BlockScatter {
  public:
   Scatter(const Node& node, const Block& base)
       : axis_(node.integers[0]),
@@ -152,13 +178,12 @@ class Scatter {
         adds_(node.integers[1] != 0),
         roundoff_(node.is_integer ? 0 : std::max(2 * u, ulp(node.format, 1) / 2)),
         largest_(node.is_integer ? infinity : largest_finite(node.format)),
-        result_(Block::allocate(base.box)),
+        result_(base),
         writes_(base.box.size()) {
-    copy(base, result_);
     if (adds_) magnitudes_.assign(result_.mid, result_.mid + base.box.size());
   }
 
-  Block of(const Block& all_indices, const Block& all_values, double deviations) {
+  void write(const Block& all_indices, const Block& all_values, double deviations) override {
     const Box& box = result_.box;
     const Box written = box.with(axis_, all_indices.box[axis_]);
     const Block indices = broadcast_to(all_indices, written);
@@ -179,12 +204,15 @@ class Scatter {
             continue;
           }
           for (Index i = first; i < first + length; ++i) {
-            write(walk.offset(0) + i * walk.step(0) + (at - box.begin[axis_]) * result_.strides[axis_],
-                  value_at(values, walk.offset(2) + i * walk.step(2)), span.count == 1);
+            write_one(walk.offset(0) + i * walk.step(0) + (at - box.begin[axis_]) * result_.strides[axis_],
+                      value_at(values, walk.offset(2) + i * walk.step(2)), span.count == 1);
           }
         }
       }
     } while (walk.next());
+  }
+
+  void finish() override {
     double growth = 0;
     for (std::size_t i = 0; i < magnitudes_.size() && roundoff_ > 0; ++i) {
       if (i == 0 || writes_[i] != writes_[i - 1]) growth = std::expm1(writes_[i] * roundoff_);
@@ -196,7 +224,6 @@ class Scatter {
       if (peak + result_.radius[i] > largest_) result_.radius[i] = infinity;
       if (peak + 7 * std::sqrt(result_.variance[i]) > largest_) result_.variance[i] = infinity;
     }
-    return result_;
   }
 
  private:
@@ -214,7 +241,7 @@ class Scatter {
     }
   }
 
-  void write(Index offset, Value value, bool is_sure) {
+  void write_one(Index offset, Value value, bool is_sure) {
     const Value old = run_of(result_, offset, 1)[0];
     if (!adds_) return put(result_, offset, writes_[offset]++ == 0 && is_sure ? value : hull(old, value));
     ++writes_[offset];
@@ -239,7 +266,16 @@ Block apply_indices(const Node& node, std::span<const Block> arguments, const Bo
   if (node.kind == Kind::concatenate) return concatenated(node, arguments, box);
   if (node.kind == Kind::gather) return gathered(node, arguments, box, arithmetic.deviations);
   if (arguments[1].box.size() == 0) return arguments[0];
-  return Scatter(node, arguments[0]).of(arguments[1], arguments[2], arithmetic.deviations);
+  const Block result = Block::allocate(arguments[0].box);
+  copy(arguments[0], result);
+  Scatter scatter(node, result);
+  scatter.write(arguments[1], arguments[2], arithmetic.deviations);
+  scatter.finish();
+  return result;
 }
 
 }  // namespace radiance::numerics
+
+std::unique_ptr<radiance::BlockScatter> radiance::BlockScatter::start(const Node& node, const Block& base) {
+  return std::make_unique<numerics::Scatter>(node, base);
+}

@@ -19,7 +19,7 @@ struct LineSums {
 template <class T>
 class StreamedRows {
  public:
-  static constexpr Index most_left_rows = 64;
+  static constexpr Index most_left_rows = 384;
 
   /// A kernel may round the values to `narrowed`.
   explicit StreamedRows(ScaledTile tile, std::optional<Format> narrowed = {})
@@ -37,9 +37,19 @@ class StreamedRows {
   /// result = left * transpose(rows). Gives the sums over each row.
   std::vector<LineSums> multiply(const Dense<T>& result, const Dense<T>& left) const {
     std::vector<LineSums> lines(tile_.codes.rows);
-    for_each_piece([&](const Dense<T>& piece, Span rows, Span columns) {
-      multiply_rows(result.part(all, rows), left.part(all, columns), piece,
-                    columns.begin == 0 ? Write::replace : Write::add);
+    // Many rows are turned to lie across the vectors, and so is their result. An odd number of vectors in a row spreads
+    // a column over the cache's sets.
+    const bool has_many = left.rows > few_left_rows;
+    const Index padded = round_up(left.rows, width<T>);
+    const Dense<T> turned = Dense<T>::zeros(has_many ? std::min(piece_columns, left.columns) : 0, padded | width<T>);
+    const Dense<T> sums = Dense<T>::allocate(has_many ? result.columns : 0, padded);
+    for_each_piece(has_many, [&](const Dense<T>& piece, Span rows, Span columns) {
+      const Write write = columns.begin == 0 ? Write::replace : Write::add;
+      if (has_many && rows.begin == 0) transpose(left.part(all, columns), turned);
+      if (has_many)
+        numerics::multiply(sums.part(rows), piece, turned.part({0, columns.count}, {0, padded}), Transpose::neither,
+                           write);
+      if (!has_many) multiply_rows(result.part(all, rows), left.part(all, columns), piece, write);
       const auto squares = sums_of_rows(piece, [](Lanes<T> values) { return values * values; });
       for (Index row = 0; row < rows.count; ++row) {
         double sum = squares[row];
@@ -54,13 +64,14 @@ class StreamedRows {
         if (narrowed_) add_roundings(piece, &lines[rows.begin]);
       }
     });
+    if (has_many) transpose(sums.part(all, {0, left.rows}), result);
     return lines;
   }
 
   /// Only roughly, since they weigh an estimate.
   std::vector<double> column_squares() const {
     std::vector<T> sums(loader_.columns());
-    for_each_piece([&](const Dense<T>& piece, Span rows, Span columns) {
+    for_each_piece(false, [&](const Dense<T>& piece, Span rows, Span columns) {
       for (Index row = 0; row < rows.count; ++row) {
         Lookahead::of_this_thread().fetch(1 + 2 * columns.count / cache_line);
         for (Index i = 0; i < columns.count; ++i) sums[columns.begin + i] += piece[row][i] * piece[row][i];
@@ -70,6 +81,7 @@ class StreamedRows {
   }
 
  private:
+  static constexpr Index few_left_rows = 48;
   static constexpr Index piece_rows = 8;
   static constexpr Index piece_columns = 2048 / sizeof(T);
 
@@ -103,24 +115,28 @@ class StreamedRows {
       lines[row].radius_squares = lines[row].variance += 0.99 * variances[row];
   }
 
+  // With `goes_down`, all rows take a range of columns before any takes the next.
   template <class Visit>
-  void for_each_piece(const Visit& visit) const {
+  void for_each_piece(bool goes_down, const Visit& visit) const {
     const Dense<float> decoded = Dense<float>::allocate(piece_rows, piece_columns);
     const Dense<T> converted = Dense<T>::allocate(piece_rows, piece_columns);
     const auto [height, length] = std::pair(tile_.codes.rows, loader_.columns());
     const auto rows_from = [total = height](Index first) { return Span{first, std::min(piece_rows, total - first)}; };
-    for (Index row = 0; row < height; row += piece_rows) {
-      const Span rows = rows_from(row);
-      if (rows.end() < height) load_soon(loader_.codes(rows_from(rows.end()), {0, length}));
-      for (Index column = 0; column < length; column += piece_columns) {
-        const Span columns{column, std::min(piece_columns, length - column)};
-        const Dense<float> values = decoded.part({0, rows.count}, {0, columns.count});
-        loader_.load(rows, columns, values);
-        if constexpr (std::is_same_v<T, float>) {
-          visit(values, rows, columns);
-        } else {
-          copy(values, converted);
-          visit(converted.part({0, rows.count}, {0, columns.count}), rows, columns);
+    for (Span band{0, 0}; (band.begin = band.end()) < length;) {
+      band.count = std::min(goes_down ? piece_columns : length, length - band.begin);
+      for (Index row = 0; row < height; row += piece_rows) {
+        const Span rows = rows_from(row);
+        if (rows.end() < height) load_soon(loader_.codes(rows_from(rows.end()), band));
+        for (Index column = band.begin; column < band.end(); column += piece_columns) {
+          const Span columns{column, std::min(piece_columns, length - column)};
+          const Dense<float> values = decoded.part({0, rows.count}, {0, columns.count});
+          loader_.load(rows, columns, values);
+          if constexpr (std::is_same_v<T, float>) {
+            visit(values, rows, columns);
+          } else {
+            copy(values, converted);
+            visit(converted.part({0, rows.count}, {0, columns.count}), rows, columns);
+          }
         }
       }
     }

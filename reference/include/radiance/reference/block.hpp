@@ -97,6 +97,17 @@ class BlockProduct {
   virtual Block read(const Box& part) const = 0;
 };
 
+/// A scatter whose values come in turns.
+class BlockScatter {
+ public:
+  /// It works in `base`, which is dense and has radii. What goes to places outside that box is left out.
+  static std::unique_ptr<BlockScatter> start(const Node& node, const Block& base);
+  virtual ~BlockScatter() = default;
+
+  virtual void write(const Block& indices, const Block& values, double deviations) = 0;
+  virtual void finish() = 0;
+};
+
 /// One value for each element, as a right kernel might have it. Equal values err alike under one seed.
 Block drawn_from(const Block& block, std::uint64_t seed);
 /// Exact values as `node`, a may_round, would round them if they were `scale` times as large.

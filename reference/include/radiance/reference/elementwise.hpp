@@ -24,10 +24,9 @@ struct TileFormula {
 
 /// So many elements in a region repay the fixed cost of `expect_elementwise`.
 inline constexpr Index elementwise_region = 1 << 14;
+/// The rows of a region are taken a few at a time, so that every intermediate value stays in the first-level cache.
+inline constexpr Index elements_at_once = 2048;
 
-/// Only the first pass. False, having reported nothing, unless it accepts the whole region.
-bool settle_formula(Frame& frame, const Region& region, const TileFormula& formula,
-                    std::span<const Argument> arguments);
 void expect_formula(Frame& frame, const Region& region, const TileFormula& formula,
                     std::span<const Argument> arguments);
 

@@ -1,8 +1,10 @@
 #pragma once
 
-#include "radiance/reference/balls.hpp"
+#include "radiance/reference/screen.hpp"
 
 namespace radiance {
+
+struct Block;
 
 /// A matrix of f32 midpoints with radii. Each holds the whole ball that the same operations give on Balls, and costs a
 /// small part as much. It is a few times as wide, but still far narrower than a 16-bit ULP. Copies share their storage.
@@ -23,11 +25,17 @@ struct Enclosures {
 
 /// Balls without radii must be f32 values, as loaded ones are.
 Enclosures enclose(const Balls& balls);
+/// Of 16-bit values. The padding is zero.
+Enclosures enclose(const Tile& tile);
+/// The rows of a block of three axes, one matrix after the other. 16-bit values are padded with zeros here too.
+Enclosures enclose(const Block& block, bool flush_f16);
+/// So many rows, which take each of the given ones `times` in a row, and then start over.
+Enclosures repeated(const Enclosures& values, Index rows, Index times);
 
 // As for Balls.
 Enclosures operator*(const Enclosures& left, const Enclosures& right);
 Enclosures operator+(const Enclosures& left, const Enclosures& right);
-Enclosures operator-(const Enclosures& values);
+Enclosures operator-(const Enclosures& left, const Enclosures& right);
 Enclosures sigmoid(const Enclosures& values);
 Enclosures silu(const Enclosures& values);
 Enclosures narrow(const Enclosures& values, Narrow to);
@@ -45,11 +53,17 @@ struct Doubts {
   };
 
   std::vector<Place> places;
+  Index seen = 0;
   double error_squares = 0;
   double reference_squares = 0;
 
-  /// `observed` has 16 bits and was rounded to nearest. Its rows are numbered from `first_row`.
-  void add(const Tile& observed, const Enclosures& expected, Index first_row);
+  /// `observed` was rounded to nearest, in a format of 16 bits. Its rows are numbered from `first_row`.
+  void add(const Enclosures& observed, Format format, const Enclosures& expected, Index first_row);
+  /// To be worth picking out.
+  bool are_too_many() const { return 4 * std::ssize(places) > seen; }
+  /// Of all that were seen, given those in doubt and their balls. Nothing unless all are accepted and some has a
+  /// radius.
+  std::optional<Screen> resolved(const Balls& observed, const Balls& expected, Narrow to) const;
 };
 
 }  // namespace radiance
