@@ -155,6 +155,7 @@ class Inquiry {
       const Operand operand = call_.op().find_operand(finding.operand).value();
       const Screen& before = (*failed_.comparator)[operand].screen;
       const Screen& after = (*fit.comparator)[operand].screen;
+      if (after.unbounded > before.unbounded) return false;
       return call_.output(operand)->format == Format::f32 || trials_.has_noise()
                  ? 16 * after.error_squares < before.error_squares
                  : 4 * after.misrounded < before.misrounded;

@@ -46,21 +46,30 @@ class Shares final : public Sink {
 }  // namespace
 
 bool has_uneven_errors(const Trials& trials, const Fit& failed, const Recipe& coarse) {
-  std::vector<std::optional<Focus>> parts = trials.samples();
-  if (const std::optional<Focus> worst = failed.comparator->worst_place(); worst && parts.front())
-    parts.push_back(worst);
-  Shares sink(trials.call());
-  for (const std::optional<Focus>& part : parts) {
+  const auto add = [&](const std::optional<Focus>& part, Shares& sink) {
     const Variation variation{part};
     Frame frame(trials.call(), coarse, sink, Effort::exact, variation);
     trials.call().op().reference(frame);
-  }
-  return std::ranges::any_of(sink.of_output, [&](auto& output) {
-    auto& [operand, shares] = output;
-    if (shares.empty() || (*failed.comparator)[{operand}].screen.outside == 0) return false;
-    const float worst = std::ranges::max(shares);
-    const Index near = std::ranges::count_if(shares, [&](float share) { return share * most_spread >= worst; });
-    return near * (worst > large_share ? 3 : 12) < std::ssize(shares);
+  };
+  Shares sampled(trials.call());
+  Shares around_worst(trials.call());
+  const std::vector<std::optional<Focus>> samples = trials.samples();
+  for (const std::optional<Focus>& part : samples) add(part, sampled);
+  if (const std::optional<Focus> worst = failed.comparator->worst_place(); worst && samples.front())
+    add(worst, around_worst);
+  return std::ranges::any_of(sampled.of_output, [&](auto& output) {
+    const auto& [operand, shares] = output;
+    const Comparison& whole = (*failed.comparator)[{operand}];
+    if (shares.empty() || whole.screen.outside == 0) return false;
+    const std::vector<float>& more = around_worst.of_output[operand];
+    const float worst = std::max(std::ranges::max(shares), more.empty() ? 0 : std::ranges::max(more));
+    const auto near = [&](const std::vector<float>& some) {
+      return static_cast<double>(std::ranges::count_if(some, [&](float each) { return each * most_spread >= worst; }));
+    };
+    // The samples stand for the whole output, and the worst part only for itself.
+    const double fraction =
+        near(shares) / static_cast<double>(shares.size()) + near(more) / static_cast<double>(whole.computed);
+    return fraction * (worst > large_share ? 3 : 12) < 1;
   });
 }
 

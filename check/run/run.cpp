@@ -48,6 +48,7 @@ class Campaign {
   void run() {
     const std::size_t before = report_.results.size();
     if (run_.only.empty()) {
+      second_look_.emplace(attempts_, intersect(op_, options_.generate.narrowing, serves_));
       series_.emplace(op_, options_.seed, generate_options());
       if (options_.generate.model && series_->model_cases() == 0)
         note(fmt::format("the model has no shape of {} that {} serves, so it got the usual cases", op_.name, name_));
@@ -129,7 +130,7 @@ class Campaign {
           each->second = attempts_.submit(each->first);
       }
       Attempt attempt = attempts_.wait(ahead.front().first, ahead.front().second);
-      if (series_) attempt = with_second_look(attempts_, std::move(attempt), are_values_open());
+      if (second_look_) attempt = (*second_look_)(std::move(attempt));
       if (!attempt.untested.empty()) note(name_ + " " + attempt.untested);
       const bool is_declined = attempt.verdict.status == Status::declined;
       if (is_declined) declined.push_back(place);
@@ -178,9 +179,6 @@ class Campaign {
     if (!contains(report_.notes, text)) report_.notes.push_back(text);
   }
 
-  bool are_values_open() const {
-    return !serves_.contains("values") && !options_.generate.narrowing.contains("values");
-  }
   bool is_emulated() const { return device_.backend() == "emulator"; }
   // A device that workers can open must not be opened here first.
   bool has_pages() const {
@@ -266,6 +264,7 @@ class Campaign {
   bool has_faulted_ = false;
   bool has_met_coarse_ = false;
   Narrowing serves_;
+  std::optional<SecondLook> second_look_;
   std::optional<Series> series_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   std::set<std::string> kinds_shrunk_;

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
@@ -47,6 +47,7 @@ class Binding:
 
     def __init__(self, kernel: Kernel, memory: TorchMemory) -> None:
         self.function = kernel.function
+        self.before_call: Callable[[], None] = lambda: None
         self._kernel = kernel
         self._memory = memory
         self._op = _native.find_op(kernel.op)
@@ -63,6 +64,7 @@ class Binding:
         natural = getattr(self._kernel.op, "natural", _natural)
         values |= {param.name: natural(param, params[param.name]) for param in self._op.params}
         call = Call(self._op.name, case, values, self._memory.stream())
+        self.before_call()
         with torch.no_grad(), _compiling_every_shape():
             result = self._call(call, operands.values())
             self._memory.shared.has_returned = True

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import cloudpickle
 import torch
 
-from . import _native, fork_server, pickling, plugins, torch_settings
+from . import _native, fork_server, pickling, plugins, torch_settings, tuning
 from ._native import InputError, NoDevice
 from .binding import Binding
 from .build_watch import excuse_builds
@@ -24,6 +24,7 @@ from .report import Report
 
 Hooks: TypeAlias = Sequence[Callable[..., object]]
 
+_ASKS_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _for_life = contextlib.ExitStack()
 _is_worker = False
 
@@ -46,6 +47,7 @@ class Job:
     timeout: float | None
     settings: dict[int, Any] = dataclasses.field(default_factory=lambda: dict(torch_settings.read()))
     plugins: list[str] = dataclasses.field(default_factory=plugins.loaded.copy)
+    tunes: str = dataclasses.field(default_factory=tuning.mode)
     gives_up_early: bool = False
 
     def _host(self, kernels: Sequence[Kernel], load: Callable[[], Sequence[Function]], hooks: Hooks) -> str:
@@ -54,6 +56,7 @@ class Job:
             plugins.load_ops(path)
         memory = TorchMemory(self.device)
         bindings = [Binding(kernel, memory) for kernel in kernels]
+        ration = tuning.Ration(self.tunes, lambda: setattr(memory.shared, "has_skipped_tuning", True))
         deaths = 0
 
         def prepare() -> None:
@@ -61,7 +64,7 @@ class Job:
             torch_settings.apply(self.settings)
             _for_life.enter_context(memory.current())
             for binding, function in zip(bindings, load(), strict=True):
-                binding.function = function
+                binding.function, binding.before_call = function, ration.enforce
 
         def on_death() -> None:
             nonlocal deaths
@@ -74,7 +77,8 @@ class Job:
             contextlib.nullcontext() if self.workers else memory.current(),
         ):
             natives = [binding.native() for binding in bindings]
-            return self.work(_native.Session(natives, memory, prepare, self.workers, self.timeout, on_death), hooks)
+            report = self.work(_native.Session(natives, memory, prepare, self.workers, self.timeout, on_death), hooks)
+        return Report(report).noting(tuning.NOTE).to_json() if memory.shared.has_skipped_tuning else report
 
     def in_forks(self, kernels: Sequence[Kernel], hooks: Hooks) -> Report:
         return Report(self._host(kernels, lambda: [kernel.function for kernel in kernels], hooks))
@@ -100,8 +104,12 @@ def _with_ops(kernels: Sequence[Kernel], parcel: bytes | None) -> Sequence[Kerne
     if parcel is None:
         return kernels
     # Else a library that asks for a GPU as it is imported would start the runtime, which no fork could then use.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    return [dataclasses.replace(kernel, op=op) for kernel, op in zip(kernels, pickling.unpack(parcel), strict=True)]
+    is_set = _ASKS_NVML in os.environ
+    os.environ.setdefault(_ASKS_NVML, "1")
+    ops = pickling.unpack(parcel)
+    if not is_set:
+        os.environ.pop(_ASKS_NVML, None)
+    return [dataclasses.replace(kernel, op=op) for kernel, op in zip(kernels, ops, strict=True)]
 
 
 def _become_worker(stdout: Any) -> None:

@@ -63,7 +63,12 @@ def _refusing_to_wait() -> Iterator[None]:
 class _Shared(ctypes.Structure):
     """What workers tell the process that forked them."""
 
-    _fields_ = (("name", ctypes.c_char * 256), ("room", ctypes.c_int), ("has_returned", ctypes.c_bool))
+    _fields_ = (
+        ("name", ctypes.c_char * 256),
+        ("room", ctypes.c_int),
+        ("has_returned", ctypes.c_bool),
+        ("has_skipped_tuning", ctypes.c_bool),
+    )
 
 
 class TorchMemory:

@@ -76,13 +76,15 @@ double solved_strength(const Draw& draw, Index token, Index head) {
 void declare_decay(OpBuilder& op) {
   op.choice({"decay",
              "How fast heads forget. mixed gives each head its own kind",
-             {"mixed", "mixed", "mixed", "none", "slow", "strong"}});
+             {"mixed", "mixed", "mixed", "none", "slow", "strong"},
+             true});
 }
 
 void declare_keys(OpBuilder& op) {
   op.choice({"keys",
              "How keys relate across tokens. Related keys come with beta near 1",
-             {"independent", "independent", "correlated", "repeated"}});
+             {"independent", "independent", "correlated", "repeated"},
+             true});
 }
 
 Fill normal(double scale) {

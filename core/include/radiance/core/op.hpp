@@ -128,6 +128,7 @@ struct ChoiceSpec {
   std::string name;
   std::string doc;
   std::vector<std::string> values;
+  bool steers_values = false;  ///< It changes only the inputs' values, and the first choice lets most of them matter.
 };
 
 enum class ParamType : std::uint8_t { word, integer, real };
