@@ -201,7 +201,11 @@ class Examination {
       } catch (const InputError&) {
         throw;
       } catch (const std::exception& error) {
-        reason = error.what();
+        // Of a Python traceback, only the error itself.
+        for (const std::string& line : split(error.what(), "\n")) {
+          reason = line;
+          if (!line.starts_with("Traceback") && !line.starts_with(' ')) break;
+        }
       }
     };
     const Execution after = perform(device_, {&buffers}, scratch, record)[0];

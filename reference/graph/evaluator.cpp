@@ -295,6 +295,7 @@ Evaluator::Evaluator(Frame& frame, const Graph& graph, const std::vector<Target>
   double cost = 0;
   for (const auto& [node, box] : targets)
     cost += stages_.emplace_back(std::make_unique<Stage>(*this, node))->all().cost(box);
+  is_brief_ = cost < 1e6;
   if (options.joins_targets && join_targets(cost)) return;
   for (Index i = 0; i < std::ssize(targets); ++i) {
     stages_[i]->all().for_each_piece(targets[i].box, tile_limits(cost),
@@ -399,7 +400,10 @@ void Evaluator::run_tile(Frame& frame, const Take& take, Index tile) const {
 }
 
 void Evaluator::run(Frame& frame, const Take& take) const {
-  frame.parallel(tiles(), [&](Frame& own, Index tile) { run_tile(own, take, tile); });
+  const Index together = is_brief_ ? std::max<Index>(tiles(), 1) : 1;
+  frame.parallel(tiles() / together, [&](Frame& own, Index task) {
+    for (Index i = 0; i < together; ++i) run_tile(own, take, task * together + i);
+  });
 }
 
 void Evaluator::run(Frame& frame, const Take& take, const std::vector<Index>& tiles) const {

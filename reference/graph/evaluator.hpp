@@ -60,6 +60,7 @@ class Evaluator {
   std::vector<std::optional<Box>> needed_;    ///< By node, for all the targets.
   double room_ = 0;                           ///< How many more elements may be stored.
   double cost_of_turns_ = 0;                  ///< Of all the turns of a scatter, while one is stored.
+  bool is_brief_ = false;                     ///< Then starting a thread may take longer than all its tiles.
   Attentions attentions_;
   std::map<int, std::unique_ptr<Stage>> attention_inputs_;
   std::map<int, const Dequantised*> weights_;  ///< By the right factor that they are.

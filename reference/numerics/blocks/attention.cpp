@@ -65,13 +65,17 @@ struct LineSums {
       : of_rows(Eigen::ArrayXf::Zero(round_up(rows, lanes))), of_columns(Eigen::ArrayXf::Zero(columns)) {
     for (Index first = 0; first < matrix.rows; first += lanes) {
       Floats sums[lanes] = {};
-      for (Index row = first; row < std::min(first + lanes, rows); ++row) {
-        for (Index i = 0; i < columns; i += lanes) {
-          const Floats value = load_lanes<float>(matrix[row] + i);
+      const Index count = std::min(lanes, rows - first);
+      for (Index i = 0; i < columns; i += lanes) {
+        Floats down[2] = {load_lanes<float>(&of_columns[i])};
+#pragma GCC unroll 16
+        for (Index row = 0; row < lanes; ++row) {
+          const Floats value = row < count ? load_lanes<float>(matrix[first + row] + i) : Floats{};
           const Floats term = squares ? value * value : value;
-          sums[row - first] += term;
-          store_lanes(&of_columns[i], load_lanes<float>(&of_columns[i]) + term);
+          sums[row] += term;
+          down[row % 2] += term;
         }
+        store_lanes(&of_columns[i], down[0] + down[1]);
       }
       sum_each(sums);
       store_lanes(&of_rows[first], sums[0]);

@@ -65,14 +65,14 @@ Block raw_block(const Box& box, Format format) {
 
 // Fills `result` with runs of `count` elements. Those of a paged cache lie anywhere, so later ones are asked for early.
 void copy_bits(const Block& source, std::span<const Index> starts, Index step, Index count, const Block& result) {
-  constexpr std::size_t runs_ahead = 8;
+  constexpr std::size_t runs_ahead = 24;
   const Index bytes = info(source.format).bytes;
   auto* to = const_cast<std::byte*>(result.raw);
   for (std::size_t run = 0; run < starts.size(); ++run, to += count * bytes) {
     const std::byte* const from = source.raw + starts[run] * bytes;
     for (Index i = 0; run + runs_ahead < starts.size() && step == 1 && i < std::min<Index>(count * bytes, 1024);
          i += 64)
-      __builtin_prefetch(source.raw + starts[run + runs_ahead] * bytes + i);
+      __builtin_prefetch(source.raw + starts[run + runs_ahead] * bytes + i, 0, 2);
     if (step == 1) std::memcpy(to, from, count * bytes);
     for (Index i = 0; step != 1 && i < count; ++i) std::memcpy(to + i * bytes, from + i * step * bytes, bytes);
   }
