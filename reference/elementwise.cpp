@@ -39,8 +39,10 @@ class Elementwise {
     std::vector<Balls> tiles;
     for (const Argument& argument : arguments_) tiles.push_back(picked(argument, *doubts));
     const std::optional<Screen> found = doubts->resolved(picked_outputs(*doubts), formula_.on_balls(tiles), rounding);
-    if (found) frame_.settle(region_, *found, {});
-    return found.has_value();
+    // The balls must also show that some output has a radius.
+    if (!found || found->inexact == 0) return false;
+    frame_.settle(region_, *found, {});
+    return true;
   }
 
  private:

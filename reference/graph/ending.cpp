@@ -24,7 +24,7 @@ std::optional<Ending> Ending::match(const Call& call, const Graph& graph, int ro
   const bool only_adds = std::ranges::all_of(ending.steps_, [&](const Step& step) {
     return step.arguments.empty() || graph[step.term.node].kind == Kind::add;
   });
-  return only_adds ? std::nullopt : std::optional(ending);
+  return only_adds && !ending.is_copy() ? std::nullopt : std::optional(ending);
 }
 
 // A slice of columns is handed down to the leaves, as where a normalised head is cut in two.

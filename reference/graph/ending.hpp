@@ -21,6 +21,7 @@ class Ending {
   static std::optional<Ending> match(const Call& call, const Graph& graph, int root, Arithmetic arithmetic);
 
   const std::vector<Term>& leaves() const { return leaves_; }
+  bool is_copy() const { return steps_.size() == 1; }
 
   Enclosures operator()(std::vector<Enclosures> leaves) const;
   /// The radii are the evaluator's, since these rules need no variance. All leaves have the same box.

@@ -1,8 +1,10 @@
 #include "gated_rows.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <ranges>
+#include <set>
 
 #include "ending.hpp"
 #include "radiance/reference/elementwise.hpp"
@@ -34,12 +36,12 @@ class Rows {
   }
 
   /// As a block of one axis.
-  Block picked(const Doubts& doubts, Index heads, bool flushes_f16) const {
-    const Box box = Box::whole({std::ssize(doubts.places)});
+  Block picked(const std::vector<Doubts::Place>& places, Index heads, bool flushes_f16) const {
+    const Box box = Box::whole({std::ssize(places)});
     Block result = Block::allocate(box, block_.radius == nullptr);
     const Index bytes = info(block_.format).bytes;
     auto* const bits = reinterpret_cast<std::byte*>(result.mid);
-    for (Index i = 0; const auto [row, column] : doubts.places) {
+    for (Index i = 0; const auto [row, column] : places) {
       const Index at = row / heads * strides_[0] + row % heads * strides_[1] + column * strides_[2];
       if (block_.raw == nullptr) result.mid[i] = block_.mid[at];
       if (block_.radius != nullptr) result.variance[i] = result.radius[i] = block_.radius[at];
@@ -70,6 +72,12 @@ class Band {
     const Index height = std::max<Index>(elements_at_once / (heads * columns), 1);
     std::vector<Rows> leaves;
     for (const Ending::Term& term : ending.leaves()) leaves.emplace_back(leaf(term, box));
+    const auto balls_at = [&](const std::vector<Doubts::Place>& places) {
+      std::vector<Block> picks;
+      picks.reserve(leaves.size());
+      for (const Rows& rows : leaves) picks.push_back(rows.picked(places, heads, flushes_f16_));
+      return ending(picks);
+    };
     const Rows observed(output.stored(box));
     std::vector<Enclosures> tiles(leaves.size());
     Doubts doubts;
@@ -82,17 +90,26 @@ class Band {
                  tokens.begin * heads);
       if (doubts.are_too_many()) return false;
     }
-    if (doubts.places.empty()) return false;
-    std::vector<Block> picks;
-    picks.reserve(leaves.size());
-    for (const Rows& rows : leaves) picks.push_back(rows.picked(doubts, heads, flushes_f16_));
     const auto balls = [](const Block& block) {
       return Balls{.rows = 1, .columns = block.box.size(), .mid = block.mid, .radius = block.radius};
     };
-    const std::optional<Screen> found =
-        doubts.resolved(balls(observed.picked(doubts, heads, false)), balls(ending(picks)), output.rounding());
-    if (found) output.settle(frame_, box, *found);
-    return found.has_value();
+    const std::optional<Screen> found = doubts.places.empty()
+                                            ? doubts.settled()
+                                            : doubts.resolved(balls(observed.picked(doubts.places, heads, false)),
+                                                              balls(balls_at(doubts.places)), output.rounding());
+    if (!found) return false;
+    // What is settled counts as inexact, so some of the operand must be. Those in doubt may all be exact ties.
+    if (found->inexact == 0 && !inexact_.contains(output.operand().id)) {
+      std::vector<Doubts::Place> first(std::min<Index>(box.size(), 256));
+      for (Index i = 0; i < std::ssize(first); ++i) first[i] = {i / columns, i % columns};
+      const Block sample = balls_at(first);
+      const auto is_inexact = [](double radius) { return radius > 0 && radius < HUGE_VAL; };
+      if (sample.radius == nullptr || std::none_of(sample.radius, sample.radius + first.size(), is_inexact))
+        return false;
+    }
+    inexact_.insert(output.operand().id);
+    output.settle(frame_, box, *found);
+    return true;
   }
 
  private:
@@ -126,11 +143,12 @@ class Band {
   Arithmetic arithmetic_;
   bool flushes_f16_ = frame_.uses(step::flush_f16);
   std::map<int, Block> leaves_;
+  std::set<int> inexact_;  ///< Operands.
 };
 
 bool may_gain(const Frame& frame, const Output& output) {
   const Box& box = output.box();
-  return frame.effort() == Effort::screen && (box.rank == 2 || box.rank == 3) && box.count[box.rank - 1] >= 32 &&
+  return frame.effort() == Effort::screen && (box.rank == 2 || box.rank == 3) && box.count[box.rank - 1] >= 16 &&
          box.size() >= 1 << 12 && info(output.rounding().format).bytes == 2 &&
          output.rounding().rounding != Rounding::toward_zero;
 }
@@ -149,7 +167,8 @@ std::vector<Output> expect_gated_rows(Frame& frame, const Graph& graph, std::vec
   for (const Output& output : outputs) {
     const bool fits = may_gain(frame, output) && (gated.empty() || output.box()[0] == gated[0].first.box()[0]);
     const auto ending = fits ? Ending::match(frame.call(), graph, output.node(), arithmetic) : std::nullopt;
-    if (ending) {
+    // What is only copied goes along with the rest of its operand, as the channels that do not turn.
+    if (ending && (!ending->is_copy() || (!gated.empty() && gated.back().first.operand().id == output.operand().id))) {
       gated.emplace_back(output, *ending);
       widest = std::max(widest, output.box().with(0, {0, 1}).size());
       continue;

@@ -416,14 +416,16 @@ void Doubts::add(const Enclosures& observed, Format format, const Enclosures& ex
   }
 }
 
+// An enclosure settles no zero.
+Screen Doubts::settled() const {
+  return {.telling = static_cast<double>(seen - std::ssize(places)),
+          .error_squares = error_squares,
+          .reference_squares = reference_squares};
+}
+
 std::optional<Screen> Doubts::resolved(const Balls& observed, const Balls& expected, Narrow to) const {
   Screen found = screen(observed, expected, to, true);
-  if (found.outside > 0 || found.inexact == 0) return std::nullopt;
-  // An enclosure settles no zero.
-  found.telling += static_cast<double>(seen - std::ssize(places));
-  found.error_squares += error_squares;
-  found.reference_squares += reference_squares;
-  return found;
+  return found.outside > 0 ? std::nullopt : std::optional(found += settled());
 }
 
 }  // namespace radiance

@@ -1,5 +1,8 @@
 """Torch code in 16 bits: what passes, what is coarse, and what `accept` lets through."""
 
+import types
+
+import plain_kernels as plain
 import pytest
 import torch
 import torch.nn.functional as F
@@ -46,6 +49,21 @@ def test_a_coarse_kernel_passes_with_what_the_report_says():
 
 def test_a_lost_term_is_wrong_whatever_is_accepted():
     assert ro.run("gated_rmsnorm", without_last_term, accept="coarse", **QUICKLY).counts["fail"] > 0
+
+
+@pytest.mark.parametrize("name", ["a", "b", "A_log"])
+def test_one_head_with_the_gate_of_another_is_wrong_in_every_case_that_shows_it(name):
+    def decode(call):
+        gates = getattr(call, name).clone()
+        gates[..., -1] = gates[..., 0]
+        operands = ("q", "k", "v", "a", "b", "A_log", "dt_bias", "state", "slot", "cu_seqlens", "num_accepted", "out")
+        fields = {each: getattr(call, each) for each in (*operands, "scale", "l2norm", "eps", "null_slot")}
+        return plain.decode(types.SimpleNamespace(**fields | {name: gates}))
+
+    options = {"cases": 60, "failure_limit": 60, "where": "tokens<=6", "launch": "eager"}
+    report = ro.run("gdn_decode", decode, device="cpu", workers=0, far_offsets=False, shrink=False, **options)
+    assert report.counts["fail"] > 20
+    assert (report.counts["coarse"], report.counts["crashed"]) == (0, 0)
 
 
 def test_a_rounded_factor_is_no_gain_where_tiny_values_make_it_constant():

@@ -61,8 +61,9 @@ struct Doubts {
   void add(const Enclosures& observed, Format format, const Enclosures& expected, Index first_row);
   /// To be worth picking out.
   bool are_too_many() const { return 4 * std::ssize(places) > seen; }
-  /// Of all that were seen, given those in doubt and their balls. Nothing unless all are accepted and some has a
-  /// radius.
+  /// Of the outputs that are not in doubt.
+  Screen settled() const;
+  /// Of all that were seen, given those in doubt and their balls. Nothing unless all are accepted.
   std::optional<Screen> resolved(const Balls& observed, const Balls& expected, Narrow to) const;
 };
 
