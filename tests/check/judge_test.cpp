@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "radiance/check/report.hpp"
@@ -25,6 +26,16 @@ void nudge(const Tensor& tensor, const Shape& index, std::uint64_t ulps) {
 
 std::string text_of(const Verdict& verdict) {
   return to_text(Result{.subject = "call", .recorded = true, .verdict = verdict});
+}
+
+TEST(Judge, SaysWhenANanHasChangedItsBits) {
+  Capture capture = right_capture(std::string(conv));
+  const std::vector<double> used = capture.inputs.at("slot").values();
+  Shape spare{1, 0, 0};
+  while (std::ranges::count(used, spare[0]) > 0) ++spare[0];
+  for (Tensors* side : {&capture.inputs, &capture.outputs}) side->at("conv_state").set(spare, NAN);
+  nudge(capture.outputs.at("conv_state"), spare, 1);
+  EXPECT_TRUE(mentions(text_of(judge(call_of(capture))), "where a NaN with other bits belongs"));
 }
 
 class EveryOp : public ::testing::TestWithParam<const Op*> {};

@@ -1,4 +1,5 @@
 // Nodes that move elements: joins, gathers and scatters.
+#include "../dense.hpp"
 #include "radiance/core/error.hpp"
 #include "rules.hpp"
 
@@ -179,8 +180,9 @@ class Scatter final : public BlockScatter {
         roundoff_(node.is_integer ? 0 : std::max(2 * u, ulp(node.format, 1) / 2)),
         largest_(node.is_integer ? infinity : largest_finite(node.format)),
         result_(base),
-        writes_(base.box.size()) {
-    if (adds_) magnitudes_.assign(result_.mid, result_.mid + base.box.size());
+        writes_(Dense<int>::zeros(1, base.box.size())),
+        magnitudes_(Dense<double>::allocate(1, adds_ ? base.box.size() : 0)) {
+    std::copy_n(result_.mid, magnitudes_.columns, magnitudes_.data);
   }
 
   void write(const Block& all_indices, const Block& all_values, double deviations) override {
@@ -214,13 +216,13 @@ class Scatter final : public BlockScatter {
 
   void finish() override {
     double growth = 0;
-    for (std::size_t i = 0; i < magnitudes_.size() && roundoff_ > 0; ++i) {
-      if (i == 0 || writes_[i] != writes_[i - 1]) growth = std::expm1(writes_[i] * roundoff_);
-      if (writes_[i] == 0) continue;
-      result_.variance[i] += writes_[i] * square(roundoff_ * magnitudes_[i] + flushed) / 3;
-      result_.radius[i] += growth * (magnitudes_[i] + result_.radius[i]) + flushed * writes_[i];
+    for (Index i = 0; i < magnitudes_.columns && roundoff_ > 0; ++i) {
+      if (i == 0 || writes_.data[i] != writes_.data[i - 1]) growth = std::expm1(writes_.data[i] * roundoff_);
+      if (writes_.data[i] == 0) continue;
+      result_.variance[i] += writes_.data[i] * square(roundoff_ * magnitudes_.data[i] + flushed) / 3;
+      result_.radius[i] += growth * (magnitudes_.data[i] + result_.radius[i]) + flushed * writes_.data[i];
       // In the worst order, all terms of one sign come first.
-      const double peak = (magnitudes_[i] + std::abs(result_.mid[i])) / 2;
+      const double peak = (magnitudes_.data[i] + std::abs(result_.mid[i])) / 2;
       if (peak + result_.radius[i] > largest_) result_.radius[i] = infinity;
       if (peak + 7 * std::sqrt(result_.variance[i]) > largest_) result_.variance[i] = infinity;
     }
@@ -229,8 +231,8 @@ class Scatter final : public BlockScatter {
  private:
   void add_run(Index offset, Run terms, Index count) {
     const Block sums = result_.advanced(offset);
-    int* const writes = &writes_[offset];
-    double* const magnitudes = &magnitudes_[offset];
+    int* const writes = &writes_.data[offset];
+    double* const magnitudes = &magnitudes_.data[offset];
 #pragma omp simd
     for (Index i = 0; i < count; ++i) {
       ++writes[i];
@@ -243,9 +245,9 @@ class Scatter final : public BlockScatter {
 
   void write_one(Index offset, Value value, bool is_sure) {
     const Value old = run_of(result_, offset, 1)[0];
-    if (!adds_) return put(result_, offset, writes_[offset]++ == 0 && is_sure ? value : hull(old, value));
-    ++writes_[offset];
-    magnitudes_[offset] = std::abs(magnitudes_[offset]) + std::abs(value.mid);
+    if (!adds_) return put(result_, offset, writes_.data[offset]++ == 0 && is_sure ? value : hull(old, value));
+    ++writes_.data[offset];
+    magnitudes_.data[offset] = std::abs(magnitudes_.data[offset]) + std::abs(value.mid);
     if (!is_sure) value = hull({0}, value);
     put(result_, offset, {old.mid + value.mid, old.radius + value.radius, old.variance + value.variance});
   }
@@ -256,8 +258,8 @@ class Scatter final : public BlockScatter {
   double roundoff_;
   double largest_;
   Block result_;
-  std::vector<int> writes_;
-  std::vector<double> magnitudes_;
+  Dense<int> writes_;
+  Dense<double> magnitudes_;
 };
 
 }  // namespace

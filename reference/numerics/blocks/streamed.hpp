@@ -42,13 +42,13 @@ class StreamedRows {
     const bool has_many = left.rows > few_left_rows;
     const Index padded = round_up(left.rows, width<T>);
     const Dense<T> turned = Dense<T>::zeros(has_many ? std::min(piece_columns, left.columns) : 0, padded | width<T>);
-    const Dense<T> sums = Dense<T>::allocate(has_many ? result.columns : 0, padded);
+    const Dense<T> sums = Dense<T>::allocate(has_many ? result.columns : 0, padded | width<T>);
     for_each_piece(has_many, [&](const Dense<T>& piece, Span rows, Span columns) {
       const Write write = columns.begin == 0 ? Write::replace : Write::add;
       if (has_many && rows.begin == 0) transpose(left.part(all, columns), turned);
       if (has_many)
-        numerics::multiply(sums.part(rows), piece, turned.part({0, columns.count}, {0, padded}), Transpose::neither,
-                           write);
+        numerics::multiply(sums.part(rows, {0, padded}), piece, turned.part({0, columns.count}, {0, padded}),
+                           Transpose::neither, write);
       if (!has_many) multiply_rows(result.part(all, rows), left.part(all, columns), piece, write);
       const auto squares = sums_of_rows(piece, [](Lanes<T> values) { return values * values; });
       for (Index row = 0; row < rows.count; ++row) {

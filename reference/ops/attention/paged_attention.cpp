@@ -26,25 +26,43 @@ struct Attention {
     return e.frame.has(factor) ? may_round(values * reshape(e[factor], {}), e.frame.format(out)) : values;
   }
 
+  // Of each key of the longest sequence: its entry of the block table, then its row of that page.
+  Expression places_of_keys(Equations& e) const {
+    const std::vector<double> lengths = e.frame.input(paged.kv_lengths).values();
+    Index longest = 0;
+    for (std::size_t n = 0; n < e.frame.sequences().size(); ++n)
+      longest = std::max(longest, e.frame.sequences()[n].live() ? static_cast<Index>(lengths[n]) : 0);
+    const Tensor& list = e.graph.constants["places"] = Tensor::allocate(Format::i32, {2, longest, 1, 1});
+    auto* const places = reinterpret_cast<std::int32_t*>(list.data);
+    const auto size = static_cast<std::int32_t>(e.frame[paged.page_size]);
+    for (std::int32_t key = 0; key < longest; ++key)
+      std::tie(places[key], places[longest + key]) = std::pair(key / size, key % size);
+    return operand(e.graph, Kind::input, "places", list.format, list.shape);
+  }
+
+  // The page and the row of some keys of a sequence.
+  std::vector<Expression> locate(Equations& e, Expression places, Index sequence, Span keys) const {
+    const Expression own = slice(places, 1, keys.begin, keys.count);
+    const auto part = [&](Index i) { return reshape(slice(own, 0, i, 1), {-1, 1, 1, 1}); };
+    return {gather(reshape(slice(e[paged.block_table], 0, sequence, 1), {-1, 1, 1, 1}), {0}, {part(0)}), part(1)};
+  }
+
   // [heads, keys, channels]
-  Expression fetch(Equations& e, Operand cache, Index sequence, Expression keys) const {
-    const Expression places = reshape(keys, {-1, 1, 1, 1});
-    const Expression size = keys.integer(e.frame[paged.page_size]);
-    const Expression table = reshape(slice(e[paged.block_table], 0, sequence, 1), {-1, 1, 1, 1});
-    const Expression rows =
-        gather(e[cache], {0, 1}, {gather(table, {0}, {places / size}), places - places / size * size});
-    return move_axis(reshape(rows, {keys.extent(0), rows.extent(2), rows.extent(3)}), 0, 1);
+  static Expression fetch(Equations& e, Operand cache, const std::vector<Expression>& where) {
+    const Expression rows = gather(e[cache], {0, 1}, where);
+    return move_axis(reshape(rows, {rows.extent(0), rows.extent(2), rows.extent(3)}), 0, 1);
   }
 
   // [heads, tokens, ratio, keys], and one more key for the sink.
-  Expression scores(Equations& e, Index sequence, Span tokens, Expression keys, Index length) const {
+  Expression scores(Equations& e, const std::vector<Expression>& where, Span tokens, Expression keys,
+                    Index length) const {
     const Frame& f = e.frame;
     const auto [heads, size] = std::pair(f.input(k_cache).shape[2], f.input(k_cache).shape[3]);
     const auto narrow = [&](Expression x) { return e.narrow_if("narrow-scores", x, f.format(out)); };
     const Expression own =
         move_axis(reshape(slice(e[q], 0, tokens.begin, tokens.count), {tokens.count, heads, -1, size}), 0, 1);
     const Expression queries = scaled(e, reshape(own, {heads, -1, size}), q_scale);
-    const Expression seen = transpose(scaled(e, fetch(e, k_cache, sequence, keys), k_scale));
+    const Expression seen = transpose(scaled(e, fetch(e, k_cache, where), k_scale));
     // A fused kernel may fold the scale into the queries. Eager attention rounds before the scale and after it.
     Expression s = f.uses("narrow-scores") ? narrow(narrow(product(queries, seen)) * f.real(scale))
                                            : product(may_round(queries * f.real(scale), f.format(out)), seen);
@@ -106,25 +124,26 @@ struct Attention {
   }
 
   // In bands of queries, most of what a causal mask hides is never computed.
-  void expect(Equations& e, Index sequence) const {
+  void expect(Equations& e, Expression places, Index sequence) const {
     const Span tokens = e.frame.sequences()[sequence].tokens;
     const auto length = static_cast<Index>(e.frame.input(paged.kv_lengths).value({sequence}));
     const Index band = e.frame.word(paged.causal) == "1" ? std::max<Index>(tokens.count / 16, 128) : tokens.count;
     for (Index i = 0; i * band < tokens.count; ++i) {
       const Span part = piece(i, band, tokens.count);
-      expect(e, sequence, {tokens.begin + part.begin, part.count}, length - tokens.count + part.end());
+      expect(e, places, sequence, {tokens.begin + part.begin, part.count}, length - tokens.count + part.end());
     }
   }
 
   // The tokens are the last of `length`.
-  void expect(Equations& e, Index sequence, Span tokens, Index length) const {
+  void expect(Equations& e, Expression places, Index sequence, Span tokens, Index length) const {
     const Frame& f = e.frame;
     const auto window = static_cast<Index>(f.real(paged.window));
     const Index first = window > 0 ? std::max<Index>(length - tokens.count - window + 1, 0) : 0;
     const Expression keys = e.positions(length - first) + constant(e.graph, static_cast<double>(first), true);
-    const Expression s = scores(e, sequence, tokens, keys, length);
+    const std::vector<Expression> where = locate(e, places, sequence, {first, length - first});
+    const Expression s = scores(e, where, tokens, keys, length);
     const Expression weights = slice(narrowed(f, softmax(s)), -1, 0, keys.extent(0));
-    const Expression values = scaled(e, fetch(e, v_cache, sequence, keys), v_scale);
+    const Expression values = scaled(e, fetch(e, v_cache, where), v_scale);
     Expression sums = window == 0 && is_zero(f.input(q).slice(0, tokens.begin, tokens.count))
                           ? max(weights) * plain_sums(e, values, tokens.count)
                           : product(reshape(weights, {s.extent(0), -1, keys.extent(0)}), values);
@@ -213,8 +232,9 @@ Op paged_attention() {
                    {"sinks", "no"}});
   };
   return op.reference(equations([=](Equations& e, const Frame& f) {
+    const Expression places = attention.places_of_keys(e);
     for (Index n = 0; n < std::ssize(f.sequences()); ++n) {
-      if (f.sequences()[n].live()) attention.expect(e, n);
+      if (f.sequences()[n].live()) attention.expect(e, places, n);
     }
   }));
 }
