@@ -33,8 +33,8 @@ TEST(Judge, SaysWhenANanHasChangedItsBits) {
   const std::vector<double> used = capture.inputs.at("slot").values();
   Shape spare{1, 0, 0};
   while (std::ranges::count(used, spare[0]) > 0) ++spare[0];
-  for (Tensors* side : {&capture.inputs, &capture.outputs}) side->at("conv_state").set(spare, NAN);
-  nudge(capture.outputs.at("conv_state"), spare, 1);
+  store_bits(capture.inputs.at("conv_state").address(spare), 2, 0x7FC0);
+  store_bits(capture.outputs.at("conv_state").address(spare), 2, 0x7FC1);
   EXPECT_TRUE(mentions(text_of(judge(call_of(capture))), "where a NaN with other bits belongs"));
 }
 
