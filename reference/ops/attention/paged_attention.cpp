@@ -88,6 +88,16 @@ struct Attention {
     return may_round(weights / largest, f.format(is_fp8 ? q : out)) * largest;
   }
 
+  // A split that rounds its output moves each of its terms by the same share, so wherever the splits lie, they err by
+  // no more than values rounded at a scale of their key's own. The weights' errors cannot stand in: equal weights round
+  // alike, which leaves no error where the splits cancel.
+  static Expression in_splits(Equations& e, Expression values, Format format) {
+    if (!e.frame.uses("narrow-splits")) return values;
+    const auto keys = static_cast<double>(values.extent(1));
+    const Expression scales = reshape((e.positions(values.extent(1)) + (keys + 0.5)) / (2 * keys), {-1, 1});
+    return may_round(values * scales, format) / scales;
+  }
+
   // Queries of zeros weigh all their keys alike, so the weights round alike, and values that cancel still do. That
   // keeps one key visible among any number. The result is [heads, tokens or 1, 1, channels].
   Expression plain_sums(Equations& e, Expression values, Index tokens) const {
@@ -144,9 +154,10 @@ struct Attention {
     const Expression s = scores(e, where, tokens, keys, length);
     const Expression weights = slice(narrowed(f, softmax(s)), -1, 0, keys.extent(0));
     const Expression values = scaled(e, fetch(e, v_cache, where), v_scale);
-    Expression sums = window == 0 && is_zero(f.input(q).slice(0, tokens.begin, tokens.count))
-                          ? max(weights) * plain_sums(e, values, tokens.count)
-                          : product(reshape(weights, {s.extent(0), -1, keys.extent(0)}), values);
+    Expression sums =
+        window == 0 && is_zero(f.input(q).slice(0, tokens.begin, tokens.count))
+            ? max(weights) * plain_sums(e, values, tokens.count)
+            : product(reshape(weights, {s.extent(0), -1, keys.extent(0)}), in_splits(e, values, f.format(out)));
     if (f.uses("narrow-splits")) sums = may_round(sums, f.format(out));
     const auto by_token = [&](Expression x, Index size) {
       return reshape(move_axis(reshape(x, {s.extent(0), tokens.count, -1, size}), 0, 1), {tokens.count, -1, size});

@@ -58,6 +58,16 @@ TEST(Selftest, RaisesNoFalseAlarm) {
   EXPECT_LT(100 * score["inconclusive"].get<Index>(), score["control_cases"].get<Index>());
 }
 
+// Every row has the same error there, which looks like a gain.
+TEST(Selftest, RoundedSplitsMayCancelUnderEqualWeights) {
+  for (int seed = 1; seed <= 60; ++seed) {
+    const std::string line =
+        "paged_attention lengths=32 ratio=16 scores=huge softcap=2.5 causal=0 seed=" + std::to_string(seed);
+    EXPECT_EQ(radiance_diff({"selftest", "--kernel", "paged_attention/flashinfer", "--case", line}).exit_code, 0)
+        << line;
+  }
+}
+
 TEST(Selftest, CountsOnlyWhatRanAndFailsOnAMiss) {
   // One case each is too few for some of these faults.
   const Outcome outcome =
