@@ -34,6 +34,16 @@ double squared_loss(const Node& node) {
   return node.is_scaled ? std::pow(std::max(node.number, ulp(node.format, 1) / 2), 2) : 0;
 }
 
+// The rounding by which a node changes its first argument: its own, or that in a factor may_round(y) / y.
+const Node* rounding_in(const Graph& graph, const Node& node) {
+  if (node.kind != Kind::multiply) return node.kind == Kind::may_round ? &node : nullptr;
+  const Node* factor = &graph[node.arguments[1]];
+  while (is_view(factor->kind)) factor = &graph[factor->arguments[0]];
+  if (factor->kind != Kind::divide || graph[node.arguments[0]].shape != node.shape) return nullptr;
+  const Node& rounded = graph[factor->arguments[0]];
+  return rounded.kind == Kind::may_round && rounded.arguments[0] == factor->arguments[1] ? &rounded : nullptr;
+}
+
 }  // namespace
 
 std::optional<Attention> Attention::match(const Graph& graph, int root) {
@@ -59,8 +69,9 @@ std::optional<double> Attention::constant_of(int id) const {
 }
 
 std::optional<int> Attention::past_weights(int id) {
-  for (; node(id).kind == Kind::may_round || keeps_rows(*graph_, node(id)); id = node(id).arguments[0])
-    pass_.weight_loss += node(id).kind == Kind::may_round ? squared_loss(node(id)) : 0;
+  for (; rounding_in(*graph_, node(id)) != nullptr || keeps_rows(*graph_, node(id)); id = node(id).arguments[0]) {
+    if (const Node* rounding = rounding_in(*graph_, node(id))) pass_.weight_loss += squared_loss(*rounding);
+  }
   return node(id).kind == Kind::softmax ? std::optional(node(id).arguments[0]) : std::nullopt;
 }
 

@@ -45,7 +45,10 @@ struct Example {
     if (random.chance(0.5)) s = select(positions(*graph, keys) <= last, s, s.real(-HUGE_VAL));
     if (random.chance(0.3)) s = select(positions(*graph, keys) < last - s.integer(40), s.real(-HUGE_VAL), s);
     if (random.chance(0.3)) s = s + input("bias", {2, 1, 3, keys}, 1);
-    const Expression out = product(reshape(held(softmax(s)), {2, -1, keys}), v);
+    Expression weights = held(softmax(s));
+    const Expression sizes = (positions(*graph, keys) + 500.5) / 500;
+    if (random.chance(0.3)) weights = weights * (held(sizes) / sizes);
+    const Expression out = product(reshape(weights, {2, -1, keys}), v);
     expect_results({{"out", out, format}});
     // A product pools its estimate over the heads of a tile.
     target = {out.id, Box::whole(out.shape()).with(0, {1, 1})};

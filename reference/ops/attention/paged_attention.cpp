@@ -88,14 +88,14 @@ struct Attention {
     return may_round(weights / largest, f.format(is_fp8 ? q : out)) * largest;
   }
 
-  // A split that rounds its output moves each of its terms by the same share, so wherever the splits lie, they err by
-  // no more than values rounded at a scale of their key's own. The weights' errors cannot stand in: equal weights round
+  // A split that rounds its output moves each of its terms by the same share. So wherever the splits lie, they err by
+  // no more than a rounding of each key's own. The weights' roundings cannot stand in for that: equal weights round
   // alike, which leaves no error where the splits cancel.
-  static Expression in_splits(Equations& e, Expression values, Format format) {
-    if (!e.frame.uses("narrow-splits")) return values;
-    const auto keys = static_cast<double>(values.extent(1));
-    const Expression scales = reshape((e.positions(values.extent(1)) + (keys + 0.5)) / (2 * keys), {-1, 1});
-    return may_round(values * scales, format) / scales;
+  Expression in_splits(Equations& e, Expression weights) const {
+    if (!e.frame.uses("narrow-splits")) return weights;
+    const auto keys = static_cast<double>(weights.extent(-1));
+    const Expression sizes = (e.positions(weights.extent(-1)) + (keys + 0.5)) / keys;
+    return weights * (may_round(sizes, e.frame.format(out)) / sizes);
   }
 
   // Queries of zeros weigh all their keys alike, so the weights round alike, and values that cancel still do. That
@@ -154,10 +154,9 @@ struct Attention {
     const Expression s = scores(e, where, tokens, keys, length);
     const Expression weights = slice(narrowed(f, softmax(s)), -1, 0, keys.extent(0));
     const Expression values = scaled(e, fetch(e, v_cache, where), v_scale);
-    Expression sums =
-        window == 0 && is_zero(f.input(q).slice(0, tokens.begin, tokens.count))
-            ? max(weights) * plain_sums(e, values, tokens.count)
-            : product(reshape(weights, {s.extent(0), -1, keys.extent(0)}), in_splits(e, values, f.format(out)));
+    Expression sums = window == 0 && is_zero(f.input(q).slice(0, tokens.begin, tokens.count))
+                          ? max(weights) * plain_sums(e, values, tokens.count)
+                          : product(reshape(in_splits(e, weights), {s.extent(0), -1, keys.extent(0)}), values);
     if (f.uses("narrow-splits")) sums = may_round(sums, f.format(out));
     const auto by_token = [&](Expression x, Index size) {
       return reshape(move_axis(reshape(x, {s.extent(0), tokens.count, -1, size}), 0, 1), {tokens.count, -1, size});
