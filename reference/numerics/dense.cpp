@@ -28,7 +28,24 @@ void write_lanes(T* destination, Lanes<T> sums, Index count, bool adds) {
   for (Index i = 0; i < count; ++i) destination[i] = adds ? destination[i] + sums[i] : sums[i];
 }
 
-template <class T, Index Breadth>
+struct AddProduct {
+  template <class T>
+  static void to(Lanes<T>& sums, T left, Lanes<T> right) {
+    sums += left * right;
+  }
+};
+
+// Not every processor with AVX-512 has this instruction, so the compiler is not told of it.
+struct AddPairOfProducts {
+  template <class T>
+  static void to([[maybe_unused]] Lanes<T>& sums, [[maybe_unused]] T left, [[maybe_unused]] Lanes<T> right) {
+#ifdef __AVX512F__
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(_mm512_set1_ps(left)), "v"(right));
+#endif
+  }
+};
+
+template <class T, Index Breadth, class Add>
 void multiply_block(const Dense<T>& destination, const LeftRows<T>& left, const T* right, Index pitch, bool adds) {
   Lanes<T> sums[block_height][Breadth];
 #pragma GCC unroll 24
@@ -36,8 +53,8 @@ void multiply_block(const Dense<T>& destination, const LeftRows<T>& left, const 
   for (Index k = 0, step = left.step, end = left.count * step; k != end; k += step, right += pitch) {
 #pragma GCC unroll 24
     for (Index cell = 0; cell < block_height * Breadth; ++cell) {
-      sums[cell / Breadth][cell % Breadth] +=
-          left.rows[cell / Breadth][k] * load_lanes<T>(right + cell % Breadth * width<T>);
+      Add::to(sums[cell / Breadth][cell % Breadth], left.rows[cell / Breadth][k],
+              load_lanes<T>(right + cell % Breadth * width<T>));
     }
   }
   const auto [data, rows, columns, to_pitch] =
@@ -77,11 +94,12 @@ bool is_lower_triangular(const Dense<T>& matrix) {
 }
 
 // The rows of `right` are whole vectors.
-template <class T>
+template <class T, class Add = AddProduct>
 void multiply_blocks(const Dense<T>& destination, const Dense<T>& left, const Dense<T>& right, bool transposes_left,
                      Write write) {
   // Zero times a NaN is a NaN in a kernel too, so then the zeros count.
-  const bool skips_zeros = !transposes_left && is_lower_triangular(left) && is_finite(right);
+  const bool skips_zeros =
+      std::is_same_v<Add, AddProduct> && !transposes_left && is_lower_triangular(left) && is_finite(right);
   Lookahead& lookahead = Lookahead::of_this_thread();
   for (Index i = 0; i < destination.rows; i += block_height) {
     const Span down{i, std::min(block_height, destination.rows - i)};
@@ -94,9 +112,9 @@ void multiply_blocks(const Dense<T>& destination, const Dense<T>& left, const De
       const Index vectors = ceil_div(end - j, width<T>);
       const Index breadth = vectors == block_breadth + 1 ? 2 : std::min(vectors, block_breadth);
       const Span across{j, std::min(breadth * width<T>, destination.columns - j)};
-      const auto block = breadth == 3   ? multiply_block<T, 3>
-                         : breadth == 2 ? multiply_block<T, 2>
-                                        : multiply_block<T, 1>;
+      const auto block = breadth == 3   ? multiply_block<T, 3, Add>
+                         : breadth == 2 ? multiply_block<T, 2, Add>
+                                        : multiply_block<T, 1, Add>;
       lookahead.fetch(breadth * rows.count / 10);
       block(destination.part(down, across), rows, right.data + j, right.pitch, write == Write::add);
       j = across.end();
@@ -204,6 +222,18 @@ void multiply(const Dense<T>& destination, const Dense<T>& left, const Dense<T>&
     copy(right, factor);
   }
   multiply_blocks(destination, left, factor, which == Transpose::left, write);
+}
+
+bool can_multiply_pairs() {
+#ifdef __AVX512F__
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+void multiply_pairs(const Dense<float>& destination, const Dense<float>& left, const Dense<float>& right, Write write) {
+  multiply_blocks<float, AddPairOfProducts>(destination, left, right, false, write);
 }
 
 template void transpose(const Dense<float>&, const Dense<float>&);

@@ -70,6 +70,12 @@ void multiply(const Dense<T>& destination, const Dense<T>& left, const Dense<T>&
 template <class T>
 void multiply_rows(const Dense<T>& destination, const Dense<T>& left, const Dense<T>& right, Write write);
 
+/// Whether this processor has `multiply_pairs`.
+bool can_multiply_pairs();
+/// left * right, where each cell holds two bf16 terms of its sum. It rounds no more often than `multiply`, and flushes
+/// subnormals. The rows of `right` are whole vectors.
+void multiply_pairs(const Dense<float>& destination, const Dense<float>& left, const Dense<float>& right, Write write);
+
 template <class T>
 Dense<T> product(const Dense<T>& left, const Dense<T>& right, Transpose which = Transpose::neither,
                  Write write = Write::replace) {

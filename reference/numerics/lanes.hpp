@@ -9,7 +9,7 @@
 #include <limits>
 #include <utility>
 #ifdef __SSE__
-#include <xmmintrin.h>
+#include <immintrin.h>
 #endif
 
 #include "radiance/core/tensor.hpp"

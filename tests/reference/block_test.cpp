@@ -201,6 +201,9 @@ RC_GTEST_PROP(Blocks, StreamAWeightWithoutChangingItsBounds, (std::uint64_t seed
   const std::vector<Drawn> x{{random, {random.pick<Index>({1, 3, 6, 49, 70}), terms}, -8, 8},
                              {random, {terms, columns}, -8, 8}};
   const Node node = node_of(x, [&](auto inputs) { return product(inputs[0], inputs[1]); });
+  // Two bf16 factors are multiplied in pairs, which one other value rules out.
+  for (double& value : std::span(x[0].block.mid, x[0].block.box.size() - random.between(0, 1)))
+    value = round_to(Format::bf16, value);
   std::vector<double> values(x[1].values.begin(), x[1].values.end());
   const double scale = std::exp2(random.pick<double>({0, 0, -80, 70}));
   for (double& value : values) value = round_to(Format::bf16, scale * value);

@@ -43,12 +43,20 @@ class StreamedRows {
     const Index padded = round_up(left.rows, width<T>);
     const Dense<T> turned = Dense<T>::zeros(has_many ? std::min(piece_columns, left.columns) : 0, padded | width<T>);
     const Dense<T> sums = Dense<T>::allocate(has_many ? result.columns : 0, padded | width<T>);
+    const Dense<T> pairs = has_many ? in_pairs(left) : Dense<T>();
+    const auto add_many = [&](const Dense<T>& piece, Span rows, Span columns, Write write) {
+      const Span inner = pairs.rows > 0 ? Span{columns.begin / 2, columns.count / 2} : columns;
+      if (rows.begin == 0) transpose((pairs.rows > 0 ? pairs : left).part(all, inner), turned);
+      const Dense<T> to = sums.part(rows, {0, padded});
+      const Dense<T> right = turned.part({0, inner.count}, {0, padded});
+      if constexpr (std::is_same_v<T, float>) {
+        if (pairs.rows > 0) return multiply_pairs(to, own_pairs().part(rows, inner), right, write);
+      }
+      numerics::multiply(to, piece, right, Transpose::neither, write);
+    };
     for_each_piece(has_many, [&](const Dense<T>& piece, Span rows, Span columns) {
       const Write write = columns.begin == 0 ? Write::replace : Write::add;
-      if (has_many && rows.begin == 0) transpose(left.part(all, columns), turned);
-      if (has_many)
-        numerics::multiply(sums.part(rows, {0, padded}), piece, turned.part({0, columns.count}, {0, padded}),
-                           Transpose::neither, write);
+      if (has_many) add_many(piece, rows, columns, write);
       if (!has_many) multiply_rows(result.part(all, rows), left.part(all, columns), piece, write);
       const auto squares = sums_of_rows(piece, [](Lanes<T> values) { return values * values; });
       for (Index row = 0; row < rows.count; ++row) {
@@ -84,6 +92,31 @@ class StreamedRows {
   static constexpr Index few_left_rows = 48;
   static constexpr Index piece_rows = 8;
   static constexpr Index piece_columns = 2048 / sizeof(T);
+
+  Dense<float> own_pairs() const {
+    const Tile& codes = tile_.codes;
+    return {reinterpret_cast<float*>(const_cast<std::byte*>(codes.address(0, 0))), codes.rows, codes.columns / 2,
+            codes.row_stride / 4};
+  }
+
+  // Two values in each cell, which halves the work. Nothing unless both factors are bf16.
+  Dense<T> in_pairs(const Dense<T>& left) const {
+    const Tile& codes = tile_.codes;
+    const bool is_aligned = (reinterpret_cast<std::intptr_t>(codes.address(0, 0)) | codes.row_stride) % 4 == 0;
+    if (!std::is_same_v<T, float> || codes.format != Format::bf16 || !is_aligned || !can_multiply_pairs()) return {};
+    using Words = Lanes<std::uint32_t>;
+    const Dense<T> pairs = Dense<T>::allocate(left.rows, left.columns / 2);
+    for (Index row = 0; row < left.rows; ++row) {
+      Words all_bits{};
+      for (Index i = 0; i < left.columns; i += width<float>) {
+        const Words bits = load_lanes<std::uint32_t>(left[row] + i);
+        all_bits |= bits;
+        store_lanes(pairs[row] + i / 2, __builtin_convertvector(bits >> 16, Lanes<std::uint16_t, width<float>>));
+      }
+      if (!all_set(all_bits << 16 == 0)) return {};
+    }
+    return pairs;
+  }
 
   template <class Term>
   static std::array<T, piece_rows> sums_of_rows(const Dense<T>& piece, Term term) {
