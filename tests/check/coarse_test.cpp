@@ -133,6 +133,18 @@ TEST(Cause, IsAConstantGain) {
   }
 }
 
+TEST(Cause, IsFoundInAFewTokensOfALargeGemm) {
+  Capture capture = right_capture("scaled_gemm m=130 n=1030 k=256 bias=no alpha=1");
+  capture.params["alpha"] = "0.8";
+  EXPECT_TRUE(mentions(notes_of(judge(call_of(capture))), "passes with alpha=1"));
+  capture.params["alpha"] = "1";
+  const Tensor& out = capture.outputs.at("out");
+  out.set({129, 1029}, 2 * out.value({129, 1029}) + 1);
+  const Verdict verdict = judge(call_of(capture));
+  EXPECT_EQ(verdict.status, Status::fail);
+  EXPECT_EQ(verdict.findings.at(0).worst.value().index, (Shape{129, 1029}));
+}
+
 TEST(Accept, RefusesWhatMeansNothing) {
   for (const char* entry : {"corse", "l2norm:round-products", "l2norm:", ""})
     EXPECT_THROW(check_accepted({entry}), InputError) << entry;

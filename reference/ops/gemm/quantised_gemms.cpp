@@ -49,9 +49,18 @@ struct Gemm {
   using Tiles = std::function<void(Frame&, Span tokens, Span features)>;
   void for_tiles(Frame& frame, const Tiles& visit) const {
     constexpr Index tile_tokens = 128;
+    constexpr Index tokens_in_focus = 16;
     // Each tile decodes its tokens anew.
     const Index tile_features = frame[m] > 64 ? 128 : 64;
     const Index tiles = ceil_div(frame[n], tile_features);
+    // A failing call is judged dozens of times in focus, for which a few of a tile's tokens are enough.
+    const std::optional<Focus>& focus = frame.variation().focus;
+    if (focus && focus->index.size() == 2 && frame[m] > 64) {
+      const Index first = std::min(focus->index[0], frame[m] - tokens_in_focus);
+      return frame.parallel(1, [&](Frame& f, Index) {
+        visit(f, {first, tokens_in_focus}, piece(focus->index[1] / tile_features, tile_features, f[n]));
+      });
+    }
     frame.parallel(ceil_div(frame[m], tile_tokens) * tiles, [&](Frame& f, Index task) {
       visit(f, piece(task / tiles, tile_tokens, f[m]), piece(task % tiles, tile_features, f[n]));
     });
