@@ -113,7 +113,12 @@ std::vector<int> Evaluator::worth_storing(int root, Box box, const Subgraph::Lim
           while (!steps[argument].is_source && is_view(graph_[steps[argument].node].kind))
             argument = steps[argument].arguments[0];
           const bool is_computed = !steps[argument].arguments.empty() || steps[argument].attention != nullptr;
-          if (is_computed && half[argument] && half[argument] == boxes[argument]) shared.insert(argument);
+          if (!is_computed || !half[argument] || half[argument] != boxes[argument]) continue;
+          // A few rows times a decoded weight are far less to keep than that weight.
+          const Node& user = graph_[steps[i].node];
+          const bool keeps_product = user.kind == Kind::product && user.shape.size() == 2 && i + 1 < steps.size() &&
+                                     16 * size_of(static_cast<int>(i)) < size_of(argument);
+          shared.insert(keeps_product ? static_cast<int>(i) : argument);
         }
       }
       std::erase_if(shared, [&](int step) { return size_of(step) > room_; });
