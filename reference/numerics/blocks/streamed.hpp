@@ -105,7 +105,7 @@ class StreamedRows {
     const bool is_aligned = (reinterpret_cast<std::intptr_t>(codes.address(0, 0)) | codes.row_stride) % 4 == 0;
     if (!std::is_same_v<T, float> || codes.format != Format::bf16 || !is_aligned || !can_multiply_pairs()) return {};
     using Words = Lanes<std::uint32_t>;
-    const Dense<T> pairs = Dense<T>::allocate(left.rows, left.columns / 2);
+    Dense<T> pairs = Dense<T>::allocate(left.rows, left.columns / 2);
     for (Index row = 0; row < left.rows; ++row) {
       Words all_bits{};
       for (Index i = 0; i < left.columns; i += width<float>) {
