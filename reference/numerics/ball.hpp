@@ -72,6 +72,12 @@ class Rounder {
   explicit Rounder(Narrow to)
       : Rounder(info(to.format).mantissa_bits, smallest_normal(to.format), largest_finite(to.format), to.rounding) {}
 
+  Rounder saturating() const {
+    Rounder copy = *this;
+    copy.overflow_ = largest_;
+    return copy;
+  }
+
   template <class Value>
   Value ulp(Value value) const {
     return binade_within(value, lowest_binade_, 0x1p200) * precision_;

@@ -188,7 +188,7 @@ Screen screen_each(const double* observed, Row expected, Index count, Narrow to,
 Screen screen_codes(const double* observed, Row expected, Index count, Narrow to, bool propagates_nan,
                     double* nearest) {
   // Below 2^41, the second has steps of 1.
-  const Rounder round = is_float(to.format) ? Rounder(to) : Rounder(40, 0x1p40, 0x1p41, to.rounding);
+  const Rounder round = is_float(to.format) ? Rounder(to).saturating() : Rounder(40, 0x1p40, 0x1p41, to.rounding);
   const Screen found = glance(observed, expected, count, round, nearest);
   if (found.misrounded + found.unbounded == 0) return found;
   const Balls plain = Balls::allocate(3, count, 1);
