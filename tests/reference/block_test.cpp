@@ -202,7 +202,8 @@ RC_GTEST_PROP(Blocks, StreamAWeightWithoutChangingItsBounds, (std::uint64_t seed
                              {random, {terms, columns}, -8, 8}};
   const Node node = node_of(x, [&](auto inputs) { return product(inputs[0], inputs[1]); });
   // Two bf16 factors are multiplied in pairs, which one other value rules out.
-  for (double& value : std::span(x[0].block.mid, x[0].block.box.size() - random.between(0, 1)))
+  const Index size = x[0].block.box.size();
+  for (double& value : std::span(x[0].block.mid, random.pick<Index>({0, size - 1, size})))
     value = round_to(Format::bf16, value);
   std::vector<double> values(x[1].values.begin(), x[1].values.end());
   const double scale = std::exp2(random.pick<double>({0, 0, -80, 70}));
